@@ -1,0 +1,1 @@
+"""The mathematics: noise schedules, noise processes and the training objective."""

@@ -1,0 +1,57 @@
+"""What a model was trained to undo, and on which streams. Decoding must follow the same."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mercury.diffusion.processes import Absorbing, Process, Uniform
+from mercury.diffusion.schedules import LogLinear, Schedule
+from mercury.errors import MercuryError
+from mercury.schema import Checked, Count, Fraction, Index, NonNegative
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig(Checked):
+    score_entropy_weight: NonNegative = 1.0
+    next_token_weight: NonNegative = 1.0
+    scores: Literal["normalised", "free"] = "normalised"
+    whole_sequence: bool = False  # one noisy block per document, which holds the prompt too
+    min_time: Fraction = 0.0  # train on t above this only; the reported bound covers every t
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.score_entropy_weight or self.next_token_weight):
+            raise MercuryError(
+                "objective.score_entropy_weight and objective.next_token_weight are both zero"
+            )
+
+
+@dataclass(frozen=True)
+class DiffusionConfig(Checked):
+    noise: Literal["absorbing", "uniform"] = "absorbing"
+    mask_token_id: Index | None = None
+    schedule: Schedule = field(default_factory=LogLinear)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    block_size: Count = 16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.noise == "absorbing") != (self.mask_token_id is not None):
+            raise MercuryError("absorbing noise needs a mask_token_id, and uniform noise has none")
+
+    @property
+    def denoises(self) -> bool:
+        return self.objective.score_entropy_weight > 0
+
+    @property
+    def predicts_next_token(self) -> bool:
+        return self.objective.next_token_weight > 0
+
+    @property
+    def has_clean_stream(self) -> bool:
+        return self.predicts_next_token or not self.objective.whole_sequence
+
+    def process(self, vocab_size: int) -> Process:
+        free = self.objective.scores == "free"
+        if self.mask_token_id is None:
+            return Uniform(vocab_size, free)
+        return Absorbing(vocab_size, free, self.mask_token_id)

@@ -1,0 +1,1 @@
+"""Tasks, the runs that score a model on them, and tables of those runs."""

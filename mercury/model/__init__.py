@@ -1,0 +1,1 @@
+"""The backbone. It knows no objective and no decoding rule."""

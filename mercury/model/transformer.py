@@ -1,0 +1,67 @@
+"""The one backbone. It returns hidden states, so that the head can be fused with what follows."""
+
+import torch
+from torch import Tensor, nn
+
+from mercury.model.attention import Attend, Layout, within_batch
+from mercury.model.config import ModelConfig
+from mercury.model.layers import Layer, RMSNorm, TimeEmbedding, rotation
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        table = (config.vocab_size, config.width)
+        self.embedding = nn.Parameter(torch.empty(table))
+        self.untied_head = None if config.tie_embeddings else nn.Parameter(torch.empty(table))
+        self.noisy_offset = (
+            nn.Parameter(torch.empty(config.width)) if config.stream_embedding else None
+        )
+        self.time = TimeEmbedding(config.time_width) if config.time_conditioning else None
+        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
+        self.norm = RMSNorm(config.width, config.norm_eps)
+        if not self.embedding.is_meta:
+            self._initialise()
+
+    def _initialise(self) -> None:
+        for parameter in self.parameters(recurse=False):
+            nn.init.normal_(parameter, std=0.02)
+        for name, module in self.layers.named_modules():
+            if isinstance(module, nn.Linear):
+                # Branches write into the residual stream at a scale that does not grow with depth.
+                depth = 2 * self.config.layers if name.endswith(".out") else 1
+                nn.init.normal_(module.weight, std=0.02 / depth**0.5)
+
+    @property
+    def head(self) -> Tensor:
+        """[vocab_size, width]: logits are `hidden @ head.T`."""
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    def forward(
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        sigma: Tensor | None = None,
+        select: Tensor | None = None,
+        attend: Attend | None = None,
+    ) -> Tensor:
+        """Hidden states [B, T, width] for `tokens` [B, T].
+
+        `sigma` [B, T] is the noise level of noisy tokens. Clean ones are always read at zero, which
+        keeps their cached keys exact. Given `select`, indices into the flattened batch, the result
+        is [len(select), width] and the last MLP runs on those slots alone.
+        """
+        x = nn.functional.embedding(tokens, self.embedding)
+        if self.noisy_offset is not None:
+            x = x + ~layout.clean[..., None] * self.noisy_offset
+        time = None
+        if self.time is not None:
+            if sigma is None:
+                sigma = torch.zeros(tokens.shape, device=tokens.device)
+            time = self.time(sigma * ~layout.clean)
+        rope = rotation(layout.position, self.config, x.dtype)
+        attend = attend or within_batch(layout, x.dtype)
+        for depth, layer in enumerate(self.layers, 1):
+            x = layer(x, time, rope, attend, select if depth == self.config.layers else None)
+        return self.norm(x)

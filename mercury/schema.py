@@ -1,0 +1,110 @@
+"""Frozen dataclasses that check their own annotations.
+
+Settings arrive from Python, Hydra and JSON. Declaring the type and range of each once, on its
+field, gives all three the same one-line errors.
+"""
+
+import dataclasses
+import functools
+import math
+import numbers
+import types
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from mercury.errors import MercuryError, unknown
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The numbers a field admits. `ends` is interval notation: "(]" leaves `low` out."""
+
+    low: float
+    high: float = math.inf
+    ends: str = "[]"
+
+    def __contains__(self, value: float) -> bool:
+        above = value >= self.low if self.ends[0] == "[" else value > self.low
+        below = value <= self.high if self.ends[1] == "]" else value < self.high
+        return above and below
+
+    def __str__(self) -> str:
+        if self.high == math.inf:
+            return f"{'at least' if self.ends[0] == '[' else 'above'} {self.low}"
+        return f"in {self.ends[0]}{self.low}, {self.high}{self.ends[1]}"
+
+
+Count = Annotated[int, Range(1)]
+Index = Annotated[int, Range(0)]
+Seed = Annotated[int, Range(0, 2**64, "[)")]
+Positive = Annotated[float, Range(0, ends="(]")]
+NonNegative = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1, "[)")]
+
+
+class Checked:
+    """Base of a frozen dataclass whose fields are validated on construction."""
+
+    def __post_init__(self) -> None:
+        for name, hint in _hints(type(self)).items():
+            object.__setattr__(self, name, check(name, getattr(self, name), hint))
+
+
+Record = TypeVar("Record", bound=Checked)
+
+
+def build(cls: type[Record], values: Mapping[str, Any], prefix: str = "") -> Record:
+    """Make `cls` from plain values. Errors name a field as `prefix` + its name."""
+    hints = _hints(cls)
+    for name in values:
+        if name not in hints:
+            raise unknown("option", f"{prefix}{name}", (prefix + valid for valid in hints))
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and values.get(field.name) is None:
+            raise MercuryError(f"{prefix}{field.name} is required")
+    return cls(**{name: check(prefix + name, value, hints[name]) for name, value in values.items()})
+
+
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that are set. None means "use the default" everywhere."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def check(name: str, value: Any, hint: Any) -> Any:
+    """Return `value` as the type `hint` describes, or raise an error that names it."""
+    origin, args = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):  # `X | None` is the only union in use
+        return None if value is None else check(name, value, args[0])
+    if origin is Annotated:
+        value = check(name, value, args[0])
+        if value not in args[1]:
+            raise MercuryError(f"{name} must be {args[1]}, got {value}")
+        return value
+    if origin is Literal:
+        if value not in args:
+            raise unknown(name, value, args)
+        return value
+    if origin is tuple:  # one item stands for a list of one
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(check(name, item, args[0]) for item in items)
+    if origin is None and issubclass(hint, Checked) and isinstance(value, Mapping):
+        return build(hint, value, f"{name}.")
+    return _check_plain(name, value, origin or hint)
+
+
+def _check_plain(name: str, value: Any, kind: type) -> Any:
+    if kind in (int, float):
+        number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
+        if number and not isinstance(value, bool) and abs(value) < math.inf:
+            return kind(value)
+    elif isinstance(value, kind):
+        return value
+    wanted = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+    raise MercuryError(f"{name} must be {wanted.get(kind, 'a mapping')}, got {value!r}")
+
+
+@functools.cache
+def _hints(cls: type) -> dict[str, Any]:
+    hints = get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
