@@ -9,7 +9,10 @@ from pathlib import Path
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a scratch path beside `target`, and move what was written there into place."""
+    """Yield a scratch path beside `target`, and move what was written there into place.
+
+    Whatever else an old folder held, such as a user's notes, moves into the new one.
+    """
     target = target.resolve()
     if target.exists() and not (target.is_file() or target.is_dir()):
         yield target  # a device or a pipe is written to, not replaced
@@ -22,6 +25,9 @@ def replacing(target: Path) -> Iterator[Path]:
             # A folder cannot be renamed over another, so the old one steps aside first.
             old = target.rename(scratch.with_suffix(".old"))
             scratch.rename(target)
+            for entry in old.iterdir():
+                if not (target / entry.name).exists():
+                    entry.rename(target / entry.name)
             shutil.rmtree(old)
         else:
             scratch.replace(target)

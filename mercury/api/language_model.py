@@ -1,0 +1,173 @@
+"""A loaded model, and `load`."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mercury.api.outputs import Generation, Update, generation_of, update_of
+from mercury.checkpoint.export import Export, load_export
+from mercury.errors import MercuryError, first_line
+from mercury.model.attention import Layout
+from mercury.model.placement import choose_device, choose_dtype
+from mercury.sampling.engine import Engine
+from mercury.sampling.options import Options, resolve_options
+from mercury.sampling.reply import Request
+from mercury.schema import Count, NonNegative, check
+from mercury.text.tokenizer import Message, Tokenizer, check_messages
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+def load(
+    folder: str | os.PathLike[str],
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "float32",
+    *,
+    mask_token_id: int | None = None,
+    block_size: int | None = None,
+) -> "LanguageModel":
+    """Open an exported model. `block_size` replaces the one that it was trained with."""
+    export = load_export(Path(folder).expanduser(), choose_device(device), choose_dtype(dtype))
+    card = export.card
+    if mask_token_id not in (None, card.diffusion.mask_token_id):
+        raise MercuryError(
+            f"mask_token_id={mask_token_id} contradicts the model's, {card.diffusion.mask_token_id}"
+        )
+    if block_size is not None:
+        size = resolve_options(card.diffusion, card.decoding, {"block_size": block_size}).block_size
+        card = dataclasses.replace(card, decoding={**card.decoding, "block_size": size})
+    return LanguageModel(dataclasses.replace(export, card=card))
+
+
+class LanguageModel:
+    """`generate`, `stream` and `logits` are public; the rest serves the framework itself."""
+
+    def __init__(self, export: Export) -> None:
+        self.card, self.model, self.tokenizer = export.card, export.model, export.tokenizer
+
+    def generate(
+        self, prompt: Prompt | Sequence[Prompt], *, batch_size: int = 32, **options: Any
+    ) -> Any:
+        """A `Generation` for one prompt, or a list for a list. `seed` may be a list to match."""
+        many = _is_many(prompt)
+        prompts: Any = prompt if many else [prompt]
+        seeds = options.pop("seed", None)
+        if not isinstance(seeds, list | tuple):
+            seeds = [seeds] * len(prompts)
+        if len(seeds) != len(prompts):
+            raise MercuryError(f"seed has {len(seeds)} entries for {len(prompts)} prompts")
+        chosen = self.options(**options)
+        requests = [
+            self.request(one, dataclasses.replace(chosen, seed=seed))
+            for one, seed in zip(prompts, seeds, strict=True)
+        ]
+        results = list(self.run(requests, batch_size))
+        return results if many else results[0]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Update]:
+        """One `Update` per forward pass. Bad input raises here, not at the first update."""
+        if _is_many(prompt):
+            raise MercuryError("stream takes one prompt, not a list of prompts")
+        engine = Engine(self.model, self.card.diffusion, 1)
+        reply = engine.submit(self.request(prompt, self.options(**options)))
+
+        def updates() -> Iterator[Update]:
+            shown = ""
+            while engine.step():
+                update = update_of(reply, shown, self.card.diffusion.noise == "absorbing")
+                shown = update.text
+                yield update
+
+        return updates()
+
+    @torch.no_grad()
+    def logits(self, token_ids: Any, sigma: float | Tensor | None = None) -> Tensor:
+        """[B, T, V] for `token_ids` [B, T] or [T].
+
+        A model with a clean stream is read causally, so these predict the next token. A
+        whole-sequence model is read with full attention at noise level `sigma`, one or one per
+        row, and gives log-scores if it was trained on free ones.
+        """
+        tokens = torch.atleast_2d(self._ids(token_ids)).to(self.model.head.device)
+        diffusion, config = self.card.diffusion, self.model.config
+        if tokens.ndim != 2 or tokens.shape[1] > config.context_length:
+            raise MercuryError(f"token_ids must be [B, T] with T at most {config.context_length}")
+        causal = not diffusion.objective.whole_sequence
+        scores = not causal and diffusion.objective.scores == "free"
+        if sigma is None and not causal and (scores or config.time_conditioning):
+            raise MercuryError("this model's output depends on the noise level: give sigma")
+        levels = torch.as_tensor(0.0 if sigma is None else sigma).reshape(-1, 1).double()
+        if len(levels) not in (1, len(tokens)):
+            raise MercuryError(f"sigma has {len(levels)} entries for {len(tokens)} rows")
+        check("sigma", levels.min().item(), NonNegative)
+        levels = levels.to(tokens.device).expand(tokens.shape)
+        position = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape)
+        clean = torch.full_like(tokens, causal, dtype=torch.bool)
+        layout = Layout(torch.zeros_like(tokens), position, position * causal, clean)
+        logits = self.model(tokens, layout, levels) @ self.model.head.T
+        if scores:
+            return diffusion.process(config.vocab_size).log_score(logits, tokens, levels)
+        return logits
+
+    def options(self, **chosen: Any) -> Options:
+        return resolve_options(self.card.diffusion, self.card.decoding, chosen)
+
+    def request(self, prompt: Prompt, options: Options) -> Request:
+        if options.stop:
+            self._text_tokenizer()
+        request = Request(
+            self._encode(prompt),
+            options,
+            self._text_tokenizer().encode(options.suffix) if options.suffix else (),
+            self.card.end_token_ids,
+            None if self.tokenizer is None else self.tokenizer.decode,
+        )
+        request.room(self.model.config.context_length)  # refused now, before any work is done
+        return request
+
+    def run(self, requests: Sequence[Request], batch_size: int) -> Iterator[Generation]:
+        """The generations in order, each as soon as it and those before it are finished."""
+        engine = Engine(self.model, self.card.diffusion, check("batch_size", batch_size, Count))
+        for reply in [engine.submit(request) for request in requests]:
+            while reply.finish_reason is None:
+                engine.step()
+            yield generation_of(reply)
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            if self.card.chat:
+                return self._text_tokenizer().encode_chat([{"role": "user", "content": prompt}])
+            return [self._text_tokenizer().start_id, *self._text_tokenizer().encode(prompt)]
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self._text_tokenizer().encode_chat(check_messages(prompt))
+        ids = self._ids(prompt)
+        if ids.ndim != 1:
+            raise MercuryError("a prompt is text, a list of chat messages or a list of token ids")
+        return ids.tolist()
+
+    def _ids(self, values: Any) -> Tensor:
+        try:
+            ids = torch.as_tensor(values)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise MercuryError(f"expected token ids: {first_line(error)}") from error
+        size = self.model.config.vocab_size
+        if not ids.numel() or ids.is_floating_point() or ids.min() < 0 or ids.max() >= size:
+            raise MercuryError(f"token ids must be one or more whole numbers in [0, {size})")
+        return ids.long()
+
+    def _text_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise MercuryError("this model has no tokenizer, so it takes token ids and no text")
+        return self.tokenizer
+
+
+def _is_many(prompt: Any) -> bool:
+    if isinstance(prompt, list | tuple):
+        return not prompt or not isinstance(prompt[0], Mapping | numbers.Number)
+    return getattr(prompt, "ndim", 1) == 2

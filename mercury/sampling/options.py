@@ -1,0 +1,83 @@
+"""Decoding options. Each takes effect on the model at hand or is refused."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from mercury.diffusion.config import DiffusionConfig
+from mercury.errors import MercuryError, unknown
+from mercury.sampling.rules import RULES
+from mercury.schema import Checked, Count, NonNegative, Range, Seed, build, given
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Checked):
+    sampler: str
+    refinement_steps: Count = 4
+    temperature: NonNegative = 0.7
+    top_p: Annotated[float, Range(0, 1, "(]")] = 0.95
+    threshold: Annotated[float, Range(0, 1)] = 0.9
+    max_tokens: Count = 256
+    block_size: Count | None = None  # None: as trained
+    seed: Seed | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    suffix: str | None = None
+    cache: Literal["exact", "none"] = "exact"
+
+
+OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+
+def resolve_options(
+    diffusion: DiffusionConfig, defaults: Mapping[str, Any], chosen: Mapping[str, Any]
+) -> Options:
+    """What the user has `chosen`, over a checkpoint's `defaults`. None is "not chosen"."""
+    for name in chosen:
+        if name not in OPTION_NAMES:
+            raise unknown("option", name, OPTION_NAMES)
+    chosen = given(chosen)
+    options = build(Options, {"sampler": _default_sampler(diffusion), **defaults, **chosen})
+    if options.sampler not in RULES:
+        raise unknown("sampler", options.sampler, RULES)
+    rule = RULES[options.sampler]
+    canvas = diffusion.objective.whole_sequence and not rule.causal
+    sampler = f"sampler={options.sampler}"
+    refusals = {
+        f"{sampler} needs a model trained with the next-token loss": (
+            rule.causal and not diffusion.predicts_next_token
+        ),
+        f"{sampler} needs a model trained with score entropy; use sampler=autoregressive": (
+            not rule.causal and not diffusion.denoises
+        ),
+        f"{sampler} unmasks tokens, and uniform noise has no mask; use euler or analytic": (
+            diffusion.noise == "uniform" and not (rule.causal or rule.timed)
+        ),
+        f"threshold has no effect with {sampler}": (
+            "threshold" in chosen and options.sampler != "threshold"
+        ),
+        f"block_size has no effect with {sampler}": "block_size" in chosen and rule.causal,
+        "block_size cannot cut a whole-sequence model with uniform noise into blocks": (
+            "block_size" in chosen and canvas and diffusion.noise == "uniform"
+        ),
+        "suffix needs diffusion on a whole-sequence model; blocks see only what precedes them": (
+            bool(options.suffix) and not canvas
+        ),
+        "cache=exact is impossible for a whole-sequence model; use cache=none": (
+            chosen.get("cache") == "exact" and canvas
+        ),
+        "stop must not be empty text": "" in options.stop,
+    }
+    for message, refused in refusals.items():
+        if refused:
+            raise MercuryError(message)
+    if canvas:
+        return dataclasses.replace(options, cache="none")
+    size = 1 if rule.causal else options.block_size or diffusion.block_size
+    return dataclasses.replace(options, block_size=size)
+
+
+def _default_sampler(diffusion: DiffusionConfig) -> str:
+    if not diffusion.denoises:
+        return "autoregressive"
+    return "threshold" if diffusion.noise == "absorbing" else "analytic"

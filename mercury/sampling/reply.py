@@ -1,0 +1,153 @@
+"""One request while it is being answered: its canvas of tokens, and when it is finished.
+
+The canvas is the prompt followed by pure noise. Blocks of it are refined from left to right. What
+is undecided is a flag per slot and never a token's id, so a prompt may hold any id.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+from mercury.diffusion.processes import Process
+from mercury.errors import MercuryError
+from mercury.kernels.sampling.contract import split_seed, uniform
+from mercury.model.cache import Span
+from mercury.sampling.options import Options
+from mercury.sampling.rules import RULES
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class PromptTooLongError(MercuryError):
+    pass
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    options: Options  # from `resolve_options`
+    suffix: Sequence[int] = ()
+    end_ids: Sequence[int] = ()
+    decode: Callable[[Sequence[int]], str] | None = None  # needed for stop strings
+
+    def room(self, context: int) -> int:
+        """How many new tokens fit in `context`: at least one, or it is an error."""
+        taken = len(self.prompt) + len(self.suffix)
+        if taken >= context:
+            raise PromptTooLongError(
+                f"the prompt is too long: {taken} tokens leave no room in a context of {context}"
+            )
+        return context - taken
+
+
+class Reply:
+    def __init__(self, request: Request, process: Process, context: int, whole: bool) -> None:
+        self.request, self.options = request, request.options
+        self.rule = RULES[self.options.sampler]
+        self._whole = whole and not self.rule.causal
+        self.first = len(request.prompt)
+        room = request.room(context)
+        length = min(self.options.max_tokens, room)
+        self._block_size = self.options.block_size or length
+        # Blocks are not cut at max_tokens, so a shorter limit gives a prefix of the same reply.
+        slots = length if self._whole else min(length + -length % self._block_size, room)
+        self._limit, self.horizon = self.first + length, self.first + slots
+
+        self._seeds = split_seed(_request_seed(request), np.arange(self.horizon))
+        noise = process.pure_noise(torch.from_numpy(uniform(self._seeds[self.first :], 0)))
+        self.tokens = np.array([*request.prompt, *noise.tolist(), *request.suffix])
+        self.open = np.zeros(len(self.tokens), bool)
+        self.open[self.first : self.horizon] = True
+        self._canvas_end = self.horizon
+
+        self.start = self.settled = self.first  # of the active block; of what is not yet final
+        self.block_passes = self.forward_passes = 0
+        self.finish_reason: FinishReason | None = None
+        self.pages: list[int] = []
+        self._cached = 0
+        self._stop_index: int | None = None
+
+    @property
+    def end(self) -> int:
+        return min(self.start + self._block_size, self._canvas_end)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The part of the reply that is final."""
+        return self.tokens[self.first : self.settled].tolist()
+
+    def text(self) -> str:
+        """`token_ids` as text. A stop string may begin inside the last token, and is left out."""
+        text = self.request.decode(self.token_ids) if self.request.decode else ""
+        return text[: self._stop_index]
+
+    def span(self) -> Span:
+        """What the next pass feeds: a finished block's cache write rides along with it."""
+        if self._whole:
+            return Span(self.pages, 0, 0, len(self.tokens))
+        end = self.start if self.rule.causal else self.end
+        return Span(self.pages, self._cached, self.start, end)
+
+    def undecided(self) -> np.ndarray:
+        """The positions that the next pass predicts."""
+        return self.start + self.open[self.start : min(self.end, self.horizon)].nonzero()[0]
+
+    def open_share(self) -> float:
+        """How much of what the model sees as noisy is still undecided."""
+        low, high = (self.first, self._canvas_end) if self._whole else (self.start, self.end)
+        return float(self.open[low:high].mean())
+
+    def seeds(self, positions: np.ndarray) -> np.ndarray:
+        return split_seed(self._seeds[positions], self.block_passes + 1)
+
+    def advance(self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray) -> None:
+        """Take in one pass's result."""
+        self.forward_passes += 1
+        self.block_passes += 1
+        if self.options.cache == "exact":
+            self._cached = self.start
+        self.tokens[positions], self.open[positions] = tokens, ~settled
+        if not self.options.ignore_eos:  # nothing after an end token needs deciding
+            for position, token in zip(positions[settled], tokens[settled], strict=True):
+                if token in self.request.end_ids:
+                    self.horizon = min(self.horizon, int(position))
+
+        before, last = self.settled, min(self.horizon, self._limit)
+        while self.settled < last and not self.open[self.settled]:
+            self.settled += 1
+        if self.options.stop and self.settled > before and self._cut_at_stop(before):
+            self.finish_reason = "stop"
+        elif self.settled == last:
+            self.finish_reason = "length" if last == self._limit else "stop"
+        elif self.settled == self.end:
+            self.start, self.block_passes = self.end, 0
+
+    def _cut_at_stop(self, before: int) -> bool:
+        decode, stops = self.request.decode, self.options.stop
+        assert decode is not None
+        reach = max(len(stop.encode()) for stop in stops) + 1  # a token has at least one byte
+        recent = decode(self.tokens[max(self.first, before - reach) : self.settled].tolist())
+        if not any(stop in recent for stop in stops):
+            return False
+        text = self.text()
+        self._stop_index = min((text.index(stop) for stop in stops if stop in text), default=None)
+        if self._stop_index is None:
+            return False
+        kept = text[: self._stop_index]
+        while self.settled > self.first and decode(self.token_ids[:-1]).startswith(kept):
+            self.settled -= 1
+        return True
+
+
+def _request_seed(request: Request) -> np.ndarray:
+    """The prompt is mixed in, or one seed would give every prompt of a file the same luck."""
+    seed = request.options.seed
+    if seed is None:
+        seed = secrets.randbits(64) if request.options.temperature else 0
+    digest = hashlib.blake2b(repr((seed, list(request.prompt))).encode(), digest_size=8).digest()
+    return np.frombuffer(digest, "<i8")

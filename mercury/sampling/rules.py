@@ -1,0 +1,114 @@
+"""Decoding rules: given one pass's prediction, what each slot holds next and which are settled.
+
+A rule maps tensors to tensors. Positions are ranked on the raw distribution, so temperature and
+top-p change which token is drawn and never the order in which positions are decided.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mercury.diffusion.processes import Absorbing, Process, Uniform
+from mercury.diffusion.schedules import Step
+from mercury.kernels.sampling import Draw, Settings, sample_logits, sample_tokens
+from mercury.kernels.sampling.contract import split_seed, uniform
+from mercury.kernels.sampling.dense import draw_tiled
+
+
+class Draft(NamedTuple):
+    """The N undecided slots of some blocks, block after block. Each tensor is [N]."""
+
+    tokens: Tensor
+    block: Tensor  # which block the slot is in, from zero
+    passes_left: Tensor  # for that block, counting this one
+    threshold: Tensor
+    step: Step | None  # for timed rules
+    process: Process
+
+
+class Prediction(NamedTuple):
+    """The logits are `hidden @ head.T`, left unmultiplied so that the product can be fused."""
+
+    hidden: Tensor
+    head: Tensor
+    settings: Settings
+
+
+Refined = tuple[Tensor, Tensor]  # each slot's token, and whether it is settled
+
+
+class Rule(NamedTuple):
+    refine: Callable[[Draft, Prediction], Refined]
+    causal: bool = False  # reads the clean stream, one token at a time
+    timed: bool = False  # walks the noise schedule in equal steps
+
+
+def _next_token(draft: Draft, prediction: Prediction) -> Refined:
+    token = sample_tokens(*prediction).token
+    return token, torch.ones_like(token, dtype=torch.bool)
+
+
+def _reveal(draft: Draft, draw: Draw, chosen: Tensor) -> Refined:
+    settled = chosen | (draft.passes_left == 1)
+    return torch.where(settled, draw.token, draft.tokens), settled
+
+
+def _rank(draft: Draft, merit: Tensor) -> tuple[Tensor, Tensor]:
+    """Each slot's place in its block, best first and then leftmost, and the block's slot count."""
+    order = merit.argsort(descending=True, stable=True)
+    order = order[draft.block[order].argsort(stable=True)]
+    first = torch.searchsorted(draft.block, draft.block)
+    return order.argsort() - first, torch.searchsorted(draft.block, draft.block, right=True) - first
+
+
+def _threshold(draft: Draft, prediction: Prediction) -> Refined:
+    """Every slot that is sure enough, and never so few that the last pass is left with most."""
+    draw = sample_tokens(*prediction)
+    rank, slots = _rank(draft, draw.confidence)
+    least = (slots // draft.passes_left).clamp(min=1)
+    return _reveal(draft, draw, (draw.confidence >= draft.threshold) | (rank < least))
+
+
+def _equal_share(merit: Callable[[Draw], Tensor], draft: Draft, prediction: Prediction) -> Refined:
+    draw = sample_tokens(*prediction)
+    rank, slots = _rank(draft, merit(draw))
+    return _reveal(draft, draw, rank * draft.passes_left < slots)
+
+
+def _predictor(analytic: bool, draft: Draft, prediction: Prediction) -> Refined:
+    """One step of the reverse process: by Euler's method, or by Tweedie's formula."""
+    assert draft.step is not None
+    # A stream of random numbers apart from those that draw the token.
+    seed = split_seed(prediction.settings.seed.cpu().numpy(), 2**32)
+    if isinstance(draft.process, Absorbing):
+        draw = sample_tokens(*prediction)
+        chance = draft.process.unmask_chance(draw.log_normaliser, draft.step, analytic)
+        return _reveal(draft, draw, torch.from_numpy(uniform(seed, 0)).to(chance.device) < chance)
+
+    assert isinstance(draft.process, Uniform)
+    process, noisy, sigma = draft.process, draft.tokens, draft.step.sigma
+    hidden, head, settings = prediction
+    logits = (hidden @ head.T).float()
+    guess = sample_logits(process.posterior_logits(logits, noisy, sigma), settings).token
+    # Temperature and top-p act on the clean token, so under them the step heads for a drawn one.
+    raw = ((settings.temperature == 1) & (settings.top_p == 1))[:, None]
+    log_score = torch.where(
+        raw, process.log_score(logits, noisy, sigma), process.log_score_given(guess, noisy, sigma)
+    )
+    weights = process.step_weights(log_score, noisy, draft.step, analytic).clamp(min=0)
+    moved, _ = draw_tiled(weights[:, None], seed, 0)
+    last = draft.passes_left == 1
+    return torch.where(last, guess, moved), last
+
+
+RULES = {
+    "threshold": Rule(_threshold),
+    "confidence": Rule(partial(_equal_share, lambda draw: draw.confidence)),
+    "entropy": Rule(partial(_equal_share, lambda draw: -draw.entropy)),
+    "euler": Rule(partial(_predictor, False), timed=True),
+    "analytic": Rule(partial(_predictor, True), timed=True),
+    "autoregressive": Rule(_next_token, causal=True),
+}

@@ -1,0 +1,113 @@
+"""Text to ids and back, on any Hugging Face tokenizer.
+
+A special token's spelling in a user's text stays text: only a chat template or the framework puts
+special ids into a sequence.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from mercury.errors import MercuryError, first_line
+
+Message = Mapping[str, str]
+
+# For tokenizers that bring no template. It needs no token that they might lack.
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or eos_token }}{% for message in messages %}"
+    "{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
+    "{{ 'Assistant:\\n' if add_generation_prompt }}"
+)
+_GUARD = "\ufdd0\ufdd1\ufdd0"  # Unicode non-characters, which no text is meant to hold
+
+
+class Tokenizer:
+    def __init__(self, backend: Any) -> None:
+        if backend.eos_token_id is None:
+            raise MercuryError(f"tokenizer '{backend.name_or_path}' has no end token (eos_token)")
+        backend.chat_template = backend.chat_template or _PLAIN_TEMPLATE
+        self._backend = backend
+        self.end_id: int = backend.eos_token_id
+        self.start_id: int = self.end_id if backend.bos_token_id is None else backend.bos_token_id
+        specials = [str(token) for token in backend.added_tokens_decoder.values() if token.special]
+        longest_first = sorted({*specials, backend.eos_token}, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+    @classmethod
+    def load(cls, folder_or_hub_id: str | Path) -> "Tokenizer":
+        from transformers import AutoTokenizer, PreTrainedConfig
+
+        name = str(folder_or_hub_id)
+        # A folder's config.json may be ours, which transformers has no reason to understand.
+        own = {"config": PreTrainedConfig()} if Path(name, "tokenizer_config.json").exists() else {}
+        try:
+            backend = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **own)
+        except Exception as error:  # the Rust parser raises plain Exception
+            raise MercuryError(f"cannot load tokenizer '{name}': {first_line(error)}") from error
+        return cls(backend)
+
+    def save(self, folder: Path) -> None:
+        self._backend.save_pretrained(folder)
+
+    def __len__(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
+    def fingerprint(self) -> str:
+        """Changes whenever the ids of some text or chat would."""
+        rules = getattr(self._backend, "backend_tokenizer", None)
+        state = rules.to_str() if rules else sorted(self._backend.get_vocab().items())
+        identity = state, self._backend.chat_template, self.start_id, self.end_id
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(text, specials_are_text=True)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The prompt after which the assistant answers `messages`."""
+        guarded = [{**m, "content": self._special.sub(_guard, m["content"])} for m in messages]
+        try:
+            text = self._backend.apply_chat_template(
+                guarded, tokenize=False, add_generation_prompt=True
+            )
+        except TemplateError as error:
+            raise MercuryError(f"the chat template refused: {first_line(error)}") from error
+        if _GUARD not in text:
+            return self._encode(text, specials_are_text=False)
+        ids = []
+        for index, piece in enumerate(self._special.split(text)):  # odd pieces are the template's
+            ids += self._encode(piece.replace(_GUARD, ""), specials_are_text=index % 2 == 0)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def _encode(self, text: str, specials_are_text: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise MercuryError(f"the text is not valid Unicode: {error.reason}") from error
+        return self._backend.encode(
+            text, add_special_tokens=False, split_special_tokens=specials_are_text, verbose=False
+        )
+
+
+def _guard(spelling: re.Match[str]) -> str:
+    return spelling[0][0] + _GUARD + spelling[0][1:]
+
+
+def check_messages(messages: Any) -> list[Message]:
+    """`messages` as a chat, or an error that says what is wrong with it."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise MercuryError("messages must be a list with at least one message")
+    for message in messages:
+        fields = message if isinstance(message, Mapping) else {}
+        if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
+            raise MercuryError(f"a message needs text in 'role' and 'content', got {message!r:.80}")
+    return [{"role": message["role"], "content": message["content"]} for message in messages]

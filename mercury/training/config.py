@@ -1,0 +1,86 @@
+"""The settings of a run. `conf/` holds their defaults and says what each does."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from mercury.data.source import DataConfig
+from mercury.errors import MercuryError
+from mercury.schema import Checked, Count, Fraction, Index, NonNegative, Positive, Range
+
+
+@dataclass(frozen=True)
+class OptimizerConfig(Checked):
+    name: Literal["adamw", "muon"] = "muon"
+    lr: Positive = 3e-3
+    muon_lr: Positive | None = None
+    betas: tuple[Fraction, ...] = (0.9, 0.95)
+    weight_decay: NonNegative = 0.01
+    warmup_steps: Index = 50
+    decay_share: Annotated[float, Range(0, 1)] = 0.6
+    clip_norm: Positive | None = 1.0
+    ema_decay: Fraction = 0.99
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.betas) != 2:
+            raise MercuryError(f"optimizer.betas must be two numbers, got {list(self.betas)}")
+        if (self.name == "muon") != (self.muon_lr is not None):
+            raise MercuryError("optimizer.muon_lr goes with optimizer=muon, and only with it")
+
+
+@dataclass(frozen=True)
+class TrainerConfig(Checked):
+    max_steps: Count
+    devices: Count = 1
+    accumulate_grad_batches: Count = 1
+    precision: Literal["32-true", "bf16-mixed"] = "32-true"
+    log_every_n_steps: Count = 10
+    val_every_n_steps: Count = 500
+    checkpoint_every_n_steps: Count = 100
+    val_rows: Count = 256
+    val_samples: Index = 2
+    enable_progress_bar: bool = True
+
+
+@dataclass(frozen=True)
+class LoggerConfig(Checked):
+    name: Literal["csv", "wandb"] = "csv"
+    project: str | None = None
+    entity: str | None = None
+    offline: bool = False
+
+
+@dataclass(frozen=True)
+class RunConfig(Checked):
+    run_dir: str
+    data: DataConfig
+    optimizer: OptimizerConfig
+    trainer: TrainerConfig
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    seed: Annotated[int, Range(0, 2**32, "[)")] = 0
+    device: str = "auto"
+    init_from: str | None = None
+    # Whatever is None or absent below comes from `init_from`, or else has its usual default.
+    noise: Literal["absorbing", "uniform"] | None = None
+    block_size: Count | None = None
+    model: dict[str, Any] = field(default_factory=dict)
+    schedule: dict[str, Any] = field(default_factory=dict)
+    objective: dict[str, Any] = field(default_factory=dict)
+    decoding: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data.batch_size % self.parts:
+            raise MercuryError(
+                f"data.batch_size ({self.data.batch_size}) must be a multiple of trainer.devices"
+                f" x trainer.accumulate_grad_batches ({self.parts})"
+            )
+        if self.init_from and (self.data.tokenizer or self.data.vocab_size):
+            raise MercuryError(
+                "init_from brings its tokenizer; set data.tokenizer and data.vocab_size to null"
+            )
+
+    @property
+    def parts(self) -> int:
+        """The micro-batches in one step."""
+        return self.trainer.devices * self.trainer.accumulate_grad_batches
