@@ -44,9 +44,12 @@ class DataConfig(Checked):
 class Source:
     def __init__(self, config: DataConfig) -> None:
         self.config = config
-        files = [file_hash(Path(path)) for path in (config.path, config.validation_path) if path]
+        paths = filter(None, (config.path, config.validation_path))
+        self.file_hashes = [file_hash(Path(path)) for path in paths]
         generated = None if config.path else config.word_problems
-        self.identity = repr((files, generated, config.validation_share, config.separator))
+        self.identity = repr(
+            (self.file_hashes, generated, config.validation_share, config.separator)
+        )
 
     def examples(self, split: Split) -> Iterator[Example]:
         if split == "validation" and self.config.validation_path:

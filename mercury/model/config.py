@@ -13,7 +13,7 @@ class ModelConfig(Checked):
     layers: Count = 4
     width: Count = 128
     heads: Count = 4
-    kv_heads: Count = 2
+    kv_heads: Count = 1
     head_width: Count = 32
     mlp_width: Count = 384
     rope_base: Positive = 10_000.0

@@ -1,0 +1,28 @@
+# What train.yaml, sample.yaml and evaluate.yaml share.
+defaults:
+  - override /hydra/job_logging: none
+  - override /hydra/hydra_logging: none
+  - _self_
+
+device: auto             # auto, cpu, cuda or cuda:N
+
+# Decoding; docs/sampling.md has the details. null takes the checkpoint's default, and whatever a
+# training run sets here becomes that default.
+sampler: null            # threshold, confidence, entropy, euler, analytic or autoregressive
+refinement_steps: null   # the most passes that a block may take (4)
+temperature: null        # 0 is greedy (0.7)
+top_p: null              # (0.95)
+threshold: null          # sampler=threshold settles every token this sure (0.9)
+max_tokens: null         # (256)
+block_size: null         # tokens refined together (16)
+
+# Hydra writes no folder of its own.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${run_dir}
+    subdir: .
+  job:
+    chdir: false

@@ -1,0 +1,14 @@
+# @package _global_
+# Go on from an export (init_from) on prompt/response rows or chats (data.path).
+defaults:
+  - override /model: inherit
+  - override /schedule: inherit
+  - override /objective: inherit
+
+run_dir: runs/finetune
+
+data:
+  batch_size: 8
+
+trainer:
+  max_steps: 500

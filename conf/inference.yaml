@@ -1,0 +1,13 @@
+# What sample.yaml and evaluate.yaml share.
+defaults:
+  - common
+  - _self_
+
+checkpoint: null         # an export, such as runs/quickstart/export
+dtype: float32           # float32, bfloat16 or float16
+batch_size: 32           # requests in one pass
+seed: null
+stop: null               # text that ends a reply, or a list of such
+ignore_eos: null         # true runs on to max_tokens
+suffix: null             # text after the reply, for whole-sequence models
+cache: null              # exact or none

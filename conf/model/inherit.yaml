@@ -1,0 +1,12 @@
+# null takes the value from init_from. Without init_from it takes the one in brackets.
+layers: null             # (4)
+width: null              # (128)
+heads: null              # (4)
+kv_heads: null           # (1)
+head_width: null         # (32)
+mlp_width: null          # (384)
+context_length: null     # (data.max_length)
+rope_base: null          # (10000)
+qk_norm: null            # (true)
+tie_embeddings: null     # (true)
+time_conditioning: null  # (true for uniform noise and for free scores, else false)

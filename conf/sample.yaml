@@ -1,0 +1,19 @@
+defaults:
+  - inference
+  - _self_
+
+prompts: null            # a JSONL file whose rows have `prompt` or `messages`; or use --prompt
+output: null             # a JSONL file for the replies; standard output if null
+show: auto               # auto: live in a terminal and plain text in a pipe; passes: every draft
+
+hydra:
+  help:
+    template: |
+      Generate text from an exported model.
+
+        mercury sample checkpoint=runs/a/export --prompt "Any text, as typed" refinement_steps=4
+        mercury sample checkpoint=runs/a/export prompts=in.jsonl output=out.jsonl
+
+      Options, given as name=value (null takes the checkpoint's default):
+
+      $CONFIG

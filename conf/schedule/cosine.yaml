@@ -1,0 +1,2 @@
+name: cosine
+eps: 1.0e-3

@@ -1,0 +1,2 @@
+# As in init_from, else log-linear.
+name: null

@@ -1,0 +1,2 @@
+name: loglinear
+eps: 1.0e-3

@@ -1,0 +1,3 @@
+name: perplexity
+path: null               # any file that training reads; null fetches the test set of WikiText-2
+separator: null          # as data.separator

@@ -1,0 +1,6 @@
+# Generated from `seed`. No seed gives a problem that experiment=quickstart trains on.
+name: word_problems
+count: 500
+seed: 0
+min_steps: 2
+max_steps: 4

@@ -1,0 +1,41 @@
+defaults:
+  - common
+  - model: small
+  - schedule: loglinear
+  - objective: block
+  - optimizer: muon
+  - trainer: default
+  - logger: csv
+  - _self_
+  - experiment: null
+
+run_dir: runs/train      # the same command with the same run_dir resumes
+seed: 0
+init_from: null          # an export to start from
+noise: null              # absorbing or uniform; null is as in init_from, else absorbing
+
+data:
+  path: null             # plain text, JSONL or a JSON array
+  validation_path: null  # null holds out a share of `path`
+  validation_share: 0.02
+  separator: null        # between the documents of a text file; null is a blank line
+  tokenizer: null        # a Hugging Face name or folder; null trains a byte-level BPE on the data
+  vocab_size: null       # of that BPE (2048)
+  max_length: 1024       # tokens in a row
+  batch_size: 16         # rows in a step, over all devices and accumulation
+  workers: 0
+  cache_dir: null        # for tokenised data; null is the cache of `datasets`
+
+hydra:
+  help:
+    template: |
+      Train a model and export it to RUN_DIR/export. The same command resumes.
+
+        mercury train experiment=quickstart run_dir=runs/a
+        mercury train experiment=pretrain_tiny data.path=text.txt trainer.max_steps=500
+        mercury train experiment=finetune init_from=runs/a/export data.path=chat.jsonl
+
+      $APP_CONFIG_GROUPS
+      Options, given as name=value:
+
+      $CONFIG

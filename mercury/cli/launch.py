@@ -1,0 +1,111 @@
+"""Run a job under Hydra, and hand it plain values.
+
+Hydra's errors become one line that names the nearest valid option. Values that its grammar cannot
+parse, such as a path with brackets, are quoted first.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mercury.errors import MercuryError, first_line, unknown
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+CONF = _PACKAGE / "_conf" if (_PACKAGE / "_conf").is_dir() else _PACKAGE.parent / "conf"
+
+_PATHS = {"run_dir", "checkpoint", "init_from", "prompts", "output", "predictions"}
+_PATHS |= {"data.path", "data.validation_path", "data.cache_dir", "task.path"}
+
+
+class Job(NamedTuple):
+    values: dict[str, Any]
+    swept: str  # what sets this job apart in a sweep, as a folder name; empty outside a sweep
+
+    def run_dir(self) -> Path:
+        if not isinstance(self.values["run_dir"], str):
+            raise MercuryError(f"run_dir must be a path, got {self.values['run_dir']!r}")
+        return Path(self.values["run_dir"], self.swept)
+
+
+def launch(name: str, arguments: list[str], work: Callable[[Job], None]) -> None:
+    typed, swept = list(sys.argv), set[str]()
+    sweeping = not {"-m", "--multirun"}.isdisjoint(arguments)
+
+    def job(config: DictConfig) -> None:
+        sys.argv = typed  # DDP starts the other ranks with it
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        work(Job(values, _job_name(swept)))
+
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints the error and exits by itself
+    try:
+        sys.argv = [typed[0], *(_prepared(argument, sweeping, swept) for argument in arguments)]
+        hydra.main(str(CONF), name, version_base="1.3")(job)()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _explained(error) from error
+    finally:
+        sys.argv = typed
+
+
+def _prepared(argument: str, sweeping: bool, swept: set[str]) -> str:
+    key, equals, value = argument.partition("=")
+    if argument.startswith("--") and equals and not key.startswith(("--config", "--cfg", "--pack")):
+        raise MercuryError(f"options take no dashes: write {argument[2:]}")
+    if argument.startswith("-") or not equals:
+        return argument
+    if key in _PATHS:
+        value = os.path.expanduser(value)  # noqa: PTH111 (Path would rewrite the rest of the text)
+    quoted = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException:
+        return quoted
+    if override.is_sweep_override() and (sweeping or key not in _PATHS):
+        if not sweeping:
+            raise MercuryError(f"{argument} is a sweep: add -m, or quote it as one value")
+        swept.add(override.key_or_group)
+    elif key in _PATHS and value != "null" and value[:1] not in ("'", '"'):
+        return quoted  # a folder named 2024 is not a number
+    return f"{key}={value}"
+
+
+def _job_name(swept: set[str]) -> str:
+    state = HydraConfig.get()
+    if state.mode != RunMode.MULTIRUN:
+        return ""
+    swept = swept | set(state.sweeper.get("params") or ())
+    own = [item for item in state.overrides.task if item.partition("=")[0].lstrip("+") in swept]
+    return re.sub(r"[^\w=,.+-]+", "_", ",".join(own)) or str(state.job.num)
+
+
+def _explained(error: Exception) -> MercuryError:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+        return unknown(group, choice, error.options)
+    node = getattr(error.__cause__, "parent_node", None)
+    missing = re.match(r"Could not override '([^']+)'", str(error))
+    if missing and isinstance(node, DictConfig):
+        groups = [folder.name for folder in CONF.iterdir() if folder.name in (*node, "experiment")]
+        return unknown("option", missing[1], {*_names(node._get_root()), *groups})
+    if "expecting EQUAL" in str(error) or "missing EQUAL" in str(error):
+        return MercuryError(f"{first_line(error)}; options are written name=value")
+    return MercuryError(first_line(error))
+
+
+def _names(node: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in node.items_ex(resolve=False):
+        if not isinstance(value, DictConfig):
+            yield prefix + key
+        elif key != "hydra":
+            yield from _names(value, f"{prefix}{key}.")

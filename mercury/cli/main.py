@@ -1,0 +1,43 @@
+"""`mercury COMMAND ...`. Bad input ends here, as one line and a non-zero exit."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import mercury
+from mercury.errors import MercuryError, unknown
+
+_COMMANDS = {
+    "train": "train a model and export it",
+    "sample": "generate text from an export",
+    "evaluate": "score an export or saved predictions on a task",
+    "report": "print evaluation results as a table",
+}
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: mercury COMMAND [name=value ...]   (mercury COMMAND --help has examples)\n")
+        print("\n".join(f"  {command:10}{purpose}" for command, purpose in _COMMANDS.items()))
+    elif name == "--version":
+        print(mercury.__version__)
+    else:
+        run(name, arguments)
+
+
+def run(name: str, arguments: Sequence[str] | None = None) -> None:
+    try:
+        if name not in _COMMANDS:
+            raise unknown("command", name, _COMMANDS)
+        command = importlib.import_module(f"mercury.cli.{name}")
+        command.main(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (MercuryError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).splitlines())}")
+    except KeyboardInterrupt:
+        sys.exit(130)

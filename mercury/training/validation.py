@@ -1,0 +1,76 @@
+"""Validation: the held-out likelihood, and samples drawn with the run's decoding options."""
+
+import json
+import sys
+from pathlib import Path
+
+import lightning
+import numpy as np
+from lightning.pytorch.loggers import WandbLogger
+
+from mercury.api import LanguageModel
+from mercury.data.batches import validation_batches
+from mercury.data.corpus import Corpus
+from mercury.diffusion.streams import Document
+from mercury.evaluation.likelihood import row_losses, summarise
+from mercury.training.config import RunConfig
+from mercury.training.module import DiffusionModule
+from mercury.training.monitor import log_figures
+from mercury.training.periodic import Periodic
+
+
+class Validation(Periodic):
+    def __init__(self, config: RunConfig, lm: LanguageModel, held_out: Corpus, train: Corpus) -> None:
+        super().__init__(config.trainer.val_every_n_steps)
+        self._lm, self._seed = lm, config.seed
+        self._samples_file = Path(config.run_dir, "logs", "samples.jsonl")
+        self._batches = validation_batches(
+            held_out, lm.card.diffusion, config.data.batch_size // config.parts, config.trainer.val_rows
+        )
+        corpus = held_out or train
+        rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))
+        self._prompts = [self._prompt(row[0]) for row in rows]
+
+    def _prompt(self, document: Document) -> list[int]:
+        """A chat up to its first answer, or the empty text."""
+        assert self._lm.tokenizer is not None
+        given = int(document.target.argmax())
+        return document.tokens[:given].tolist() if given > 1 else [self._lm.tokenizer.start_id]
+
+    def act(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        if self._batches:
+            diffusion = self._lm.card.diffusion
+            figures = summarise(row_losses(self._lm.model, diffusion, self._batches), diffusion)
+            log_figures(trainer, "val", figures)
+            shown = (f"{k} {v:.3f}" for k, v in figures.items() if not k.endswith("stderr"))
+            message = f"step {trainer.global_step}: held-out nats per token: {', '.join(shown)}"
+            print(message, file=sys.stderr)
+        if self._prompts:
+            self._log_samples(trainer)
+
+    def _log_samples(self, trainer: lightning.Trainer) -> None:
+        assert self._lm.tokenizer is not None
+        seeds = [self._seed + index for index in range(len(self._prompts))]
+        options = self._lm.options()
+        rows = [
+            {
+                "step": trainer.global_step,
+                "refinement_steps": options.refinement_steps,
+                "temperature": options.temperature,
+                "prompt": self._lm.tokenizer.decode(prompt),
+                "text": out.text,
+            }
+            for prompt, out in zip(
+                self._prompts, self._lm.generate(self._prompts, seed=seeds), strict=True
+            )
+        ]
+        self._samples_file.parent.mkdir(parents=True, exist_ok=True)
+        with self._samples_file.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        print(f"  sample: {rows[0]['text']!r:.160}", file=sys.stderr)
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                table = [list(row.values()) for row in rows]
+                logger.log_text("val/samples", list(rows[0]), table, step=trainer.global_step)
