@@ -8,7 +8,7 @@ threshold: 0.95
 
 data:
   word_problems:
-    count: 40000
+    count: 20000
     seed: 0
     min_steps: 2
     max_steps: 4

@@ -13,17 +13,17 @@ import torch
 
 from mercury.data.corpus import Corpus
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.streams import Batch, Row, make_batch
+from mercury.diffusion.streams import Batch, Row, make_batches
 
 
 class Part(NamedTuple):
     """One device's micro-batch."""
 
-    batch: Batch
+    batches: list[Batch]
     step_targets: int  # in all of the step's parts: what every part's loss is divided by
 
     def to(self, device: torch.device) -> "Part":
-        return Part(self.batch.to(device), self.step_targets)
+        return Part([batch.to(device) for batch in self.batches], self.step_targets)
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class TrainingParts:
         )
         mine = slice(part, None, self.parts)
         seeds = [(self.seed, epoch, row) for epoch, row in zip(epochs, rows, strict=True)]
-        batch = make_batch(list(map(Row, self.corpus.take(rows[mine]), seeds[mine])), self.diffusion)
-        return Part(batch, int(self.corpus.targets[rows].sum()))
+        own = list(map(Row, self.corpus.take(rows[mine]), seeds[mine]))
+        return Part(make_batches(own, self.diffusion), int(self.corpus.targets[rows].sum()))
 
 
 def validation_batches(
@@ -59,8 +59,9 @@ def validation_batches(
     rows = _shuffled(len(corpus), 0, 0)[:most_rows]
     chunks = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
     return [
-        make_batch(list(map(Row, corpus.take(chunk), chunk[:, None])), diffusion)
+        batch
         for chunk in chunks
+        for batch in make_batches(list(map(Row, corpus.take(chunk), chunk[:, None])), diffusion)
     ]
 
 

@@ -60,8 +60,12 @@ class Source:
     def _all(self) -> Iterator[Example]:
         if self.config.path:
             return read_examples(Path(self.config.path), self.config.separator)
+        return iter(self._generated)
+
+    @functools.cached_property
+    def _generated(self) -> list[Example]:
         assert self.config.word_problems is not None
-        return (exchange(*problem) for problem in self.config.word_problems.generate("train"))
+        return [exchange(*problem) for problem in self.config.word_problems.generate("train")]
 
     @functools.cached_property
     def _cut(self) -> int:

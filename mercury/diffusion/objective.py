@@ -1,5 +1,6 @@
 """Score entropy on the noisy stream and next-token loss on the clean one, from one pass."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,10 @@ class Loss(NamedTuple):
     score_entropy: Tensor
     next_token: Tensor
     targets: Tensor
+
+    @classmethod
+    def join(cls, losses: Iterable["Loss"]) -> "Loss":
+        return cls(*map(torch.cat, zip(*losses, strict=True)))
 
 
 class Noised(NamedTuple):

@@ -16,6 +16,7 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.model.attention import PADDING, Layout
 
 NO_TARGET = -1
+_LEAST_FILL = 0.8  # of a batch's longest row, by each of the others
 
 
 class Document(NamedTuple):
@@ -52,8 +53,22 @@ class Batch(NamedTuple):
 _PAD = np.array([0, PADDING, 0, 0, False, NO_TARGET, False])
 
 
+def make_batches(rows: Sequence[Row], config: DiffusionConfig) -> list[Batch]:
+    """`rows` sorted into batches of similar length, so that little work goes to padding."""
+    laid_out = [(row, _lay_out(row.documents, config)) for row in rows]
+    groups: list[list[tuple[Row, np.ndarray]]] = []
+    for row, slots in sorted(laid_out, key=lambda pair: -pair[1].size):
+        if not groups or slots.size < _LEAST_FILL * groups[-1][0][1].size:
+            groups.append([])
+        groups[-1].append((row, slots))
+    return [_stack(*zip(*group, strict=True)) for group in groups]
+
+
 def make_batch(rows: Sequence[Row], config: DiffusionConfig) -> Batch:
-    laid_out = [_lay_out(row.documents, config) for row in rows]
+    return _stack(rows, [_lay_out(row.documents, config) for row in rows])
+
+
+def _stack(rows: Sequence[Row], laid_out: Sequence[np.ndarray]) -> Batch:
     width = max(slots.shape[1] for slots in laid_out)
     table = np.tile(_PAD[:, None, None], (1, len(rows), width))
     chance = np.zeros((len(rows), width, 3))

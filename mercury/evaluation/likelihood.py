@@ -15,8 +15,7 @@ from mercury.model.transformer import Transformer
 @torch.no_grad()
 def row_losses(model: Transformer, diffusion: DiffusionConfig, batches: Iterable[Batch]) -> Loss:
     objective = Objective(diffusion, model.config.vocab_size)
-    losses = [objective.bound(model, batch.to(model.head.device)) for batch in batches]
-    return Loss(*(torch.cat(parts).cpu() for parts in zip(*losses, strict=True)))
+    return Loss.join(objective.bound(model, batch.to(model.head.device)) for batch in batches)
 
 
 def summarise(loss: Loss, diffusion: DiffusionConfig) -> dict[str, float]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mercury.data.batches import Part
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.objective import Objective
+from mercury.diffusion.objective import Loss, Objective
 from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
 from mercury.training.config import OptimizerConfig
@@ -42,7 +42,7 @@ class DiffusionModule(lightning.LightningModule):
         return make_optimizer(self.model, self.settings)
 
     def training_step(self, part: Part) -> Tensor:
-        loss = self.objective.loss(self.model, part.batch)
+        loss = Loss.join(self.objective.loss(self.model, batch) for batch in part.batches)
         losses = torch.stack([loss.total, loss.score_entropy, loss.next_token]).sum(1)
         losses = losses / max(part.step_targets, 1)
         self._losses.append(losses.detach())

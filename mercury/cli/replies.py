@@ -1,0 +1,113 @@
+"""Generate for `mercury sample`: one reply to the screen, or a file of them."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from mercury.api import LanguageModel, Update, load
+from mercury.atomic import replacing
+from mercury.data.files import Fields, field, read_rows, text_field
+from mercury.errors import MercuryError
+from mercury.sampling.reply import Request
+from mercury.schema import Checked, Count
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleConfig(Checked):
+    checkpoint: str
+    decoding: dict[str, Any]
+    prompt: str | None = None
+    prompts: str | None = None
+    output: str | None = None
+    show: Literal["auto", "passes"] = "auto"
+    batch_size: Count = 32
+    device: str = "auto"
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.prompt is None) == (self.prompts is None):
+            raise MercuryError('give either --prompt "text" or prompts=FILE')
+        if self.show == "passes" and (self.prompts or self.output):
+            raise MercuryError("show=passes is for one prompt with no output file")
+        if self.output and Path(self.output).is_dir():
+            raise MercuryError(f"output={self.output} is a folder; give a file")
+        if self.prompts and self.output and Path(self.prompts).resolve() == Path(self.output).resolve():
+            raise MercuryError("output would overwrite the prompts; give another file")
+
+
+def write_replies(config: SampleConfig) -> None:
+    lm = load(config.checkpoint, config.device, config.dtype)
+    options = lm.options(**config.decoding)
+    if config.prompt is not None and config.output is None:
+        updates = lm.stream(config.prompt, **config.decoding)
+        live = _show_live if sys.stdout.isatty() else _show_text
+        (_show_passes if config.show == "passes" else live)(updates)
+        return
+
+    def prepared(row: Fields) -> tuple[Fields, Request]:
+        return row, lm.request(_prompt_of(row), options)
+
+    if config.prompts is None:
+        rows = [prepared({"prompt": config.prompt})]
+    else:
+        rows = list(read_rows(Path(config.prompts), prepared))
+    _write_rows(lm, rows, config)
+
+
+def _prompt_of(row: Fields) -> Any:
+    for name in ("prompt", "messages"):
+        if isinstance(field(row, name), list):
+            return field(row, name)
+    asks = field(row, "prompt") is None and field(row, "question") is not None
+    return text_field(row, "question" if asks else "prompt")
+
+
+def _write_rows(
+    lm: LanguageModel, rows: Sequence[tuple[Fields, Request]], config: SampleConfig
+) -> None:
+    with contextlib.ExitStack() as stack:
+        file = sys.stdout
+        if config.output:
+            scratch = stack.enter_context(replacing(Path(config.output)))
+            file = stack.enter_context(scratch.open("w", encoding="utf-8"))
+        replies = lm.run([request for _, request in rows], config.batch_size)
+        for (row, _), reply in zip(rows, replies, strict=True):
+            print(json.dumps({**row, **dataclasses.asdict(reply)}), file=file)
+    if config.output:
+        print(f"wrote {len(rows)} rows to {config.output}", file=sys.stderr)
+
+
+def _show_text(updates: Iterator[Update]) -> None:
+    for update in updates:
+        print(update.delta, end="", flush=True)
+    print()
+
+
+def _show_passes(updates: Iterator[Update]) -> None:
+    """A line per pass, from the line of the reply that was still open."""
+    start = 0
+    for number, update in enumerate(updates, 1):
+        print(f"pass {number:>3}  {update.draft[start:]}".replace("\n", "⏎"))
+        start = update.text.rfind("\n") + 1
+    print(f"\n{update.text}")
+
+
+def _show_live(updates: Iterator[Update]) -> None:
+    with Live(console=Console(), auto_refresh=False, transient=True) as live:
+        for update in updates:
+            draft = Text(update.draft)
+            draft.stylize("cyan", len(update.text))
+            live.update(draft, refresh=True)
+    assert update.result is not None
+    print(update.text)
+    tokens, passes = len(update.result.token_ids), update.result.forward_passes
+    Console(stderr=True).print(f"{tokens} tokens in {passes} passes", style="dim", highlight=False)

@@ -1,0 +1,38 @@
+"""Grade a numeric answer, as GSM8K's are. Numbers are compared by value."""
+
+import re
+from fractions import Fraction
+
+# A minus is a sign only where it cannot be a subtraction.
+_SIGN = r"(?:(?<![\w)%])[-\u2212])?"
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_NUMBER = re.compile(rf"({_SIGN})\\?[$€£]?({_SIGN})({_DIGITS})(?:/(\d+))?", re.ASCII)
+_LONGEST = 200  # characters; Python refuses to parse a number with thousands of digits
+
+# In order of trust. The first answer under a marker counts, so what runs on after it does not.
+_MARKERS = [
+    re.compile(r"####\s*(.*)"),
+    re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
+    re.compile(r"^A:([^\d\n]*\d[\d,./]*[^\d\n]*)$", re.MULTILINE),
+    re.compile(r"answer is\b(.*)", re.IGNORECASE),
+]
+_NEXT_QUESTION = re.compile(r"\n\s*(?:Question|Q):")
+
+
+def read_answer(text: str) -> Fraction | None:
+    """The number that `text` gives as its answer: a marked one, or else the last."""
+    text = _NEXT_QUESTION.split(text.strip(), maxsplit=1)[0]
+    for marker in _MARKERS:
+        for match in marker.finditer(text):
+            if numbers := _numbers(match[1]):
+                return numbers[0]
+    numbers = _numbers(text)
+    return numbers[-1] if numbers else None
+
+
+def _numbers(text: str) -> list[Fraction]:
+    return [
+        Fraction(digits.replace(",", "")) / (int(below or 1) or 1) * (-1 if outer or inner else 1)
+        for outer, inner, digits, below in _NUMBER.findall(text.replace("{,}", ","))
+        if len(digits + below) <= _LONGEST
+    ]

@@ -1,0 +1,51 @@
+"""The perplexity task: each document's likelihood, in windows of the model's context."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mercury.api import LanguageModel
+from mercury.data.examples import Example
+from mercury.data.packing import Packer
+from mercury.diffusion.objective import Loss
+from mercury.diffusion.streams import Row, make_batch
+from mercury.errors import MercuryError
+from mercury.evaluation.likelihood import row_losses, summarise
+from mercury.evaluation.results import Outcome
+
+
+def measure_perplexity(
+    lm: LanguageModel, examples: Sequence[Example], seed: int, batch_size: int
+) -> Outcome:
+    if lm.tokenizer is None:
+        raise MercuryError("task=perplexity needs a model with a tokenizer")
+    diffusion, context = lm.card.diffusion, lm.card.model.context_length
+    packer = Packer(lm.tokenizer, context, diffusion.objective.whole_sequence)
+    windows = [
+        (index, Row(documents, (seed, index, number)))
+        for index, example in enumerate(examples)
+        for number, documents in enumerate(packer.rows([example]))
+        if documents
+    ]
+    if not windows:
+        raise MercuryError(f"no row of the task fits in the context of {context} tokens")
+    windows.sort(key=lambda window: len(window[1].documents[0].tokens))
+    batches = (
+        make_batch([row for _, row in windows[start : start + batch_size]], diffusion)
+        for start in range(0, len(windows), batch_size)
+    )
+    by_window = row_losses(lm.model, diffusion, batches)
+    ids, owner = torch.tensor([index for index, _ in windows]).unique(return_inverse=True)
+    loss = Loss(*(x.new_zeros(len(ids), device="cpu").index_add(0, owner, x.cpu()) for x in by_window))
+
+    figures: dict[str, Any] = {"n": len(ids), "rows_too_long": len(examples) - len(ids)}
+    figures |= {"tokens": int(loss.targets.sum()), **summarise(loss, diffusion)}
+    columns = {"id": ids, "tokens": loss.targets}
+    for stream, nats in (("bound", loss.score_entropy), ("causal", loss.next_token)):
+        if stream in figures:
+            figures[f"{stream}_perplexity"] = math.exp(min(figures[stream], 700))
+            columns[f"{stream}_nats"] = nats
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return Outcome(figures, [dict(zip(columns, row, strict=True)) for row in rows])

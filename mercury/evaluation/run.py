@@ -1,0 +1,81 @@
+"""One evaluation, from its settings to its folder of results."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mercury.api import load
+from mercury.errors import MercuryError
+from mercury.evaluation.perplexity import measure_perplexity
+from mercury.evaluation.questions import answer_questions, grade_predictions, task_options
+from mercury.evaluation.results import SAMPLES, claim_folder, write_results
+from mercury.evaluation.tasks import Perplexity, describe_data, task_from_dict
+from mercury.schema import Checked, Count, Seed, check
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationConfig(Checked):
+    run_dir: str
+    task: dict[str, Any]
+    checkpoint: str | None = None
+    predictions: str | None = None
+    limit: Count | None = None
+    batch_size: Count = 32
+    device: str = "auto"
+    dtype: str = "float32"
+    decoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # only what was chosen
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.checkpoint is None) == (self.predictions is None):
+            raise MercuryError("give either checkpoint=FOLDER or predictions=FILE")
+
+
+def evaluate(config: EvaluationConfig) -> dict[str, Any]:
+    task, folder = task_from_dict(config.task), Path(config.run_dir)
+    settings: dict[str, Any] = {"task": task.name, "limit": config.limit}
+    settings |= {f"task.{name}": value for name, value in config.task.items() if name != "name"}
+    context: dict[str, Any] = {}
+
+    if config.predictions is not None:
+        if isinstance(task, Perplexity):
+            raise MercuryError("task=perplexity needs a checkpoint; it has no text to grade")
+        _refuse(config.decoding, "predictions")
+        if Path(config.predictions).resolve() == (folder / SAMPLES).resolve():
+            raise MercuryError("grading would overwrite the predictions; give another run_dir")
+        items: list[Any] = task.items()
+        settings["predictions"] = config.predictions
+        outcome = grade_predictions(task, items, Path(config.predictions), config.limit)
+        claim_folder(folder, settings)
+    else:
+        assert config.checkpoint is not None
+        lm = load(config.checkpoint, config.device, config.dtype)
+        settings |= {name: getattr(config, name) for name in ("checkpoint", "dtype", "batch_size")}
+        context["machine"] = _machine(lm.model.head.device)
+        if isinstance(task, Perplexity):
+            _refuse(config.decoding.keys() - {"seed"}, "task=perplexity")
+            seed = settings["seed"] = check("seed", config.decoding.get("seed", 0), Seed)
+            items = task.items()
+            claim_folder(folder, settings)
+            outcome = measure_perplexity(lm, items[: config.limit], seed, config.batch_size)
+        else:
+            options = task_options(lm, task, config.decoding)
+            settings |= dataclasses.asdict(options)
+            items = task.items()
+            claim_folder(folder, settings)
+            outcome = answer_questions(lm, task, items[: config.limit], options, config.batch_size)
+    return write_results(folder, outcome, settings, {"data": describe_data(items), **context})
+
+
+def _refuse(options: Mapping[str, Any] | set[str], mode: str) -> None:
+    if options:
+        raise MercuryError(f"{min(options)} has no effect with {mode}, which generates nothing")
+
+
+def _machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads"
