@@ -1,0 +1,42 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+# Set before any library reads them: no test may reach a service or touch the user's caches.
+_SCRATCH = tempfile.TemporaryDirectory(prefix="mercury-tests-")
+os.environ.update(
+    HF_HOME=_SCRATCH.name,
+    HF_DATASETS_CACHE=f"{_SCRATCH.name}/datasets",
+    HF_HUB_OFFLINE="1",
+    WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_CACHE_DIR=_SCRATCH.name,
+    WANDB_CONFIG_DIR=_SCRATCH.name,
+    WANDB_DATA_DIR=_SCRATCH.name,
+    MASTER_ADDR="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def public_data():
+    folder = os.environ.get("MERCURY_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("MERCURY_TEST_DATA does not point at the public data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def export(tmp_path_factory):
+    """A chat model that has had a few steps on word problems."""
+    from helpers import QUICK, mercury_cli
+
+    run_dir = tmp_path_factory.mktemp("run")
+    mercury_cli("train", *QUICK, f"run_dir={run_dir}", "trainer.max_steps=30")
+    return run_dir / "export"

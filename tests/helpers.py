@@ -1,0 +1,111 @@
+"""Small models and shortcuts that several test files use."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from mercury.api import LanguageModel
+from mercury.checkpoint.export import Card, Export
+from mercury.cli.main import run
+from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
+from mercury.diffusion.schedules import LogLinear
+from mercury.diffusion.streams import Document
+from mercury.model.config import ModelConfig
+from mercury.model.transformer import Transformer
+from mercury.text.bpe import train_bpe
+
+ROOT = Path(__file__).parent.parent
+SMALL = [
+    *["model.layers=1", "model.width=32", "model.head_width=8", "model.mlp_width=32"],
+    *["data.batch_size=4", "trainer.val_rows=4", "max_tokens=16", "device=cpu"],
+]
+QUICK = ["experiment=quickstart", "data.word_problems.count=200", *SMALL]
+
+
+def diffusion_config(vocab=24, noise="absorbing", block_size=4, schedule=None, **objective):
+    mask = vocab - 1 if noise == "absorbing" else None
+    schedule = schedule or LogLinear()
+    return DiffusionConfig(noise, mask, schedule, ObjectiveConfig(**objective), block_size)
+
+
+def random_model(vocab=24, seed=0, context_length=96, **shape):
+    """Weights large enough that every part of the model shows in its output."""
+    torch.manual_seed(seed)
+    shape = {"layers": 2, "width": 32, "kv_heads": 2, "head_width": 8, "mlp_width": 48, **shape}
+    model = Transformer(ModelConfig(vocab, context_length, tie_embeddings=False, **shape))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.25 * torch.randn_like(parameter))
+    return model
+
+
+def language_model(model, diffusion, end_ids=(), tokenizer=None, **card):
+    return LanguageModel(Export(Card(model.config, diffusion, end_ids, **card), model, tokenizer))
+
+
+class Scripted:
+    """Stands in for the backbone: `logits(tokens, layout, sigma)` gives [T, vocab] for a pass."""
+
+    def __init__(self, vocab, logits, time_conditioning=False):
+        self.config = ModelConfig(vocab, 512, layers=1, head_width=2, time_conditioning=time_conditioning)
+        self.head, self.logits, self.selected = torch.eye(vocab), logits, []
+
+    def __call__(self, tokens, layout, sigma, select, attend=None):
+        layout = type(layout)(*(field.flatten() for field in layout))
+        self.selected.append(layout.position[select].tolist())
+        sigma = None if sigma is None else sigma.flatten()
+        return self.logits(tokens.flatten(), layout, sigma)[select].float()
+
+
+def reciting(ids, vocab, first=1):
+    """A model that is sure of the reply `ids`, which starts at position `first`."""
+
+    def logits(tokens, layout, sigma):
+        index = (layout.position + layout.clean - first).clamp(0, len(ids) - 1)
+        return 50 * torch.eye(vocab)[torch.tensor(ids)[index]]
+
+    return Scripted(vocab, logits)
+
+
+def document(prompt, answer, **fields):
+    target = np.arange(len(prompt) + len(answer)) >= len(prompt)
+    return Document(np.array([*prompt, *answer]), target, **fields)
+
+
+@functools.cache
+def byte_tokenizer():
+    return train_bpe(["hello world, hello there\n\nuser: hello"] * 3, 300)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def load_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def mercury_cli(command, *arguments):
+    run(command, list(map(str, arguments)))
+
+
+def refusal(command, *arguments):
+    """The one line with which a command turns its input down."""
+    with pytest.raises(SystemExit) as exit_:
+        mercury_cli(command, *arguments)
+    message = exit_.value.code
+    assert message.startswith("error: ") and "\n" not in message
+    return message
+
+
+def python(*arguments, timeout=300, **options):
+    """Run Python in a process of its own."""
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)

@@ -1,0 +1,233 @@
+"""Whole runs at a small size."""
+
+import copy
+import csv
+import json
+import math
+
+import lightning
+import pytest
+import torch
+from helpers import QUICK, ROOT, SMALL, byte_tokenizer, load_rows, mercury_cli, python, refusal, write_rows
+from safetensors.torch import load_file
+
+import mercury
+from mercury.training import run
+from mercury.training.optimizer import MuonAdamW
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Run the train command into a named folder, with a Lightning callback if one is given."""
+    real = run.train
+
+    def command(name, *arguments, callback=None):
+        monkeypatch.setattr(run, "train", lambda config: real(config, [callback] if callback else []))
+        mercury_cli("train", *arguments, f"run_dir={tmp_path / name}")
+        return tmp_path / name
+
+    return command
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text("\n\n".join(f"the cat sat on mat {n}. the dog sat too." for n in range(100)))
+    return ["experiment=pretrain_tiny", f"data.path={path}", "data.max_length=32", *SMALL]
+
+
+def logged(run_dir, name):
+    files = sorted(run_dir.glob("logs/*/metrics.csv"))
+    rows = [row for path in files for row in csv.DictReader(path.read_text().splitlines())]
+    return {int(row["step"]): float(row[name]) for row in rows if row.get(name)}
+
+
+def state_of(run_dir):
+    return torch.load(run_dir / "checkpoints/last.ckpt")["state_dict"]
+
+
+class AfterStep(lightning.Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.action(trainer, module)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "objective=block",
+        "objective=block noise=uniform schedule=geometric",
+        "objective.scores=free schedule=cosine optimizer=adamw optimizer.lr=0.01",
+        "objective=sedd",
+        "objective=sedd noise=uniform schedule=geometric",
+        "objective=mdlm optimizer.ema_decay=0",
+        "objective=autoregressive trainer.precision=bf16-mixed",
+    ],
+)
+def test_every_objective_learns_and_samples(train, text, choice):
+    steps = ["trainer.max_steps=40", "trainer.val_every_n_steps=10", "data.validation_share=0.5"]
+    run_dir = train("a", *text, *choice.split(), *steps, "trainer.val_rows=64")
+    nats = logged(run_dir, "val/causal" if "autoregressive" in choice else "val/bound")
+    assert list(nats) == [10, 20, 30, 40] and nats[40] < 0.9 * nats[10]
+    lm = mercury.load(run_dir / "export")
+    assert len(lm.generate("the cat", ignore_eos=True).token_ids) == 16
+
+
+def test_validation_samples_use_the_runs_options_which_become_the_defaults(train, text):
+    run_dir = train("a", *text, "trainer.max_steps=3", "refinement_steps=2", "temperature=1.3", "seed=4")
+    samples, lm = load_rows(run_dir / "logs/samples.jsonl"), mercury.load(run_dir / "export")
+    assert [row["text"] for row in samples] == [lm.generate("", seed=seed).text for seed in (4, 5)]
+    assert samples[0]["text"] == lm.generate("", seed=4, refinement_steps=2, temperature=1.3).text
+    assert samples[0]["text"] != lm.generate("", seed=4, refinement_steps=4, temperature=0.7).text
+
+
+def test_validating_twice_gives_one_number(train, text):
+    frozen = ["optimizer.lr=1e-30", "optimizer.muon_lr=1e-30", "trainer.val_every_n_steps=1"]
+    first, second = logged(train("a", *text, "trainer.max_steps=2", *frozen), "val/bound").values()
+    assert first == second
+
+
+@pytest.mark.parametrize("extra", [[], ["trainer.accumulate_grad_batches=2", "data.workers=1"]])
+def test_a_killed_run_resumes_exactly(train, extra):
+    def kill(trainer, module):
+        if trainer.global_step == 5:
+            raise RuntimeError("killed")
+
+    command = [*QUICK, "data.word_problems.count=23", "trainer.max_steps=10", *extra]
+    command += ["trainer.checkpoint_every_n_steps=4"]
+    whole = train("whole", *command)
+    with pytest.raises(RuntimeError, match="killed"):
+        train("parts", *command, callback=AfterStep(kill))
+    steps = set()
+    parts = train("parts", *command, callback=AfterStep(lambda t, _: steps.add(t.global_step)))
+    assert steps - {4} == {5, 6, 7, 8, 9, 10}
+    torch.testing.assert_close(state_of(parts), state_of(whole), rtol=0, atol=0)
+
+
+def test_a_finished_run_can_be_repeated_or_extended_but_not_changed(train, text, tmp_path):
+    run_dir = train("a", *text, "trainer.max_steps=2")
+    weights = (run_dir / "export/model.safetensors").read_bytes()
+    train("a", *text, "trainer.max_steps=2")
+    assert "seed is 0, not 1" in refusal("train", *text, f"run_dir={run_dir}", "seed=1")
+    assert (run_dir / "export/model.safetensors").read_bytes() == weights
+    assert list(logged(train("a", *text, "trainer.max_steps=4"), "train/loss")) == [2, 4]
+    (tmp_path / "text.txt").write_text("another text")
+    assert "the data's hash" in refusal("train", *text, f"run_dir={run_dir}")
+    (run_dir / "checkpoints/last.ckpt").write_bytes(b"damaged")
+    assert "cannot resume from" in refusal("train", *text, f"run_dir={run_dir}")
+    (run_dir / "checkpoints/last.ckpt").unlink()
+    assert "has an export but no checkpoint" in refusal("train", *text, f"run_dir={run_dir}")
+
+
+def test_accumulation_does_not_change_a_run(train):
+    command = [*QUICK, "trainer.max_steps=3", "optimizer=adamw"]
+    one, four = train("a", *command), train("b", *command, "trainer.accumulate_grad_batches=4")
+    for name in ("train/loss", "train/grad_norm"):
+        assert logged(four, name) == pytest.approx(logged(one, name), rel=1e-4)
+    torch.testing.assert_close(state_of(four), state_of(one), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_two_ranks_do_not_change_a_run(train, tmp_path):
+    command = [*QUICK, "trainer.max_steps=3", "optimizer=adamw"]
+    done = python(ROOT / "train.py", *command, "trainer.devices=2", f"run_dir={tmp_path / 'two'}")
+    assert done.returncode == 0, done.stderr
+    one = train("one", *command)
+    for name in ("train/loss", "train/grad_norm", "val/bound"):
+        assert logged(tmp_path / "two", name) == pytest.approx(logged(one, name), rel=1e-4)
+    exports = (load_file(d / "export/model.safetensors") for d in (tmp_path / "two", one))
+    torch.testing.assert_close(*exports, atol=1e-4, rtol=0)
+
+
+def poisoner(steps, states):
+    def action(trainer, module):
+        states.append(copy.deepcopy((module.state_dict(), trainer.optimizers[0].state_dict()["state"])))
+        if trainer.global_step == 1:
+            module.model.norm.register_forward_hook(
+                lambda *call: call[2] * math.nan if trainer.global_step + 1 in steps and torch.is_grad_enabled() else None
+            )
+
+    return AfterStep(action)
+
+
+def test_a_nan_step_changes_nothing_and_is_reported(train, capsys):
+    states = []
+    run_dir = train("a", *QUICK, "trainer.max_steps=4", callback=poisoner({3}, states))
+    torch.testing.assert_close(states[2], states[1], rtol=0, atol=0)
+    assert not states[3][0]["ema.embedding"].equal(states[2][0]["ema.embedding"])
+    assert "step 3 was skipped" in capsys.readouterr().err
+    assert logged(run_dir, "train/skipped_steps") == {4: 1}
+
+
+def test_a_run_that_stays_nan_stops(train):
+    with pytest.raises(SystemExit, match="training diverged"):
+        train("a", *QUICK, "trainer.max_steps=30", callback=poisoner(range(2, 30), []))
+
+
+def test_the_export_is_the_moving_average(train):
+    history = []
+    record = AfterStep(lambda _, module: history.append(module.model.embedding.detach().clone()))
+    run_dir = train("a", *QUICK, "trainer.max_steps=6", "optimizer.ema_decay=0.2", callback=record)
+    average = history[0]
+    for decay, weights in zip([1 / 10, 2 / 11, 0.2, 0.2, 0.2], history[1:], strict=True):
+        average = decay * average + (1 - decay) * weights
+    torch.testing.assert_close(load_file(run_dir / "export/model.safetensors")["embedding"], average)
+
+
+def test_fine_tuning_starts_from_the_export_and_reports_long_rows(train, text, tmp_path, capsys):
+    base = train("base", *text, "trainer.max_steps=2", "objective=mdlm", "schedule=cosine") / "export"
+    rows = [{"prompt": f"say {n}", "response": "yes " * n} for n in (1, 2, 3, 4, 99)]
+    command = ["experiment=finetune", f"init_from={base}", "trainer.max_steps=1", "data.max_length=64"]
+    command += [f"data.path={write_rows(tmp_path / 'chat.jsonl', rows)}", "optimizer.lr=1e-9"]
+    before, after = mercury.load(base), mercury.load(train("tuned", *command) / "export")
+    assert "left out 1 rows longer than data.max_length=64" in capsys.readouterr().err
+    torch.testing.assert_close(after.model.embedding, before.model.embedding)
+    assert after.card.diffusion == before.card.diffusion
+    assert (before.card.chat, after.card.chat, after.card.model.context_length) == (False, True, 64)
+    for change in ("model.width=64", "noise=uniform"):
+        assert f"{change} contradicts" in refusal("train", *command, change, f"run_dir={tmp_path}/c")
+
+
+def test_a_named_tokenizer_is_used(train, text, tmp_path):
+    byte_tokenizer().save(tmp_path / "theirs")
+    run_dir = train("a", *text, "trainer.max_steps=1", f"data.tokenizer={tmp_path / 'theirs'}")
+    assert mercury.load(run_dir / "export").tokenizer.fingerprint() == byte_tokenizer().fingerprint()
+
+
+def test_a_sweep_gives_each_job_a_folder_and_refuses_ddp(train, text, tmp_path):
+    run_dir = train("sweep", "-m", *text, "trainer.max_steps=1", "seed=1,2")
+    one, two = (load_file(run_dir / f"seed={n}/export/model.safetensors") for n in (1, 2))
+    assert not one["embedding"].equal(two["embedding"])
+    message = refusal("train", "-m", *text, "seed=1,2", "trainer.devices=2", f"run_dir={tmp_path}/b")
+    assert "launcher" in message
+
+
+def test_wandb_logs_offline(text, tmp_path):
+    pytest.importorskip("wandb")
+    options = ["logger=wandb", "logger.offline=true", "trainer.max_steps=2", f"run_dir={tmp_path}/a"]
+    done = python(ROOT / "train.py", *text, *options)
+    assert done.returncode == 0, done.stderr
+    (record,) = tmp_path.glob("a/wandb/offline-run-*/*.wandb")
+    assert b"val/bound" in record.read_bytes() and b"train/loss" in record.read_bytes()
+    (table,) = record.parent.rglob("samples*.table.json")
+    assert len(json.loads(table.read_text())["data"]) == 2
+
+
+@pytest.mark.parametrize("shape", [(24, 16), (16, 40)])
+@pytest.mark.parametrize(("muon", "tolerance"), [(True, 0.05), (False, 1e-5)])
+def test_the_optimizer_is_pytorchs(shape, muon, tolerance):
+    torch.manual_seed(0)
+    start = torch.randn(shape)
+    ours, theirs = (start.clone().requires_grad_() for _ in range(2))
+    optimizers = [
+        MuonAdamW([{"params": [ours], "muon": muon}], lr=0.02, weight_decay=0.1),
+        (torch.optim.Muon if muon else torch.optim.AdamW)([theirs], lr=0.02, weight_decay=0.1),
+    ]
+    for _ in range(5):
+        ours.grad = torch.randn(shape)
+        theirs.grad = ours.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < tolerance * (theirs - start).norm()  # their Muon is bfloat16
