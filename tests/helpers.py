@@ -53,7 +53,9 @@ class Scripted:
     """Stands in for the backbone: `logits(tokens, layout, sigma)` gives [T, vocab] for a pass."""
 
     def __init__(self, vocab, logits, time_conditioning=False):
-        self.config = ModelConfig(vocab, 512, layers=1, head_width=2, time_conditioning=time_conditioning)
+        self.config = ModelConfig(
+            vocab, 512, layers=1, head_width=2, time_conditioning=time_conditioning
+        )
         self.head, self.logits, self.selected = torch.eye(vocab), logits, []
 
     def __call__(self, tokens, layout, sigma, select, attend=None):

@@ -11,7 +11,18 @@ from helpers import QUICK, ROOT, load_rows, mercury_cli, python, refusal, write_
 import mercury
 from mercury.api import LanguageModel
 
-AWKWARD = ["Hello, world", "it's", "你好", "def f(x):", "null", "${x^2}$", "${oc.env:HOME}", "-m", "a=b", ""]
+AWKWARD = [
+    "Hello, world",
+    "it's",
+    "你好",
+    "def f(x):",
+    "null",
+    "${x^2}$",
+    "${oc.env:HOME}",
+    "-m",
+    "a=b",
+    "",
+]
 
 
 @pytest.mark.parametrize("text", AWKWARD)
@@ -28,9 +39,19 @@ def test_a_file_of_prompts_keeps_its_order_and_its_columns(export, tmp_path):
     chat = [{"role": "user", "content": "Ava"}]
     rows = [{"prompt": "Ava has 12 pens.", "tag": 1}, {"messages": chat}, {"prompt": [4, 5]}]
     source, output = write_rows(tmp_path / "in (1), ü.jsonl", rows), tmp_path / "new/2024"
-    mercury_cli("sample", f"checkpoint={export}", f"prompts={source}", f"output={output}", "seed=1", "--stop", "=")
+    mercury_cli(
+        "sample",
+        f"checkpoint={export}",
+        f"prompts={source}",
+        f"output={output}",
+        "seed=1",
+        "--stop",
+        "=",
+    )
     wanted = mercury.load(export).generate(["Ava has 12 pens.", chat, [4, 5]], seed=1, stop="=")
-    assert load_rows(output) == [{**row, **vars(out)} for row, out in zip(rows, wanted, strict=True)]
+    assert load_rows(output) == [
+        {**row, **vars(out)} for row, out in zip(rows, wanted, strict=True)
+    ]
 
 
 def test_a_bad_row_leaves_the_old_output_alone(export, tmp_path):
@@ -48,7 +69,9 @@ def test_a_terminal_shows_the_draft_and_a_pipe_gets_plain_text(export):
 
     reader, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "PYTHONUTF8": "1"}
-    subprocess.run([sys.executable, *command], stdout=terminal, env=environment, check=True, timeout=120)
+    subprocess.run(
+        [sys.executable, *command], stdout=terminal, env=environment, check=True, timeout=120
+    )
     screen = os.read(reader, 1 << 16).decode()
     os.close(reader), os.close(terminal)
     assert "░" in screen and "\x1b[" in screen and screen.replace("\r", "").endswith(text + "\n")
@@ -59,7 +82,10 @@ def test_a_terminal_shows_the_draft_and_a_pipe_gets_plain_text(export):
     [
         ("train experiment=pretrain_tiny data.path=absent.txt", "no such file: absent.txt"),
         ("train experiment=pretrain_tiny", "data.path is required"),
-        ("train experiment=quikstart", "unknown experiment 'quikstart'; did you mean 'quickstart'?"),
+        (
+            "train experiment=quikstart",
+            "unknown experiment 'quikstart'; did you mean 'quickstart'?",
+        ),
         ("train experimnt=quickstart", "did you mean 'experiment'?"),
         ("train QUICK trainer.max_step=3", "did you mean 'trainer.max_steps'?"),
         ("train QUICK max_steps=3", "did you mean 'trainer.max_steps'?"),
@@ -113,7 +139,11 @@ def test_bad_input_gets_one_line(export, tmp_path, monkeypatch, arguments, messa
 
 def test_the_line_is_all_that_a_process_prints(tmp_path):
     done = python(ROOT / "train.py", "data.path=absent.txt", cwd=tmp_path)
-    assert (done.returncode, done.stdout, done.stderr) == (1, "", "error: no such file: absent.txt\n")
+    assert (done.returncode, done.stdout, done.stderr) == (
+        1,
+        "",
+        "error: no such file: absent.txt\n",
+    )
     assert not list(tmp_path.iterdir())
 
 

@@ -106,7 +106,10 @@ def test_every_answer_is_trained_after_exactly_its_inference_prompt(whole_sequen
         for start, end in (np.flatnonzero(np.diff(d.target, append=False)) + 1).reshape(-1, 2)
     ]
     prompts = [lm.request(prompt, lm.options()).prompt for prompt in ("hello", CHAT[:3])]
-    assert trained == [(prompts[0], " world", tokenizer.end_id), (prompts[1], "there", tokenizer.end_id)]
+    assert trained == [
+        (prompts[0], " world", tokenizer.end_id),
+        (prompts[1], "there", tokenizer.end_id),
+    ]
 
 
 def test_splits_do_not_overlap_even_with_repeated_rows(tmp_path):
@@ -124,7 +127,11 @@ def test_the_cache_follows_the_file_and_the_tokenizer(tmp_path):
         return corpus_of(path, tokenizer).take(np.array([0]))[0][0].tokens[1:-1].tolist()
 
     other = train_bpe(["jello"] * 3, 300)
-    for text, tokenizer in (("hello", byte_tokenizer()), ("jello", byte_tokenizer()), ("jello", other)):
+    for text, tokenizer in (
+        ("hello", byte_tokenizer()),
+        ("jello", byte_tokenizer()),
+        ("jello", other),
+    ):
         assert tokens(text, tokenizer) == tokenizer.encode(text)
 
 
@@ -142,7 +149,11 @@ def test_an_epoch_has_every_row_once_however_steps_are_shared_out(tmp_path):
         """Each row of a step, as its count of targets and its first random number."""
         feed = TrainingParts(corpus, diffusion_config(400), 4, parts, seed=0)
         batches = [b for part in range(parts) for b in feed[step * parts + part].batches]
-        return sorted((int(n), float(c[0, 1])) for b in batches for n, c in zip(b.targets, b.chance, strict=True))
+        return sorted(
+            (int(n), float(c[0, 1]))
+            for b in batches
+            for n, c in zip(b.targets, b.chance, strict=True)
+        )
 
     steps = [drawn(1, step) for step in range(5)]
     assert steps == [drawn(4, step) for step in range(5)]

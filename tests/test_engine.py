@@ -24,7 +24,12 @@ KINDS = {
     "whole": {"whole_sequence": True},
 }
 CASES = [("block", sampler) for sampler in ("threshold", "confidence", "entropy", "autoregressive")]
-CASES += [("timed", "euler"), ("timed", "threshold"), ("uniform", "analytic"), ("whole", "confidence")]
+CASES += [
+    ("timed", "euler"),
+    ("timed", "threshold"),
+    ("uniform", "analytic"),
+    ("whole", "confidence"),
+]
 
 
 def lm_of(kind, end_ids=()):
@@ -66,7 +71,9 @@ def test_requests_that_join_and_leave_at_random_do_not_touch_each_other(seed):
             max_tokens=rng.randint(1, 30),
             seed=rng.getrandbits(64),
         )
-        replies.append(engine.submit(lm.request(rng.choices(range(24), k=rng.randint(1, 60)), options)))
+        replies.append(
+            engine.submit(lm.request(rng.choices(range(24), k=rng.randint(1, 60)), options))
+        )
         for _ in range(rng.randint(0, 3)):
             assert len(engine.step()) <= 4
         if rng.random() < 0.2:
@@ -83,7 +90,9 @@ def test_requests_that_join_and_leave_at_random_do_not_touch_each_other(seed):
 @pytest.mark.parametrize(("kind", "sampler"), CASES[:-1])
 def test_the_exact_cache_equals_no_cache(kind, sampler):
     lm, options = lm_of(kind), {"sampler": sampler, "seed": 1, "max_tokens": 40}
-    assert lm.generate(PROMPTS, cache="exact", **options) == lm.generate(PROMPTS, cache="none", **options)
+    assert lm.generate(PROMPTS, cache="exact", **options) == lm.generate(
+        PROMPTS, cache="none", **options
+    )
 
 
 def test_autoregressive_decoding_is_the_argmax_of_the_logits():
@@ -106,7 +115,9 @@ def test_a_smaller_limit_gives_a_prefix_and_the_context_is_a_limit():
     whole = lm.generate(PROMPTS[2], seed=0, max_tokens=10_000)
     assert len(whole.token_ids) == 96 - 19 and whole.finish_reason == "length"
     for limit in (1, 6, 13):
-        assert lm.generate(PROMPTS[2], seed=0, max_tokens=limit).token_ids == whole.token_ids[:limit]
+        assert (
+            lm.generate(PROMPTS[2], seed=0, max_tokens=limit).token_ids == whole.token_ids[:limit]
+        )
     assert len(lm.generate([1] * 95).token_ids) == 1
     with pytest.raises(MercuryError, match="too long: 96 tokens .* context of 96"):
         lm.generate([1] * 96)
@@ -115,7 +126,9 @@ def test_a_smaller_limit_gives_a_prefix_and_the_context_is_a_limit():
 def test_mask_and_end_ids_in_a_prompt_are_attended_and_unchanged():
     lm, prompt = lm_of("block", end_ids=[0]), [23, 0, 5, 23, 0]
     engine = Engine(lm.model, lm.card.diffusion, 1)
-    reply = engine.submit(lm.request(prompt, lm.options(temperature=0, max_tokens=12, ignore_eos=True)))
+    reply = engine.submit(
+        lm.request(prompt, lm.options(temperature=0, max_tokens=12, ignore_eos=True))
+    )
     while engine.busy:
         engine.step()
     assert reply.tokens[:5].tolist() == prompt and len(reply.token_ids) == 12
@@ -160,7 +173,10 @@ def test_a_finished_block_is_cached_by_the_next_blocks_first_pass():
     ],
 )
 def test_a_stream_only_grows_and_ends_at_the_first_stop(sampler, stop, wanted):
-    lm, options = reciting_text("hello world: 你好, there"), {"stop": stop, "sampler": sampler, "seed": 0}
+    lm, options = (
+        reciting_text("hello world: 你好, there"),
+        {"stop": stop, "sampler": sampler, "seed": 0},
+    )
     updates, out = list(lm.stream("", **options)), lm.generate("", **options)
     assert out.text == wanted == "".join(update.delta for update in updates)
     assert all(wanted.startswith(u.text) and u.draft.startswith(u.text) for u in updates)
@@ -178,7 +194,9 @@ def test_a_whole_sequence_model_reads_its_suffix():
     tokenizer = byte_tokenizer()
     config = diffusion_config(len(tokenizer) + 1, whole_sequence=True)
     lm = language_model(random_model(len(tokenizer) + 1), config, tokenizer=tokenizer)
-    one, other = (lm.generate("a", suffix=text, temperature=0, max_tokens=9) for text in ("xyz", "123"))
+    one, other = (
+        lm.generate("a", suffix=text, temperature=0, max_tokens=9) for text in ("xyz", "123")
+    )
     assert len(one.token_ids) == 9 and one.token_ids != other.token_ids
     assert lm.generate("a", max_tokens=8, sampler="confidence", block_size=4).forward_passes == 8
 

@@ -5,7 +5,16 @@ import math
 from fractions import Fraction
 
 import pytest
-from helpers import byte_tokenizer, diffusion_config, language_model, load_rows, mercury_cli, reciting, refusal, write_rows
+from helpers import (
+    byte_tokenizer,
+    diffusion_config,
+    language_model,
+    load_rows,
+    mercury_cli,
+    reciting,
+    refusal,
+    write_rows,
+)
 
 import mercury
 from mercury.evaluation.numbers import read_answer
@@ -55,10 +64,17 @@ def test_the_answer_that_a_text_gives(text, answer):
 
 @pytest.mark.parametrize(
     ("model", "right"),
-    [("6b_finetuning", 286), ("6b_verification", 515), ("175b_finetuning", 458), ("175b_verification", 742)],
+    [
+        ("6b_finetuning", 286),
+        ("6b_verification", 515),
+        ("175b_finetuning", 458),
+        ("175b_verification", 742),
+    ],
 )
 def test_the_grader_reproduces_openais_labels(public_data, tmp_path, model, right):
-    solutions = [row[model] for row in load_rows(public_data / "gsm8k/example_model_solutions.jsonl")]
+    solutions = [
+        row[model] for row in load_rows(public_data / "gsm8k/example_model_solutions.jsonl")
+    ]
     rows = [{"id": index, "text": one["solution"]} for index, one in enumerate(solutions)]
     results, samples = evaluate(
         tmp_path / "out",
@@ -70,7 +86,9 @@ def test_the_grader_reproduces_openais_labels(public_data, tmp_path, model, righ
 
 
 def test_only_the_ids_of_a_predictions_file_are_graded(gsm8k, tmp_path):
-    saved = write_rows(tmp_path / "saved.jsonl", [{"id": 2, "text": "?"}, {"id": "0", "text": "1250"}])
+    saved = write_rows(
+        tmp_path / "saved.jsonl", [{"id": 2, "text": "?"}, {"id": "0", "text": "1250"}]
+    )
     results, samples = evaluate(tmp_path / "out", *gsm8k, f"predictions={saved}")
     assert [(sample["id"], sample["correct"]) for sample in samples] == [(0, True), (2, False)]
     assert (results["n"], results["accuracy"], results["unparsed_rate"]) == (2, 0.5, 0.5)
@@ -107,13 +125,21 @@ def test_speed_counts_reply_tokens_before_the_stop_and_every_pass():
 def test_an_evaluation_is_greedy_and_its_samples_regrade_to_its_score(export, gsm8k, tmp_path):
     command = [f"checkpoint={export}", *gsm8k, "limit=2", "max_tokens=12"]
     results, samples = evaluate(tmp_path / "a", *command)
-    wanted = mercury.load(export).generate(["What is 1,250?", "What is 7?"], temperature=0, max_tokens=12)
+    wanted = mercury.load(export).generate(
+        ["What is 1,250?", "What is 7?"], temperature=0, max_tokens=12
+    )
     assert [sample["text"] for sample in samples] == [out.text for out in wanted]
     assert results["truncated_rate"] == sum(out.finish_reason == "length" for out in wanted) / 2
     again, _ = evaluate(tmp_path / "b", *gsm8k, f"predictions={tmp_path / 'a/samples.jsonl'}")
-    assert [again[key] for key in ("n", "accuracy", "data")] == [2, results["accuracy"], results["data"]]
+    assert [again[key] for key in ("n", "accuracy", "data")] == [
+        2,
+        results["accuracy"],
+        results["data"],
+    ]
     assert evaluate(tmp_path / "a", *command)[1] == samples
-    assert "give another run_dir" in refusal("evaluate", *command, "top_p=0.5", f"run_dir={tmp_path}/a")
+    assert "give another run_dir" in refusal(
+        "evaluate", *command, "top_p=0.5", f"run_dir={tmp_path}/a"
+    )
 
 
 def test_a_sweep_ends_in_one_table(export, tmp_path, capsys):
@@ -139,7 +165,9 @@ def test_causal_perplexity_is_exact_and_the_bound_has_an_error(export, tmp_path)
         log_p = lm.logits(ids)[0, :-1, :-1].log_softmax(1)
         nats.append(-log_p[range(len(ids) - 1), ids[1:]].sum().item())
     assert [sample["causal_nats"] for sample in samples] == pytest.approx(nats, rel=1e-4)
-    assert results["causal_perplexity"] == pytest.approx(math.exp(sum(nats) / results["tokens"]), rel=1e-4)
+    assert results["causal_perplexity"] == pytest.approx(
+        math.exp(sum(nats) / results["tokens"]), rel=1e-4
+    )
     alone, _ = evaluate(tmp_path / "b", *command, "batch_size=1")
     other, _ = evaluate(tmp_path / "c", *command, "seed=1")
     assert alone["bound"] == pytest.approx(results["bound"], rel=1e-5)

@@ -21,7 +21,9 @@ def exported(folder, tokenizer=None, **objective):
     return LanguageModel(export)
 
 
-@pytest.mark.parametrize("objective", [{}, {"noise": "uniform", "scores": "free", "whole_sequence": True}])
+@pytest.mark.parametrize(
+    "objective", [{}, {"noise": "uniform", "scores": "free", "whole_sequence": True}]
+)
 def test_a_round_trip_changes_nothing(tmp_path, objective):
     saved, loaded = exported(tmp_path, byte_tokenizer(), **objective), mercury.load(tmp_path)
     assert loaded.card == saved.card
@@ -31,7 +33,9 @@ def test_a_round_trip_changes_nothing(tmp_path, objective):
 
 def test_a_folder_without_a_tokenizer_works_on_ids(tmp_path):
     exported(tmp_path)
-    out = mercury.load(tmp_path, dtype="bfloat16", block_size=3).generate([5], refinement_steps=1, ignore_eos=True)
+    out = mercury.load(tmp_path, dtype="bfloat16", block_size=3).generate(
+        [5], refinement_steps=1, ignore_eos=True
+    )
     assert (len(out.token_ids), out.forward_passes, out.text) == (9, 3, "")
 
 
@@ -58,7 +62,9 @@ def test_a_renamed_tensor_is_named(tmp_path):
     weights["final_norm.weight"] = weights.pop("norm.weight")
     save_file({name: x.clone() for name, x in weights.items()}, tmp_path / "other.safetensors")
     (tmp_path / "other.safetensors").replace(tmp_path / "model.safetensors")
-    with pytest.raises(mercury.MercuryError, match="norm.weight is missing; final_norm.weight is unexp"):
+    with pytest.raises(
+        mercury.MercuryError, match="norm.weight is missing; final_norm.weight is unexp"
+    ):
         mercury.load(tmp_path)
 
 
@@ -69,7 +75,10 @@ def test_a_renamed_tensor_is_named(tmp_path):
         (lambda config: config.pop("format"), "not a Mercury export"),
         (lambda config: config.pop("diffusion"), "diffusion is required"),
         (lambda config: config["model"].update(widht=3), "did you mean 'model.width'"),
-        (lambda config: config["model"].update(mlp_width=7), r"gate_up.weight has shape \[96, 32\]"),
+        (
+            lambda config: config["model"].update(mlp_width=7),
+            r"gate_up.weight has shape \[96, 32\]",
+        ),
         (lambda config: config["diffusion"].update(mask_token_id=300), "below model.vocab_size"),
     ],
 )

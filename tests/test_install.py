@@ -46,11 +46,15 @@ def test_the_commands_work_from_an_empty_folder(tmp_path, origin):
     shutil.rmtree(source)
 
     empty.mkdir()
-    where = call(env / "bin/python", "-c", "from mercury.cli.launch import CONF; print(CONF)", cwd=empty)
+    where = call(
+        env / "bin/python", "-c", "from mercury.cli.launch import CONF; print(CONF)", cwd=empty
+    )
     assert Path(where.strip()) == packages.resolve() / "mercury/_conf"
     mercury, model = env / "bin/mercury", "checkpoint=runs/quickstart/export"
     call(mercury, "train", *QUICK, "trainer.max_steps=20", cwd=empty)
-    assert call(mercury, "sample", model, "--prompt", "Ava", "ignore_eos=true", "seed=0", cwd=empty).strip()
+    assert call(
+        mercury, "sample", model, "--prompt", "Ava", "ignore_eos=true", "seed=0", cwd=empty
+    ).strip()
     call(mercury, "evaluate", model, "limit=3", "max_tokens=8", "run_dir=runs/e", cwd=empty)
     assert json.loads((empty / "runs/e/results.json").read_text())["n"] == 3
     assert [path.name for path in empty.iterdir()] == ["runs"]

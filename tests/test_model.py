@@ -60,7 +60,9 @@ def test_cached_decoding_sees_what_training_saw(prompt_length, timed):
         attend = CachedAttention(cache, [Span(pages, cached, start, start + 4)])
         fed = torch.cat([text[cached:start], block])[None]
         decoded = model(fed, attend.layout, torch.full(fed.shape, 0.6), attend=attend)[0, -4:]
-        torch.testing.assert_close(decoded, trained[4 * index : 4 * index + 4], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            decoded, trained[4 * index : 4 * index + 4], atol=1e-4, rtol=1e-4
+        )
         cached = start
 
 

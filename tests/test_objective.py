@@ -45,7 +45,9 @@ def test_the_bound_is_the_likelihood_averaged_over_decoding_orders():
                 tokens[0, list(order[done:])] = 5
                 logits = model(tokens, one.layout)[0, slot] @ model.head[:5].T
                 total -= logits.log_softmax(0)[one.tokens[0, slot]].item() / 6
-        figures = summarise(objective.bound(model, make_batch(rows_of(*[answer] * 8000), config)), config)
+        figures = summarise(
+            objective.bound(model, make_batch(rows_of(*[answer] * 8000), config)), config
+        )
     assert figures["bound"] == pytest.approx(total / 3, abs=4 * figures["bound_stderr"])
     assert figures["bound_stderr"] < 0.03 * total / 3
 

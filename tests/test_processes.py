@@ -28,7 +28,9 @@ def process_for(noise, free=True):
 
 
 def schedule_for(name):
-    parameters = {k: v for k, v in REFERENCE["schedules"][name].items() if isinstance(v, float | int)}
+    parameters = {
+        k: v for k, v in REFERENCE["schedules"][name].items() if isinstance(v, float | int)
+    }
     return SCHEDULES[name](**parameters)
 
 

@@ -9,7 +9,9 @@ from helpers import Scripted, diffusion_config, language_model
 from mercury.diffusion.schedules import Cosine, Geometric, LogLinear
 
 # Two tokens that mostly agree: deciding both at once cannot get this right.
-JOINT = torch.tensor([[0.42, 0.02, 0.02], [0.01, 0.3, 0.01], [0.04, 0.0, 0.18]], dtype=torch.float64)
+JOINT = torch.tensor(
+    [[0.42, 0.02, 0.02], [0.01, 0.3, 0.01], [0.04, 0.0, 0.18]], dtype=torch.float64
+)
 
 
 def exact_denoiser(noise, scores):
@@ -55,7 +57,11 @@ def test_sampling_converges_to_the_data_as_steps_grow(noise, sampler, scores, sc
 
     def distance(steps, count=2000):
         replies = language_model(model, config).generate(
-            [[0]] * count, seed=list(range(count)), batch_size=count, refinement_steps=steps, **options
+            [[0]] * count,
+            seed=list(range(count)),
+            batch_size=count,
+            refinement_steps=steps,
+            **options,
         )
         seen = torch.tensor([3 * r.token_ids[0] + r.token_ids[1] for r in replies])
         return (seen.bincount(minlength=9) / count - JOINT.flatten()).abs().sum() / 2
@@ -106,7 +112,9 @@ def test_entropy_and_confidence_can_disagree():
         assert model.selected[1] == last
 
 
-@pytest.mark.parametrize("sampler", ["threshold", "confidence", "euler", "analytic", "autoregressive"])
+@pytest.mark.parametrize(
+    "sampler", ["threshold", "confidence", "euler", "analytic", "autoregressive"]
+)
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_model_that_prefers_the_mask_ends_without_one(sampler, temperature):
     model = Scripted(5, lambda tokens, *_: 100 * torch.eye(5)[4].expand(len(tokens), 5))
@@ -125,7 +133,11 @@ def test_many_steps_do_not_lower_the_temperature(steps):
     lm = language_model(model, diffusion_config(vocab, block_size=100))
     options = {"temperature": 1, "top_p": 1, "max_tokens": 100, "refinement_steps": steps}
     replies = lm.generate(
-        [[0]] * (tokens // 100), sampler="analytic", seed=list(range(tokens // 100)), batch_size=1, **options
+        [[0]] * (tokens // 100),
+        sampler="analytic",
+        seed=list(range(tokens // 100)),
+        batch_size=1,
+        **options,
     )
     tail = sum(token != 0 for reply in replies for token in reply.token_ids)
     assert tail / tokens == pytest.approx(0.5, abs=0.03)

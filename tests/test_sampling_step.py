@@ -103,7 +103,9 @@ def test_top_p_cuts_through_ties(step, rows):
 
 
 @pytest.mark.parametrize("step", [dense, fused])
-@pytest.mark.parametrize(("temperature", "top_p"), [(1e-9, 1), (1e-4, 0.9), (5, 1e-9), (1e9, 1e-60)])
+@pytest.mark.parametrize(
+    ("temperature", "top_p"), [(1e-9, 1), (1e-4, 0.9), (5, 1e-9), (1e9, 1e-60)]
+)
 def test_extreme_settings_give_the_best_token(step, temperature, top_p):
     logits = torch.full((200,), -80.0)
     logits[[3, 150]] = torch.tensor([1e4, 80.0])

@@ -28,7 +28,20 @@ def foreign(tmp_path, template):
 
 def test_any_text_survives():
     rng, tokenizer = random.Random(0), byte_tokenizer()
-    pieces = ["hello", " ", "\n", "\r\n", "\0", "你好", "🙂", "é", "12", " ,", "<|endoftext|>", "<|user|>"]
+    pieces = [
+        "hello",
+        " ",
+        "\n",
+        "\r\n",
+        "\0",
+        "你好",
+        "🙂",
+        "é",
+        "12",
+        " ,",
+        "<|endoftext|>",
+        "<|user|>",
+    ]
     for _ in range(200):
         text = "".join(rng.choices(pieces, k=rng.randint(0, 12)))
         ids = tokenizer.encode(text)
@@ -65,7 +78,10 @@ def test_the_fingerprint_survives_use_and_saving_and_nothing_else(tmp_path):
     tokenizer.encode("hello")
     tokenizer.save(tmp_path / "saved")
     assert before == tokenizer.fingerprint() == Tokenizer.load(tmp_path / "saved").fingerprint()
-    assert len({before, byte_tokenizer().fingerprint(), foreign(tmp_path, CHATML)[0].fingerprint()}) == 3
+    assert (
+        len({before, byte_tokenizer().fingerprint(), foreign(tmp_path, CHATML)[0].fingerprint()})
+        == 3
+    )
 
 
 def test_bad_input_is_one_line(tmp_path):

@@ -8,7 +8,17 @@ import math
 import lightning
 import pytest
 import torch
-from helpers import QUICK, ROOT, SMALL, byte_tokenizer, load_rows, mercury_cli, python, refusal, write_rows
+from helpers import (
+    QUICK,
+    ROOT,
+    SMALL,
+    byte_tokenizer,
+    load_rows,
+    mercury_cli,
+    python,
+    refusal,
+    write_rows,
+)
 from safetensors.torch import load_file
 
 import mercury
@@ -22,7 +32,9 @@ def train(tmp_path, monkeypatch):
     real = run.train
 
     def command(name, *arguments, callback=None):
-        monkeypatch.setattr(run, "train", lambda config: real(config, [callback] if callback else []))
+        monkeypatch.setattr(
+            run, "train", lambda config: real(config, [callback] if callback else [])
+        )
         mercury_cli("train", *arguments, f"run_dir={tmp_path / name}")
         return tmp_path / name
 
@@ -76,7 +88,9 @@ def test_every_objective_learns_and_samples(train, text, choice):
 
 
 def test_validation_samples_use_the_runs_options_which_become_the_defaults(train, text):
-    run_dir = train("a", *text, "trainer.max_steps=3", "refinement_steps=2", "temperature=1.3", "seed=4")
+    run_dir = train(
+        "a", *text, "trainer.max_steps=3", "refinement_steps=2", "temperature=1.3", "seed=4"
+    )
     samples, lm = load_rows(run_dir / "logs/samples.jsonl"), mercury.load(run_dir / "export")
     assert [row["text"] for row in samples] == [lm.generate("", seed=seed).text for seed in (4, 5)]
     assert samples[0]["text"] == lm.generate("", seed=4, refinement_steps=2, temperature=1.3).text
@@ -143,10 +157,16 @@ def test_two_ranks_do_not_change_a_run(train, tmp_path):
 
 def poisoner(steps, states):
     def action(trainer, module):
-        states.append(copy.deepcopy((module.state_dict(), trainer.optimizers[0].state_dict()["state"])))
+        states.append(
+            copy.deepcopy((module.state_dict(), trainer.optimizers[0].state_dict()["state"]))
+        )
         if trainer.global_step == 1:
             module.model.norm.register_forward_hook(
-                lambda *call: call[2] * math.nan if trainer.global_step + 1 in steps and torch.is_grad_enabled() else None
+                lambda *call: (
+                    call[2] * math.nan
+                    if trainer.global_step + 1 in steps and torch.is_grad_enabled()
+                    else None
+                )
             )
 
     return AfterStep(action)
@@ -173,13 +193,22 @@ def test_the_export_is_the_moving_average(train):
     average = history[0]
     for decay, weights in zip([1 / 10, 2 / 11, 0.2, 0.2, 0.2], history[1:], strict=True):
         average = decay * average + (1 - decay) * weights
-    torch.testing.assert_close(load_file(run_dir / "export/model.safetensors")["embedding"], average)
+    torch.testing.assert_close(
+        load_file(run_dir / "export/model.safetensors")["embedding"], average
+    )
 
 
 def test_fine_tuning_starts_from_the_export_and_reports_long_rows(train, text, tmp_path, capsys):
-    base = train("base", *text, "trainer.max_steps=2", "objective=mdlm", "schedule=cosine") / "export"
+    base = (
+        train("base", *text, "trainer.max_steps=2", "objective=mdlm", "schedule=cosine") / "export"
+    )
     rows = [{"prompt": f"say {n}", "response": "yes " * n} for n in (1, 2, 3, 4, 99)]
-    command = ["experiment=finetune", f"init_from={base}", "trainer.max_steps=1", "data.max_length=64"]
+    command = [
+        "experiment=finetune",
+        f"init_from={base}",
+        "trainer.max_steps=1",
+        "data.max_length=64",
+    ]
     command += [f"data.path={write_rows(tmp_path / 'chat.jsonl', rows)}", "optimizer.lr=1e-9"]
     before, after = mercury.load(base), mercury.load(train("tuned", *command) / "export")
     assert "left out 1 rows longer than data.max_length=64" in capsys.readouterr().err
@@ -187,26 +216,37 @@ def test_fine_tuning_starts_from_the_export_and_reports_long_rows(train, text, t
     assert after.card.diffusion == before.card.diffusion
     assert (before.card.chat, after.card.chat, after.card.model.context_length) == (False, True, 64)
     for change in ("model.width=64", "noise=uniform"):
-        assert f"{change} contradicts" in refusal("train", *command, change, f"run_dir={tmp_path}/c")
+        assert f"{change} contradicts" in refusal(
+            "train", *command, change, f"run_dir={tmp_path}/c"
+        )
 
 
 def test_a_named_tokenizer_is_used(train, text, tmp_path):
     byte_tokenizer().save(tmp_path / "theirs")
     run_dir = train("a", *text, "trainer.max_steps=1", f"data.tokenizer={tmp_path / 'theirs'}")
-    assert mercury.load(run_dir / "export").tokenizer.fingerprint() == byte_tokenizer().fingerprint()
+    assert (
+        mercury.load(run_dir / "export").tokenizer.fingerprint() == byte_tokenizer().fingerprint()
+    )
 
 
 def test_a_sweep_gives_each_job_a_folder_and_refuses_ddp(train, text, tmp_path):
     run_dir = train("sweep", "-m", *text, "trainer.max_steps=1", "seed=1,2")
     one, two = (load_file(run_dir / f"seed={n}/export/model.safetensors") for n in (1, 2))
     assert not one["embedding"].equal(two["embedding"])
-    message = refusal("train", "-m", *text, "seed=1,2", "trainer.devices=2", f"run_dir={tmp_path}/b")
+    message = refusal(
+        "train", "-m", *text, "seed=1,2", "trainer.devices=2", f"run_dir={tmp_path}/b"
+    )
     assert "launcher" in message
 
 
 def test_wandb_logs_offline(text, tmp_path):
     pytest.importorskip("wandb")
-    options = ["logger=wandb", "logger.offline=true", "trainer.max_steps=2", f"run_dir={tmp_path}/a"]
+    options = [
+        "logger=wandb",
+        "logger.offline=true",
+        "trainer.max_steps=2",
+        f"run_dir={tmp_path}/a",
+    ]
     done = python(ROOT / "train.py", *text, *options)
     assert done.returncode == 0, done.stderr
     (record,) = tmp_path.glob("a/wandb/offline-run-*/*.wandb")

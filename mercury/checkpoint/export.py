@@ -61,7 +61,9 @@ class Export:
 
 def save_export(export: Export, folder: Path) -> None:
     config = {"format": FORMAT, "format_version": FORMAT_VERSION, **export.card.to_dict()}
-    weights = {name: tensor.cpu().contiguous() for name, tensor in export.model.state_dict().items()}
+    weights = {
+        name: tensor.cpu().contiguous() for name, tensor in export.model.state_dict().items()
+    }
     with replacing(folder) as scratch:
         scratch.mkdir()
         (scratch / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

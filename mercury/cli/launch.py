@@ -4,6 +4,7 @@ Hydra's errors become one line that names the nearest valid option. Values that 
 parse, such as a path with brackets, are quoted first.
 """
 
+import difflib
 import os
 import re
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -41,6 +43,7 @@ class Job(NamedTuple):
 
 def launch(name: str, arguments: list[str], work: Callable[[Job], None]) -> None:
     typed, swept = list(sys.argv), set[str]()
+    arguments = _flags_first(arguments, ["--prompt", "--stop"] if name == "sample" else [])
     sweeping = not {"-m", "--multirun"}.isdisjoint(arguments)
 
     def job(config: DictConfig) -> None:
@@ -58,10 +61,31 @@ def launch(name: str, arguments: list[str], work: Callable[[Job], None]) -> None
         sys.argv = typed
 
 
+def _flags_first(arguments: list[str], own_flags: list[str]) -> list[str]:
+    """Hydra takes no options on both sides of a flag, and prints pages for a stray word."""
+    known = get_args_parser()._option_string_actions
+    flags, options, takes_word = [], [], False
+    for argument in arguments:
+        key = argument.partition("=")[0]
+        if argument.startswith("-"):
+            if key not in known and difflib.get_close_matches(key, own_flags, cutoff=0.75):
+                raise unknown("flag", key, own_flags)
+            if key not in known:
+                name = key.lstrip("-").replace("-", "_")
+                raise MercuryError(f"unknown flag '{key}'; for an option, write {name}=VALUE")
+            flags.append(argument)
+        elif key != argument or argument.startswith("~"):
+            options.append(argument)
+        elif takes_word:
+            flags.append(argument)
+        else:
+            raise MercuryError(f"unexpected '{argument}': write name=value, with text in quotes")
+        takes_word = argument in known and known[argument].nargs != 0
+    return flags + options
+
+
 def _prepared(argument: str, sweeping: bool, swept: set[str]) -> str:
     key, equals, value = argument.partition("=")
-    if argument.startswith("--") and equals and not key.startswith(("--config", "--cfg", "--pack")):
-        raise MercuryError(f"options take no dashes: write {argument[2:]}")
     if argument.startswith("-") or not equals:
         return argument
     if key in _PATHS:
@@ -98,8 +122,6 @@ def _explained(error: Exception) -> MercuryError:
     if missing and isinstance(node, DictConfig):
         groups = [folder.name for folder in CONF.iterdir() if folder.name in (*node, "experiment")]
         return unknown("option", missing[1], {*_names(node._get_root()), *groups})
-    if "expecting EQUAL" in str(error) or "missing EQUAL" in str(error):
-        return MercuryError(f"{first_line(error)}; options are written name=value")
     return MercuryError(first_line(error))
 
 

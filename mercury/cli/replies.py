@@ -40,7 +40,11 @@ class SampleConfig(Checked):
             raise MercuryError("show=passes is for one prompt with no output file")
         if self.output and Path(self.output).is_dir():
             raise MercuryError(f"output={self.output} is a folder; give a file")
-        if self.prompts and self.output and Path(self.prompts).resolve() == Path(self.output).resolve():
+        if (
+            self.prompts
+            and self.output
+            and Path(self.prompts).resolve() == Path(self.output).resolve()
+        ):
             raise MercuryError("output would overwrite the prompts; give another file")
 
 

@@ -128,5 +128,7 @@ def _random_numbers(slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     noisy = clean == 0
     blocks, member = np.unique(document[noisy] << 32 | block[noisy], return_inverse=True)
     chance = rng.random((slots.shape[1], 3))
-    chance[noisy, 0] = (rng.permutation(len(blocks)) + rng.random(len(blocks)))[member] / len(blocks)
+    chance[noisy, 0] = (rng.permutation(len(blocks)) + rng.random(len(blocks)))[member] / len(
+        blocks
+    )
     return chance

@@ -38,7 +38,9 @@ def measure_perplexity(
     )
     by_window = row_losses(lm.model, diffusion, batches)
     ids, owner = torch.tensor([index for index, _ in windows]).unique(return_inverse=True)
-    loss = Loss(*(x.new_zeros(len(ids), device="cpu").index_add(0, owner, x.cpu()) for x in by_window))
+    loss = Loss(
+        *(x.new_zeros(len(ids), device="cpu").index_add(0, owner, x.cpu()) for x in by_window)
+    )
 
     figures: dict[str, Any] = {"n": len(ids), "rows_too_long": len(examples) - len(ids)}
     figures |= {"tokens": int(loss.targets.sum()), **summarise(loss, diffusion)}

@@ -39,7 +39,14 @@ def answer_questions(
         raise refusal
     console = Console(stderr=True)
     running = lm.run(list(requests.values()), batch_size)
-    shown = track(running, task.name, len(requests), console=console, transient=True, disable=not console.is_terminal)
+    shown = track(
+        running,
+        task.name,
+        len(requests),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
     replies = dict(zip(requests, shown, strict=True))
     seconds = time.perf_counter() - began
 

@@ -79,7 +79,10 @@ class Engine:
             levels = self._noise_levels(list(positions))
             sigma = self._tensor(np.repeat(levels, list(map(len, tokens)))[None])
         attend = CachedAttention(self.cache, spans)
-        row, chosen = self._tensor(np.concatenate(tokens)[None]), self._tensor(np.concatenate(select))
+        row, chosen = (
+            self._tensor(np.concatenate(tokens)[None]),
+            self._tensor(np.concatenate(select)),
+        )
         return self.model(row, attend.layout, sigma, chosen, attend)
 
     def _refine(self, group: dict[Reply, np.ndarray], hidden: Tensor) -> None:

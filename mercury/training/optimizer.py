@@ -79,5 +79,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     x = x.bfloat16() if x.is_cuda else x
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
     return x.mT if tall else x

@@ -43,7 +43,10 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
         raise MercuryError(f"{run_dir} has an export but no checkpoint; give another run_dir")
     else:
         start, step = starting_model(config, source), 0
-    card, tokenizer = dataclasses.replace(start.card, decoding=given(config.decoding)), start.tokenizer
+    card, tokenizer = (
+        dataclasses.replace(start.card, decoding=given(config.decoding)),
+        start.tokenizer,
+    )
     assert tokenizer is not None
     resolve_options(card.diffusion, {}, card.decoding)
 

@@ -20,12 +20,17 @@ from mercury.training.periodic import Periodic
 
 
 class Validation(Periodic):
-    def __init__(self, config: RunConfig, lm: LanguageModel, held_out: Corpus, train: Corpus) -> None:
+    def __init__(
+        self, config: RunConfig, lm: LanguageModel, held_out: Corpus, train: Corpus
+    ) -> None:
         super().__init__(config.trainer.val_every_n_steps)
         self._lm, self._seed = lm, config.seed
         self._samples_file = Path(config.run_dir, "logs", "samples.jsonl")
         self._batches = validation_batches(
-            held_out, lm.card.diffusion, config.data.batch_size // config.parts, config.trainer.val_rows
+            held_out,
+            lm.card.diffusion,
+            config.data.batch_size // config.parts,
+            config.trainer.val_rows,
         )
         corpus = held_out or train
         rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))

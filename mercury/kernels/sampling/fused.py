@@ -147,7 +147,10 @@ def sample_fused(hidden: Tensor, head: Tensor, settings: Settings) -> Draw:
     def sweep(rows: Tensor | slice, level: Tensor, pivot: Tensor, attempt: int) -> list[Tensor]:
         count = len(pivot)
         per_row = coldness[rows], settings.seed[rows].contiguous()
-        partial = level.new_empty(count, 5, tiles), pivot.new_empty(count, 2, tiles, dtype=torch.int)
+        partial = (
+            level.new_empty(count, 5, tiles),
+            pivot.new_empty(count, 2, tiles, dtype=torch.int),
+        )
         sums, tokens = level.new_empty(count, 5), pivot.new_empty(count, 2)
         tile_kernel[triton.cdiv(count, ROWS), tiles](
             *(hidden[rows], head, *per_row, level, pivot, *partial),
