@@ -10,7 +10,17 @@ import math
 import numbers
 import types
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from mercury.errors import MercuryError, unknown
 
@@ -46,7 +56,7 @@ class Checked:
     """Base of a frozen dataclass whose fields are validated on construction."""
 
     def __post_init__(self) -> None:
-        for name, hint in _hints(type(self)).items():
+        for name, hint in _hints(cast(type, type(self))).items():
             object.__setattr__(self, name, check(name, getattr(self, name), hint))
 
 
@@ -55,7 +65,7 @@ Record = TypeVar("Record", bound=Checked)
 
 def build(cls: type[Record], values: Mapping[str, Any], prefix: str = "") -> Record:
     """Make `cls` from plain values. Errors name a field as `prefix` + its name."""
-    hints = _hints(cls)
+    hints = _hints(cast(type, cls))
     for name in values:
         if name not in hints:
             raise unknown("option", f"{prefix}{name}", (prefix + valid for valid in hints))
@@ -105,6 +115,6 @@ def _check_plain(name: str, value: Any, kind: type) -> Any:
 
 
 @functools.cache
-def _hints(cls: type) -> dict[str, Any]:
+def _hints(cls: Any) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}

@@ -119,7 +119,7 @@ def test_a_smaller_limit_gives_a_prefix_and_the_context_is_a_limit():
             lm.generate(PROMPTS[2], seed=0, max_tokens=limit).token_ids == whole.token_ids[:limit]
         )
     assert len(lm.generate([1] * 95).token_ids) == 1
-    with pytest.raises(MercuryError, match="too long: 96 tokens .* context of 96"):
+    with pytest.raises(MercuryError, match=r"too long: 96 tokens .* context of 96"):
         lm.generate([1] * 96)
 
 

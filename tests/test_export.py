@@ -63,7 +63,7 @@ def test_a_renamed_tensor_is_named(tmp_path):
     save_file({name: x.clone() for name, x in weights.items()}, tmp_path / "other.safetensors")
     (tmp_path / "other.safetensors").replace(tmp_path / "model.safetensors")
     with pytest.raises(
-        mercury.MercuryError, match="norm.weight is missing; final_norm.weight is unexp"
+        mercury.MercuryError, match=r"norm.weight is missing; final_norm.weight is unexp"
     ):
         mercury.load(tmp_path)
 

@@ -8,14 +8,14 @@ threshold: 0.95
 
 data:
   word_problems:
-    count: 20000
+    count: 24000
     seed: 0
     min_steps: 2
     max_steps: 4
-  batch_size: 16
+  batch_size: 8
 
 objective:
   min_time: 0.3          # a few passes never meet a nearly clean block
 
 trainer:
-  max_steps: 2500
+  max_steps: 3000

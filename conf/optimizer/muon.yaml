@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 name: muon
-muon_lr: 0.02
+muon_lr: 4.0e-3

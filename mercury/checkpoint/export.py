@@ -86,7 +86,7 @@ def load_export(folder: Path, device: torch.device, dtype: torch.dtype) -> Expor
     tokenizer = Tokenizer.load(folder) if has_tokenizer else None
     if tokenizer is not None and len(tokenizer) > card.model.vocab_size:
         raise MercuryError(
-            f"{folder}: the tokenizer has {len(tokenizer)} tokens, the model {card.model.vocab_size}"
+            f"{folder}: its tokenizer has {len(tokenizer)} ids, its model {card.model.vocab_size}"
         )
     return Export(card, model.to(device, dtype).eval(), tokenizer)
 
@@ -104,9 +104,7 @@ def read_card(folder: Path) -> Card:
             raise MercuryError("not a Mercury export")
         version = config.pop("format_version", None)
         if version != FORMAT_VERSION:
-            raise MercuryError(
-                f"format version {version}, but this release reads {FORMAT_VERSION}; upgrade Mercury"
-            )
+            raise MercuryError(f"format version {version} is not {FORMAT_VERSION}; upgrade Mercury")
         return Card.from_dict(config)
     except (OSError, ValueError) as error:
         raise MercuryError(f"{path}: {first_line(error)}") from error

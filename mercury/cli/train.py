@@ -1,8 +1,5 @@
 """`mercury train`."""
 
-import logging
-import warnings
-
 from mercury.cli.launch import Job, launch
 from mercury.errors import MercuryError
 from mercury.schema import build
@@ -26,15 +23,8 @@ def _train(job: Job) -> None:
             " or use a launcher with a process per rank, such as hydra/launcher=submitit_slurm"
         )
 
-    import datasets
-    from lightning.fabric.utilities.warnings import PossibleUserWarning
-
+    from mercury.training.monitor import quieten_libraries
     from mercury.training.run import train
 
-    # Advice on loaders and hardware that does not apply here would bury the run's own lines.
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", module="lightning.pytorch.utilities._pytree")
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    datasets.disable_progress_bars()
+    quieten_libraries()
     train(config)

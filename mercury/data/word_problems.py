@@ -5,6 +5,7 @@ parallel than real text. A hash of a problem's arithmetic decides its split, so 
 test problem into the training set, not even under other names.
 """
 
+import itertools
 import random
 import zlib
 from collections.abc import Iterator
@@ -65,7 +66,7 @@ def _chain(rng: random.Random, steps: int) -> list[int]:
 def _phrase(rng: random.Random, totals: list[int]) -> Problem:
     name, things = rng.choice(_NAMES), rng.choice(_THINGS)
     story, working = [f"{name} has {totals[0]} {things}."], []
-    for before, after in zip(totals, totals[1:], strict=False):
+    for before, after in itertools.pairwise(totals):
         sign, change = "+" if after > before else "-", abs(after - before)
         story.append(f"{name} {rng.choice(_EVENTS[sign]).format(change)}.")
         sum_ = f"{before}{sign}{change}"

@@ -19,7 +19,7 @@ PAGE = 16  # tokens
 
 
 class Span(NamedTuple):
-    """One sequence's part in a pass. It feeds positions `start` to `end`; earlier ones are cached."""
+    """One sequence's part in a pass. It feeds positions `start` to `end`; the rest is cached."""
 
     pages: list[int]
     start: int

@@ -1,12 +1,16 @@
 """What a run reports as it goes: logged figures and a progress bar."""
 
 import importlib.util
+import logging
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
+import datasets
 import lightning
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from rich import progress
 from rich.console import Console
@@ -17,6 +21,15 @@ from mercury.training.module import DiffusionModule
 from mercury.training.periodic import Periodic
 
 _SECONDS_BETWEEN_LINES = 20
+
+
+def quieten_libraries() -> None:
+    """Advice on loaders and hardware that does not apply here would bury the run's own lines."""
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", module="lightning.pytorch.utilities._pytree")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    datasets.disable_progress_bars()
 
 
 def make_loggers(config: LoggerConfig, run_dir: Path) -> list[Logger]:
@@ -90,4 +103,5 @@ class Progress(Periodic):
         if self._bar is not None:
             self._bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()

@@ -1,4 +1,4 @@
-"""The sampling step as its definition: float64, with a sort. The fast paths are tested against it."""
+"""The sampling step as its definition: float64, with a sort. Tests hold the others to it."""
 
 import torch
 from torch import Tensor
