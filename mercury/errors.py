@@ -11,7 +11,8 @@ class MercuryError(ValueError):
 def unknown(kind: str, name: object, valid: Iterable[str]) -> MercuryError:
     """An error for a name that is not in `valid`, pointing to the nearest one that is."""
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    nearest = [choice for choice in choices if choice.endswith(f".{name}")]
+    nearest += difflib.get_close_matches(str(name), choices, n=1)
     hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"
     return MercuryError(f"unknown {kind} '{name}'; {hint}")
 

@@ -187,7 +187,7 @@ def test_a_stream_only_grows_and_ends_at_the_first_stop(sampler, stop, wanted):
 
 def test_a_draft_shows_what_is_masked():
     updates = reciting_text("123456").stream("", sampler="confidence", refinement_steps=2)
-    assert [update.draft for update in updates] == ["12░░", "1234", "123456"]
+    assert [update.draft for update in updates] == ["12░░", "1234", "123456░░", "123456"]
 
 
 def test_a_whole_sequence_model_reads_its_suffix():

@@ -46,10 +46,17 @@ def launch(name: str, arguments: list[str], work: Callable[[Job], None]) -> None
     arguments = _flags_first(arguments, ["--prompt", "--stop"] if name == "sample" else [])
     sweeping = not {"-m", "--multirun"}.isdisjoint(arguments)
 
+    launcher, refusals = os.getpid(), list[Exception]()
+
     def job(config: DictConfig) -> None:
         sys.argv = typed  # DDP starts the other ranks with it
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        work(Job(values, _job_name(swept)))
+        try:
+            work(Job(values, _job_name(swept)))
+        except (MercuryError, OSError) as error:
+            if os.getpid() != launcher:
+                raise
+            refusals.append(error)  # raised later, or Hydra would print a line of its own
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints the error and exits by itself
     try:
@@ -59,6 +66,8 @@ def launch(name: str, arguments: list[str], work: Callable[[Job], None]) -> None
         raise _explained(error) from error
     finally:
         sys.argv = typed
+    if refusals:
+        raise refusals[0]
 
 
 def _flags_first(arguments: list[str], own_flags: list[str]) -> list[str]:

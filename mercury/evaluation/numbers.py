@@ -11,7 +11,7 @@ _LONGEST = 200  # characters; Python refuses to parse a number with thousands of
 
 # In order of trust. The first answer under a marker counts, so what runs on after it does not.
 _MARKERS = [
-    re.compile(r"####\s*(.*)"),
+    re.compile(r"####\s*([^\w\n]*\d.*)"),  # with words first, it is a Markdown heading
     re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
     re.compile(r"^A:([^\d\n]*\d[\d,./]*[^\d\n]*)$", re.MULTILINE),
     re.compile(r"answer is\b(.*)", re.IGNORECASE),
