@@ -8,7 +8,7 @@ threshold: 0.95
 
 data:
   word_problems:
-    count: 24000
+    count: 16000
     seed: 0
     min_steps: 2
     max_steps: 4
@@ -18,4 +18,4 @@ objective:
   min_time: 0.3          # a few passes never meet a nearly clean block
 
 trainer:
-  max_steps: 3000
+  max_steps: 2000

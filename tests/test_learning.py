@@ -1,0 +1,62 @@
+"""The experiments learn: the quickstart at full size, and the others briefly on public data."""
+
+import csv
+import json
+import re
+
+import pytest
+from helpers import ROOT, mercury_cli, python
+
+import mercury
+
+pytestmark = pytest.mark.slow
+
+
+def last_logged(run_dir, name):
+    rows = csv.DictReader((run_dir / "logs/version_0/metrics.csv").read_text().splitlines())
+    return [float(row[name]) for row in rows if row[name]][-1]
+
+
+def score(export, run_dir, *arguments):
+    mercury_cli("evaluate", f"checkpoint={export}", f"run_dir={run_dir}", *arguments)
+    return json.loads((run_dir / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def quickstart(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("quickstart")
+    mercury_cli("train", "experiment=quickstart", f"run_dir={run_dir}")
+    return run_dir / "export"
+
+
+def test_four_steps_match_autoregressive_decoding(quickstart, tmp_path):
+    causal = score(quickstart, tmp_path / "a", "sampler=autoregressive")
+    four = score(quickstart, tmp_path / "b", "refinement_steps=4")
+    assert four["n"] == 500 and four["accuracy"] >= max(0.95, causal["accuracy"] - 0.02)
+    assert four["tokens_per_forward"] > 8
+
+
+@pytest.mark.parametrize(
+    ("choice", "steps", "margin"),
+    [
+        ("objective=block", 300, 1.0),
+        ("objective=sedd", 400, 0.2),
+        ("objective=sedd noise=uniform schedule=geometric", 400, -1.0),
+    ],
+)
+def test_the_bound_on_stories_against_a_unigram_model(public_data, tmp_path, choice, steps, margin):
+    text = public_data / "tinystories/tinystories.txt"
+    command = ["experiment=pretrain_tiny", f"data.path={text}", f"run_dir={tmp_path}"]
+    mercury_cli("train", *command, *choice.split(), f"trainer.max_steps={steps}")
+    printed = python(ROOT / "benchmarks/unigram.py", tmp_path / "export", text).stdout
+    assert last_logged(tmp_path, "val/bound") < float(re.search(r"\d\.\d+", printed)[0]) - margin
+    assert mercury.load(tmp_path / "export").generate("Once upon", seed=0, ignore_eos=True).text
+
+
+def test_a_model_tuned_on_gsm8k_is_scored_on_it(public_data, tmp_path):
+    data = f"data.path={public_data / 'gsm8k/train.jsonl'}"
+    options = ["model=tiny", "trainer.max_steps=150", f"run_dir={tmp_path}"]
+    mercury_cli("train", "experiment=finetune", data, *options)
+    task = ["task=gsm8k", f"task.path={public_data / 'gsm8k/test.jsonl'}", "limit=50"]
+    results = score(tmp_path / "export", tmp_path / "e", *task, "max_tokens=64")
+    assert (results["n"], results["data"]["rows"]) == (50, 1319) and results["unparsed_rate"] < 0.5
