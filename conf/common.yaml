@@ -1,7 +1,6 @@
 # What train.yaml, sample.yaml and evaluate.yaml share.
 defaults:
-  - override /hydra/job_logging: none
-  - override /hydra/hydra_logging: none
+  - quiet
   - _self_
 
 device: auto             # auto, cpu, cuda or cuda:N
@@ -15,14 +14,3 @@ top_p: null              # (0.95)
 threshold: null          # sampler=threshold settles every token this sure (0.9)
 max_tokens: null         # (256)
 block_size: null         # tokens refined together (16)
-
-# Hydra writes no folder of its own.
-hydra:
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: ${run_dir}
-    subdir: .
-  job:
-    chdir: false

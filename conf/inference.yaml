@@ -5,6 +5,9 @@ defaults:
 
 checkpoint: null         # an export, such as runs/quickstart/export
 dtype: float32           # float32, bfloat16 or float16
+quantize: null           # fp8 or none; null is as exported
+kv_cache: null           # full, fp8, int4 or adaptive (full)
+kv_budget: null          # cache memory, such as 2GB; beyond it requests wait in host memory
 batch_size: 32           # requests in one pass
 seed: null
 stop: null               # text that ends a reply, or a list of such

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import re
 import types
 from collections.abc import Mapping
 from typing import (
@@ -52,6 +53,23 @@ NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1, "[)")]
 
 
+class ByteSize(int):
+    """Written as a count of bytes, or as 80GB or 1.5GiB."""
+
+    @classmethod
+    def parse(cls, name: str, value: Any) -> "ByteSize":
+        match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(value).upper())
+        if match:
+            unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
+            if size := round(float(match[1]) * unit):
+                return cls(size)
+        raise MercuryError(f"{name} must be a size such as 80GB or 512MiB, got {value!r}")
+
+    def readable(self) -> str:
+        power = min((len(f"{self:d}") - 1) // 3, 4)
+        return f"{self / 1000**power:.4g} {['', 'k', 'M', 'G', 'T'][power]}B"
+
+
 class Checked:
     """Base of a frozen dataclass whose fields are validated on construction."""
 
@@ -78,7 +96,17 @@ def build(cls: type[Record], values: Mapping[str, Any], prefix: str = "") -> Rec
 
 def given(values: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that are set. None means "use the default" everywhere."""
-    return {name: value for name, value in values.items() if value is not None}
+    nested = {name: given(v) or None for name, v in values.items() if isinstance(v, Mapping)}
+    return {name: value for name, value in {**values, **nested}.items() if value is not None}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted names."""
+    flat = {}
+    for name, value in values.items():
+        is_group = isinstance(value, Mapping)
+        flat.update(flatten(value, f"{prefix}{name}.") if is_group else {prefix + name: value})
+    return flat
 
 
 def check(name: str, value: Any, hint: Any) -> Any:
@@ -98,6 +126,8 @@ def check(name: str, value: Any, hint: Any) -> Any:
     if origin is tuple:  # one item stands for a list of one
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(check(name, item, args[0]) for item in items)
+    if hint is ByteSize:
+        return ByteSize.parse(name, value)
     if origin is None and issubclass(hint, Checked) and isinstance(value, Mapping):
         return build(hint, value, f"{name}.")
     return _check_plain(name, value, origin or hint)

@@ -45,8 +45,9 @@ def random_model(vocab=24, seed=0, context_length=96, **shape):
     return model
 
 
-def language_model(model, diffusion, end_ids=(), tokenizer=None, **card):
-    return LanguageModel(Export(Card(model.config, diffusion, end_ids, **card), model, tokenizer))
+def language_model(model, diffusion, end_ids=(), tokenizer=None, cache=None, **card):
+    export = Export(Card(model.config, diffusion, end_ids, **card), model, tokenizer)
+    return LanguageModel(export, cache)
 
 
 class Scripted:
@@ -58,7 +59,7 @@ class Scripted:
         )
         self.head, self.logits, self.selected = torch.eye(vocab), logits, []
 
-    def __call__(self, tokens, layout, sigma, select, attend=None):
+    def __call__(self, tokens, layout, sigma, select, attend=None, routes=None):
         layout = type(layout)(*(field.flatten() for field in layout))
         self.selected.append(layout.position[select].tolist())
         sigma = None if sigma is None else sigma.flatten()

@@ -14,7 +14,6 @@ from helpers import (
 )
 
 from mercury import MercuryError
-from mercury.sampling.engine import Engine
 
 PROMPTS = [[3], [5, 1, 4, 1, 5, 9, 2], list(range(19))]
 KINDS = {
@@ -58,7 +57,7 @@ def test_a_reply_is_the_same_alone_together_and_admitted_late(kind, sampler, tem
 @pytest.mark.parametrize("seed", range(4))
 def test_requests_that_join_and_leave_at_random_do_not_touch_each_other(seed):
     rng, lm = random.Random(seed), lm_of("block", end_ids=[7])
-    engine, replies = Engine(lm.model, lm.card.diffusion, batch_size=4), []
+    engine, replies = lm.engine(4), []
     for _ in range(14):
         sampler = rng.choice(["threshold", "entropy", "euler", "autoregressive"])
         options = lm.options(
@@ -80,7 +79,7 @@ def test_requests_that_join_and_leave_at_random_do_not_touch_each_other(seed):
             engine.cancel(rng.choice(replies))
     while engine.busy:
         engine.step()
-    assert engine.cache.pages_in_use == 0
+    assert engine.cache.bytes_in_use == 0
     for reply in replies:
         (alone,) = lm.run([reply.request], 1)
         kept = len(reply.token_ids) if reply.finish_reason == "cancelled" else None
@@ -125,7 +124,7 @@ def test_a_smaller_limit_gives_a_prefix_and_the_context_is_a_limit():
 
 def test_mask_and_end_ids_in_a_prompt_are_attended_and_unchanged():
     lm, prompt = lm_of("block", end_ids=[0]), [23, 0, 5, 23, 0]
-    engine = Engine(lm.model, lm.card.diffusion, 1)
+    engine = lm.engine(1)
     reply = engine.submit(
         lm.request(prompt, lm.options(temperature=0, max_tokens=12, ignore_eos=True))
     )

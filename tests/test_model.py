@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from helpers import diffusion_config, document, language_model, random_model
 
+from mercury.cache.attention import CachedAttention
+from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
 from mercury.diffusion.streams import Row, make_batch
 from mercury.kernels.norm import rms_norm
-from mercury.model.cache import CachedAttention, KVCache, Span
 
 
 def test_the_clean_stream_is_a_qwen3():
@@ -43,7 +44,7 @@ def test_the_clean_stream_is_a_qwen3():
     torch.testing.assert_close(ours, theirs(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("prompt_length", [1, 3, 4, 15, 16, 17, 33])
+@pytest.mark.parametrize("prompt_length", [1, 3, 4, 57, 63, 64, 65, 130])
 @pytest.mark.parametrize("timed", [False, True])
 @torch.no_grad()
 def test_cached_decoding_sees_what_training_saw(prompt_length, timed):
@@ -54,16 +55,17 @@ def test_cached_decoding_sees_what_training_saw(prompt_length, timed):
     noisy = torch.where(batch.noised & (torch.rand(batch.tokens.shape) < 0.5), 23, batch.tokens)
     trained = model(noisy, batch.layout, torch.full(noisy.shape, 0.6))[batch.noised]
 
-    cache, pages, cached = KVCache(model.config, torch.device("cpu"), torch.float32), [], 0
+    cache, table = KVCache(model.config, CacheConfig(), torch.device("cpu"), torch.float32), Table()
     for index, block in enumerate(noisy[batch.noised].split(4)):
         start = prompt_length + 4 * index
-        attend = CachedAttention(cache, [Span(pages, cached, start, start + 4)])
-        fed = torch.cat([text[cached:start], block])[None]
+        tokens = torch.cat([text[:start], block])
+        span = cache.reserve(table, Feed(tokens.numpy(), start))
+        cache.place()
+        attend, fed = CachedAttention(cache, [span]), tokens[None, span.start :]
         decoded = model(fed, attend.layout, torch.full(fed.shape, 0.6), attend=attend)[0, -4:]
         torch.testing.assert_close(
             decoded, trained[4 * index : 4 * index + 4], atol=1e-4, rtol=1e-4
         )
-        cached = start
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (2, 3, 4, 24), (0, 8)])

@@ -25,6 +25,8 @@ import mercury
 from mercury.training import run
 from mercury.training.optimizer import MuonAdamW
 
+EXPERTS = ["model.moe.router=sigmoid", "model.moe.expert_width=8", "balance.loss_weight=1"]
+
 
 @pytest.fixture
 def train(tmp_path, monkeypatch):
@@ -74,6 +76,7 @@ class AfterStep(lightning.Callback):
         "objective.scores=free schedule=cosine optimizer=adamw optimizer.lr=0.01",
         "objective=sedd",
         "objective=sedd noise=uniform schedule=geometric",
+        "model.moe.experts=8 model.moe.shared=1 trainer.gradient_checkpointing=true",
         "objective=mdlm optimizer.ema_decay=0",
         "objective=autoregressive trainer.precision=bf16-mixed",
     ],
@@ -103,7 +106,9 @@ def test_validating_twice_gives_one_number(train, text):
     assert first == second
 
 
-@pytest.mark.parametrize("extra", [[], ["trainer.accumulate_grad_batches=2", "data.workers=1"]])
+@pytest.mark.parametrize(
+    "extra", [[], EXPERTS, ["trainer.accumulate_grad_batches=2", "data.workers=1"]]
+)
 def test_a_killed_run_resumes_exactly(train, extra):
     def kill(trainer, module):
         if trainer.global_step == 5:
@@ -135,8 +140,9 @@ def test_a_finished_run_can_be_repeated_or_extended_but_not_changed(train, text,
     assert "has an export but no checkpoint" in refusal("train", *text, f"run_dir={run_dir}")
 
 
-def test_accumulation_does_not_change_a_run(train):
-    command = [*QUICK, "trainer.max_steps=3", "optimizer=adamw"]
+@pytest.mark.parametrize("extra", [[], EXPERTS])
+def test_accumulation_does_not_change_a_run(train, extra):
+    command = [*QUICK, *extra, "trainer.max_steps=3", "optimizer=adamw"]
     one, four = train("a", *command), train("b", *command, "trainer.accumulate_grad_batches=4")
     for name in ("train/loss", "train/grad_norm"):
         assert logged(four, name) == pytest.approx(logged(one, name), rel=1e-4)
@@ -144,8 +150,9 @@ def test_accumulation_does_not_change_a_run(train):
 
 
 @pytest.mark.slow
-def test_two_ranks_do_not_change_a_run(train, tmp_path):
-    command = [*QUICK, "trainer.max_steps=3", "optimizer=adamw"]
+@pytest.mark.parametrize("extra", [[], EXPERTS])
+def test_two_ranks_do_not_change_a_run(train, tmp_path, extra):
+    command = [*QUICK, *extra, "trainer.max_steps=3", "optimizer=adamw"]
     done = python(ROOT / "train.py", *command, "trainer.devices=2", f"run_dir={tmp_path / 'two'}")
     assert done.returncode == 0, done.stderr
     one = train("one", *command)
@@ -172,9 +179,10 @@ def poisoner(steps, states):
     return AfterStep(action)
 
 
-def test_a_nan_step_changes_nothing_and_is_reported(train, capsys):
+@pytest.mark.parametrize("extra", [[], EXPERTS])
+def test_a_nan_step_changes_nothing_and_is_reported(train, capsys, extra):
     states = []
-    run_dir = train("a", *QUICK, "trainer.max_steps=4", callback=poisoner({3}, states))
+    run_dir = train("a", *QUICK, *extra, "trainer.max_steps=4", callback=poisoner({3}, states))
     torch.testing.assert_close(states[2], states[1], rtol=0, atol=0)
     assert not states[3][0]["ema.embedding"].equal(states[2][0]["ema.embedding"])
     assert "step 3 was skipped" in capsys.readouterr().err
@@ -219,6 +227,20 @@ def test_fine_tuning_starts_from_the_export_and_reports_long_rows(train, text, t
         assert f"{change} contradicts" in refusal(
             "train", *command, change, f"run_dir={tmp_path}/c"
         )
+
+
+def test_experts_are_logged_exported_and_tuned_again_from_fp8(train, text, tmp_path):
+    run_dir = train("a", *text, *EXPERTS, "trainer.max_steps=4")
+    for name in ("train/experts/busiest", "val/experts/clean/entropy", "val/experts/idle"):
+        assert logged(run_dir, name)[4] >= 0
+    (load,) = load_rows(run_dir / "logs/expert_load.jsonl")
+    assert len(load["clean"][0]) == 128 and sum(load["clean"][0]) > 0
+    lm = mercury.load(run_dir / "export", quantize="fp8")
+    assert lm.model.layers[0].mlp.body.router.bias.any()
+    lm.save(tmp_path / "fp8")
+    command = ["experiment=finetune", f"init_from={tmp_path / 'fp8'}", *text[1:3]]
+    tuned = mercury.load(train("b", *command, "trainer.max_steps=1") / "export").card.model
+    assert (tuned.moe, tuned.quantize) == (lm.card.model.moe, None)
 
 
 def test_a_named_tokenizer_is_used(train, text, tmp_path):

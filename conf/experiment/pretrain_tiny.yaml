@@ -9,4 +9,4 @@ data:
   batch_size: 8
 
 trainer:
-  max_steps: 2000
+  max_steps: 1200

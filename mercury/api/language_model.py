@@ -1,4 +1,4 @@
-"""A loaded model, and `load`."""
+"""A loaded model."""
 
 import dataclasses
 import numbers
@@ -11,45 +11,26 @@ import torch
 from torch import Tensor
 
 from mercury.api.outputs import Generation, Update, generation_of, update_of
-from mercury.checkpoint.export import Export, load_export
+from mercury.cache.attention import CachedAttention
+from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
+from mercury.checkpoint.export import Export, save_export
 from mercury.errors import MercuryError, first_line
 from mercury.model.attention import Layout
-from mercury.model.placement import choose_device, choose_dtype
 from mercury.sampling.engine import Engine
 from mercury.sampling.options import Options, resolve_options
 from mercury.sampling.reply import Request
-from mercury.schema import Count, NonNegative, check
+from mercury.schema import ByteSize, Count, NonNegative, check
 from mercury.text.tokenizer import Message, Tokenizer, check_messages
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
-def load(
-    folder: str | os.PathLike[str],
-    device: str | torch.device = "cpu",
-    dtype: str | torch.dtype = "float32",
-    *,
-    mask_token_id: int | None = None,
-    block_size: int | None = None,
-) -> "LanguageModel":
-    """Open an exported model. `block_size` replaces the one that it was trained with."""
-    export = load_export(Path(folder).expanduser(), choose_device(device), choose_dtype(dtype))
-    card = export.card
-    if mask_token_id not in (None, card.diffusion.mask_token_id):
-        raise MercuryError(
-            f"mask_token_id={mask_token_id} contradicts the model's, {card.diffusion.mask_token_id}"
-        )
-    if block_size is not None:
-        size = resolve_options(card.diffusion, card.decoding, {"block_size": block_size}).block_size
-        card = dataclasses.replace(card, decoding={**card.decoding, "block_size": size})
-    return LanguageModel(dataclasses.replace(export, card=card))
-
-
 class LanguageModel:
-    """`generate`, `stream` and `logits` are public; the rest serves the framework itself."""
+    """`generate`, `stream`, `logits` and `save` are public; the rest serves the framework."""
 
-    def __init__(self, export: Export) -> None:
+    def __init__(self, export: Export, cache: CacheConfig | None = None) -> None:
         self.card, self.model, self.tokenizer = export.card, export.model, export.tokenizer
+        self.cache = cache or CacheConfig()
 
     def generate(
         self, prompt: Prompt | Sequence[Prompt], *, batch_size: int = 32, **options: Any
@@ -74,7 +55,7 @@ class LanguageModel:
         """One `Update` per forward pass. Bad input raises here, not at the first update."""
         if _is_many(prompt):
             raise MercuryError("stream takes one prompt, not a list of prompts")
-        engine = Engine(self.model, self.card.diffusion, 1)
+        engine = self.engine(1)
         reply = engine.submit(self.request(prompt, self.options(**options)))
 
         def updates() -> Iterator[Update]:
@@ -90,9 +71,9 @@ class LanguageModel:
     def logits(self, token_ids: Any, sigma: float | Tensor | None = None) -> Tensor:
         """[B, T, V] for `token_ids` [B, T] or [T].
 
-        A model with a clean stream is read causally, so these predict the next token. A
-        whole-sequence model is read with full attention at noise level `sigma`, one or one per
-        row, and gives log-scores if it was trained on free ones.
+        A model with a clean stream is read causally, so these predict the next token, through
+        the compressed cache if there is one. A whole-sequence model is read with full attention at
+        noise level `sigma` (one, or one per row), and gives log-scores if it learnt free ones.
         """
         tokens = torch.atleast_2d(self._ids(token_ids)).to(self.model.head.device)
         diffusion, config = self.card.diffusion, self.model.config
@@ -107,6 +88,8 @@ class LanguageModel:
             raise MercuryError(f"sigma has {len(levels)} entries for {len(tokens)} rows")
         check("sigma", levels.min().item(), NonNegative)
         levels = levels.to(tokens.device).expand(tokens.shape)
+        if causal and self.cache.kv_cache != "full":
+            return torch.cat([self._through_cache(row) for row in tokens]) @ self.model.head.T
         position = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape)
         clean = torch.full_like(tokens, causal, dtype=torch.bool)
         layout = Layout(torch.zeros_like(tokens), position, position * causal, clean)
@@ -115,8 +98,19 @@ class LanguageModel:
             return diffusion.process(config.vocab_size).log_score(logits, tokens, levels)
         return logits
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Export the model as it was loaded, in its `dtype` and `quantize`, to a new folder."""
+        target = Path(folder).expanduser()
+        if target.exists() and (target.is_file() or any(target.iterdir())):
+            raise MercuryError(f"{target} exists already; give a new folder")
+        save_export(Export(self.card, self.model, self.tokenizer), target)
+
     def options(self, **chosen: Any) -> Options:
-        return resolve_options(self.card.diffusion, self.card.decoding, chosen)
+        return resolve_options(self.card.diffusion, self.card.decoding, chosen, self.cache.kv_cache)
+
+    def engine(self, batch_size: int) -> Engine:
+        size = check("batch_size", batch_size, Count)
+        return Engine(self.model, self.card.diffusion, self.cache, size)
 
     def request(self, prompt: Prompt, options: Options) -> Request:
         if options.stop:
@@ -133,11 +127,20 @@ class LanguageModel:
 
     def run(self, requests: Sequence[Request], batch_size: int) -> Iterator[Generation]:
         """The generations in order, each as soon as it and those before it are finished."""
-        engine = Engine(self.model, self.card.diffusion, check("batch_size", batch_size, Count))
+        engine = self.engine(batch_size)
         for reply in [engine.submit(request) for request in requests]:
             while reply.finish_reason is None:
                 engine.step()
             yield generation_of(reply)
+
+    def _through_cache(self, tokens: Tensor) -> Tensor:
+        unlimited = CacheConfig(self.cache.kv_cache, ByteSize(2**52))
+        cache = KVCache(self.model.config, unlimited, tokens.device, self.model.head.dtype)
+        span = cache.reserve(Table(), Feed(tokens.cpu().numpy(), len(tokens), keep=False))
+        assert span is not None
+        cache.place()
+        attend = CachedAttention(cache, [span])
+        return self.model(tokens[None], attend.layout, attend=attend)
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

@@ -16,6 +16,7 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.schedules import schedule_from_dict, schedule_to_dict
 from mercury.errors import MercuryError, first_line
 from mercury.model.config import ModelConfig
+from mercury.model.precision import Storage, assemble, skeleton, stored_as
 from mercury.model.transformer import Transformer
 from mercury.schema import Checked, Index, build
 from mercury.text.tokenizer import Tokenizer
@@ -72,23 +73,23 @@ def save_export(export: Export, folder: Path) -> None:
             export.tokenizer.save(scratch)
 
 
-def load_export(folder: Path, device: torch.device, dtype: torch.dtype) -> Export:
+def load_export(
+    folder: Path, device: torch.device, dtype: torch.dtype, storage: Storage | None = None
+) -> Export:
     card = read_card(folder)
-    with torch.device("meta"):
-        model = Transformer(card.model)
     try:
         weights = load_file(folder / WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise MercuryError(f"cannot read {folder / WEIGHTS}: {first_line(error)}") from error
-    _check_tensors(weights, model.state_dict(), folder / WEIGHTS)
-    model.load_state_dict(weights, assign=True)
+    _check_tensors(weights, skeleton(card.model, dtype).state_dict(), folder / WEIGHTS)
     has_tokenizer = any(folder.glob("tokenizer*.json"))
     tokenizer = Tokenizer.load(folder) if has_tokenizer else None
     if tokenizer is not None and len(tokenizer) > card.model.vocab_size:
         raise MercuryError(
             f"{folder}: its tokenizer has {len(tokenizer)} ids, its model {card.model.vocab_size}"
         )
-    return Export(card, model.to(device, dtype).eval(), tokenizer)
+    card = dataclasses.replace(card, model=stored_as(card.model, storage))
+    return Export(card, assemble(card.model, weights, device, dtype), tokenizer)
 
 
 def read_card(folder: Path) -> Card:
@@ -117,6 +118,11 @@ def _check_tensors(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor], pa
         f"{name} has shape {list(found[name].shape)}, not {list(tensor.shape)}"
         for name, tensor in wanted.items()
         if name in found and found[name].shape != tensor.shape
+    ][:3]
+    faults += [
+        f"{name} is {found[name].dtype}"
+        for name, tensor in wanted.items()
+        if name in found and (found[name].element_size() == 1) != (tensor.element_size() == 1)
     ][:3]
     if faults:
         raise MercuryError(f"{path} does not match its config: {'; '.join(faults)}")

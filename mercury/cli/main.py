@@ -13,6 +13,8 @@ _COMMANDS = {
     "sample": "generate text from an export",
     "evaluate": "score an export or saved predictions on a task",
     "report": "print evaluation results as a table",
+    "info": "print what a preset or a checkpoint costs",
+    "export": "write a copy of a model in another precision",
 }
 
 

@@ -13,15 +13,16 @@ from rich.live import Live
 from rich.text import Text
 
 from mercury.api import LanguageModel, Update, load
+from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
 from mercury.data.files import Fields, field, read_rows, text_field
 from mercury.errors import MercuryError
 from mercury.sampling.reply import Request
-from mercury.schema import Checked, Count
+from mercury.schema import Count
 
 
 @dataclasses.dataclass(frozen=True)
-class SampleConfig(Checked):
+class SampleConfig(LoadOptions):
     checkpoint: str
     decoding: dict[str, Any]
     prompt: str | None = None
@@ -29,8 +30,6 @@ class SampleConfig(Checked):
     output: str | None = None
     show: Literal["auto", "passes"] = "auto"
     batch_size: Count = 32
-    device: str = "auto"
-    dtype: str = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,16 +39,13 @@ class SampleConfig(Checked):
             raise MercuryError("show=passes is for one prompt with no output file")
         if self.output and Path(self.output).is_dir():
             raise MercuryError(f"output={self.output} is a folder; give a file")
-        if (
-            self.prompts
-            and self.output
-            and Path(self.prompts).resolve() == Path(self.output).resolve()
-        ):
+        files = [Path(name).resolve() for name in (self.prompts, self.output) if name]
+        if len(files) > len(set(files)):
             raise MercuryError("output would overwrite the prompts; give another file")
 
 
 def write_replies(config: SampleConfig) -> None:
-    lm = load(config.checkpoint, config.device, config.dtype)
+    lm = load(config.checkpoint, **config.load_options())
     options = lm.options(**config.decoding)
     if config.prompt is not None and config.output is None:
         updates = lm.stream(config.prompt, **config.decoding)

@@ -48,6 +48,11 @@ class Batch(NamedTuple):
         layout = Layout(*(field.to(device) for field in self.layout))
         return Batch(self.tokens.to(device), layout, *(field.to(device) for field in self[2:]))
 
+    def row_sums(self, slots: Tensor, values: Tensor) -> Tensor:
+        """[B], from `values` at `slots`, which index the flattened batch."""
+        rows, width = self.tokens.shape
+        return values.new_zeros(rows).index_add(0, slots // width, values)
+
 
 # A slot is a column of these seven numbers while a row is being put together.
 _PAD = np.array([0, PADDING, 0, 0, False, NO_TARGET, False])
@@ -128,7 +133,6 @@ def _random_numbers(slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     noisy = clean == 0
     blocks, member = np.unique(document[noisy] << 32 | block[noisy], return_inverse=True)
     chance = rng.random((slots.shape[1], 3))
-    chance[noisy, 0] = (rng.permutation(len(blocks)) + rng.random(len(blocks)))[member] / len(
-        blocks
-    )
+    times = (rng.permutation(len(blocks)) + rng.random(len(blocks))) / len(blocks)
+    chance[noisy, 0] = times[member]
     return chance

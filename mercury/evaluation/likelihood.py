@@ -7,15 +7,22 @@ import torch
 from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.objective import Loss, Objective
+from mercury.diffusion.objective import Loss, Objective, Watch
 from mercury.diffusion.streams import Batch
 from mercury.model.transformer import Transformer
 
 
 @torch.no_grad()
-def row_losses(model: Transformer, diffusion: DiffusionConfig, batches: Iterable[Batch]) -> Loss:
+def row_losses(
+    model: Transformer,
+    diffusion: DiffusionConfig,
+    batches: Iterable[Batch],
+    watch: Watch | None = None,
+) -> Loss:
     objective = Objective(diffusion, model.config.vocab_size)
-    return Loss.join(objective.bound(model, batch.to(model.head.device)) for batch in batches)
+    return Loss.join(
+        objective.bound(model, batch.to(model.head.device), watch) for batch in batches
+    )
 
 
 def summarise(loss: Loss, diffusion: DiffusionConfig) -> dict[str, float]:

@@ -1,31 +1,29 @@
 """One evaluation, from its settings to its folder of results."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mercury.api import load
+from mercury.api.loading import LoadOptions
 from mercury.errors import MercuryError
 from mercury.evaluation.perplexity import measure_perplexity
 from mercury.evaluation.questions import answer_questions, grade_predictions, task_options
 from mercury.evaluation.results import SAMPLES, claim_folder, write_results
 from mercury.evaluation.tasks import Perplexity, describe_data, task_from_dict
-from mercury.schema import Checked, Count, Seed, check
+from mercury.schema import Count, Seed, check, given
 
 
 @dataclasses.dataclass(frozen=True)
-class EvaluationConfig(Checked):
+class EvaluationConfig(LoadOptions):
     run_dir: str
     task: dict[str, Any]
     checkpoint: str | None = None
     predictions: str | None = None
     limit: Count | None = None
     batch_size: Count = 32
-    device: str = "auto"
-    dtype: str = "float32"
     decoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # only what was chosen
 
     def __post_init__(self) -> None:
@@ -39,11 +37,14 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"task": task.name, "limit": config.limit}
     settings |= {f"task.{name}": value for name, value in config.task.items() if name != "name"}
     context: dict[str, Any] = {}
+    cache_options = given({"kv_cache": config.kv_cache, "kv_budget": config.kv_budget})
 
     if config.predictions is not None:
         if isinstance(task, Perplexity):
             raise MercuryError("task=perplexity needs a checkpoint; it has no text to grade")
-        _refuse(config.decoding, "predictions")
+        _refuse(
+            {*config.decoding, *cache_options, *given({"quantize": config.quantize})}, "predictions"
+        )
         if Path(config.predictions).resolve() == (folder / SAMPLES).resolve():
             raise MercuryError("grading would overwrite the predictions; give another run_dir")
         items: list[Any] = task.items()
@@ -52,11 +53,12 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
         claim_folder(folder, settings)
     else:
         assert config.checkpoint is not None
-        lm = load(config.checkpoint, config.device, config.dtype)
+        lm = load(config.checkpoint, **config.load_options())
         settings |= {name: getattr(config, name) for name in ("checkpoint", "dtype", "batch_size")}
+        settings |= {"quantize": lm.card.model.quantize or "none", "kv_cache": lm.cache.kv_cache}
         context["machine"] = _machine(lm.model.head.device)
         if isinstance(task, Perplexity):
-            _refuse(config.decoding.keys() - {"seed"}, "task=perplexity")
+            _refuse({*config.decoding, *cache_options} - {"seed"}, "task=perplexity")
             seed = settings["seed"] = check("seed", config.decoding.get("seed", 0), Seed)
             items = task.items()
             claim_folder(folder, settings)
@@ -70,7 +72,7 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
     return write_results(folder, outcome, settings, {"data": describe_data(items), **context})
 
 
-def _refuse(options: Mapping[str, Any] | set[str], mode: str) -> None:
+def _refuse(options: set[str], mode: str) -> None:
     if options:
         raise MercuryError(f"{min(options)} has no effect with {mode}, which generates nothing")
 

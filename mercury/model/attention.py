@@ -31,9 +31,9 @@ def visible(query: Layout, key: Layout) -> Tensor:
     return (k.document == q.document) & (past | own_block)
 
 
-def attention_bias(query: Layout, key: Layout, dtype: torch.dtype) -> Tensor:
-    """`visible` as the additive [B, 1, Tq, Tk] mask that SDPA would otherwise build per layer."""
-    return torch.where(visible(query, key), 0.0, -torch.inf).to(dtype)[:, None]
+def as_bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """The additive [B, 1, Tq, Tk] mask that SDPA would otherwise build for each layer."""
+    return torch.where(seen, 0.0, -torch.inf).to(dtype)[:, None]
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
@@ -48,5 +48,5 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor
 
 def within_batch(layout: Layout, dtype: torch.dtype) -> Attend:
     """Attention among the slots of a batch, with no cache."""
-    bias = attention_bias(layout, layout, dtype)
+    bias = as_bias(visible(layout, layout), dtype)
     return lambda layer, query, key, value: attention(query, key, value, bias)

@@ -1,9 +1,37 @@
 """The shape of the backbone."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from mercury.errors import MercuryError
-from mercury.schema import Checked, Count, Positive
+from mercury.schema import Checked, Count, Index, Positive
+
+
+@dataclass(frozen=True)
+class MoEConfig(Checked):
+    experts: Count = 128
+    active: Count = 2  # per token
+    expert_width: Count = 64
+    shared: Index = 0  # experts that every token takes
+    dense_layers: Index = 0  # the first layers keep a plain MLP
+    router: Literal["softmax", "sigmoid"] = "softmax"
+    groups: Count = 1
+    active_groups: Count = 1  # a token's experts come from this many groups
+    routed_scale: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.experts % self.groups:
+            raise MercuryError(
+                f"model.moe.experts ({self.experts}) must be a multiple of model.moe.groups"
+                f" ({self.groups})"
+            )
+        if self.active_groups > self.groups:
+            raise MercuryError(f"model.moe.active_groups exceeds model.moe.groups ({self.groups})")
+        if self.active > (reach := self.experts // self.groups * self.active_groups):
+            raise MercuryError(
+                f"model.moe.active ({self.active}) exceeds the {reach} experts a token can reach"
+            )
 
 
 @dataclass(frozen=True)
@@ -24,6 +52,8 @@ class ModelConfig(Checked):
     time_width: Count = 64
     # A learned offset on noisy tokens, for noise that has no mask token to tell the streams apart.
     stream_embedding: bool = False
+    moe: MoEConfig | None = None
+    quantize: Literal["fp8"] | None = None  # how the matrices inside the layers are stored
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -31,5 +61,7 @@ class ModelConfig(Checked):
             raise MercuryError(
                 f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})"
             )
+        if self.moe is not None and self.moe.dense_layers >= self.layers:
+            raise MercuryError(f"model.moe.dense_layers leaves no experts in {self.layers} layers")
         if self.head_width % 2:
             raise MercuryError(f"model.head_width must be even for RoPE, got {self.head_width}")

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from mercury.kernels.norm import rms_norm
 from mercury.model.attention import Attend
 from mercury.model.config import ModelConfig
+from mercury.model.experts import MixtureOfExperts, Route
+from mercury.model.projection import GatedMLP, Projection
 
 Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each [B, T, 1, head_width]
 
@@ -42,8 +44,8 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.index = index
         self.heads = [config.heads, config.kv_heads, config.kv_heads]
-        self.qkv = nn.Linear(config.width, sum(self.heads) * config.head_width, bias=False)
-        self.out = nn.Linear(config.heads * config.head_width, config.width, bias=False)
+        self.qkv = Projection(config, config.width, sum(self.heads) * config.head_width)
+        self.out = Projection(config, config.heads * config.head_width, config.width)
         self.query_norm, self.key_norm = (
             RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
             for _ in range(2)
@@ -53,17 +55,6 @@ class SelfAttention(nn.Module):
         query, key, value = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
         query, key = _rotate(self.query_norm(query), rope), _rotate(self.key_norm(key), rope)
         return self.out(attend(self.index, query, key, value).flatten(-2))
-
-
-class GatedMLP(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
-        super().__init__()
-        self.gate_up = nn.Linear(width, 2 * inner, bias=False)
-        self.out = nn.Linear(inner, width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, -1)
-        return self.out(F.silu(gate) * up)
 
 
 class TimeEmbedding(nn.Module):
@@ -117,13 +108,18 @@ class Layer(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.attention = Branch(config, SelfAttention(config, index))
-        self.mlp = Branch(config, GatedMLP(config.width, config.mlp_width))
+        moe = config.moe if config.moe and index >= config.moe.dense_layers else None
+        self.routed = moe is not None
+        mlp = MixtureOfExperts(config, moe) if moe else GatedMLP(config, config.mlp_width)
+        self.mlp = Branch(config, mlp)
 
     def forward(
         self, x: Tensor, time: Tensor | None, rope: Rotation, attend: Attend, select: Tensor | None
-    ) -> Tensor:
+    ) -> tuple[Tensor, list[Route]]:
         x = self.attention(x, time, rope, attend)
         if select is not None:
             x = x.flatten(0, 1).index_select(0, select)
             time = None if time is None else time.flatten(0, 1).index_select(0, select)
-        return self.mlp(x, time)
+        routes: list[Route] = []
+        x = self.mlp(x, time, routes) if self.routed else self.mlp(x, time)
+        return x, [route._replace(slots=select) for route in routes]

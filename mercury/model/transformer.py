@@ -2,16 +2,20 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mercury.model.attention import Attend, Layout, within_batch
 from mercury.model.config import ModelConfig
+from mercury.model.experts import Route, Router
 from mercury.model.layers import Layer, RMSNorm, TimeEmbedding, rotation
+from mercury.model.projection import Projection
 
 
 class Transformer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        self.gradient_checkpointing = False  # keep each layer's input alone, and run it again
         table = (config.vocab_size, config.width)
         self.embedding = nn.Parameter(torch.empty(table))
         self.untied_head = None if config.tie_embeddings else nn.Parameter(torch.empty(table))
@@ -28,7 +32,7 @@ class Transformer(nn.Module):
         for parameter in self.parameters(recurse=False):
             nn.init.normal_(parameter, std=0.02)
         for name, module in self.layers.named_modules():
-            if isinstance(module, nn.Linear):
+            if isinstance(module, Projection | Router):
                 # Branches write into the residual stream at a scale that does not grow with depth.
                 depth = 2 * self.config.layers if name.endswith(".out") else 1
                 nn.init.normal_(module.weight, std=0.02 / depth**0.5)
@@ -45,12 +49,14 @@ class Transformer(nn.Module):
         sigma: Tensor | None = None,
         select: Tensor | None = None,
         attend: Attend | None = None,
+        routes: list[Route] | None = None,
     ) -> Tensor:
         """Hidden states [B, T, width] for `tokens` [B, T].
 
         `sigma` [B, T] is the noise level of noisy tokens. Clean ones are always read at zero, which
         keeps their cached keys exact. Given `select`, indices into the flattened batch, the result
-        is [len(select), width] and the last MLP runs on those slots alone.
+        is [len(select), width] and the last MLP runs on those slots alone. Each layer of experts
+        adds its route to `routes`.
         """
         x = nn.functional.embedding(tokens, self.embedding)
         if self.noisy_offset is not None:
@@ -63,5 +69,11 @@ class Transformer(nn.Module):
         rope = rotation(layout.position, self.config, x.dtype)
         attend = attend or within_batch(layout, x.dtype)
         for depth, layer in enumerate(self.layers, 1):
-            x = layer(x, time, rope, attend, select if depth == self.config.layers else None)
+            inputs = x, time, rope, attend, select if depth == self.config.layers else None
+            if self.gradient_checkpointing and torch.is_grad_enabled():
+                x, own = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x, own = layer(*inputs)
+            if routes is not None:
+                routes += own
         return self.norm(x)

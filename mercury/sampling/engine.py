@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mercury.cache.attention import CachedAttention
+from mercury.cache.tables import CacheConfig, KVCache, Span
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.schedules import MIN_TIME, Step
 from mercury.kernels.sampling import Settings
-from mercury.model.cache import CachedAttention, KVCache
 from mercury.model.transformer import Transformer
 from mercury.sampling.reply import Reply, Request
 from mercury.sampling.rules import Draft, Prediction
@@ -22,35 +23,38 @@ from mercury.sampling.scheduler import Scheduler
 
 
 class Engine:
-    def __init__(self, model: Transformer, diffusion: DiffusionConfig, batch_size: int) -> None:
+    def __init__(
+        self, model: Transformer, diffusion: DiffusionConfig, cache: CacheConfig, batch_size: int
+    ) -> None:
         self.model, self.diffusion = model, diffusion
-        self.cache = KVCache(model.config, model.head.device, model.head.dtype)
+        self.cache = KVCache(model.config, cache, model.head.device, model.head.dtype)
         self._process = diffusion.process(model.config.vocab_size)
-        self._scheduler = Scheduler(batch_size)
+        self.scheduler = Scheduler(self.cache, batch_size)
 
     @property
     def busy(self) -> bool:
-        return len(self._scheduler) > 0
+        return len(self.scheduler) > 0
 
     def submit(self, request: Request) -> Reply:
         context, whole = self.model.config.context_length, self.diffusion.objective.whole_sequence
         reply = Reply(request, self._process, context, whole)
-        self._scheduler.add(reply)
+        self.scheduler.add(reply)
         return reply
 
     def cancel(self, reply: Reply) -> None:
         if reply.finish_reason is None:
             reply.finish_reason = "cancelled"
-            self._retire(reply)
+            self.scheduler.remove(reply)
 
     @torch.inference_mode()
     def step(self) -> list[Reply]:
         """Run one pass, and return the replies that took part."""
-        replies = sorted(self._scheduler.next_batch(), key=lambda reply: reply.options.sampler)
+        spans = self.scheduler.next_batch()
+        replies = sorted(spans, key=lambda reply: reply.options.sampler)
         if not replies:
             return []
         positions = {reply: reply.undecided() for reply in replies}
-        hidden, done = self._forward(positions), 0
+        hidden, done = self._forward(positions, [spans[reply] for reply in replies]), 0
         for _, members in itertools.groupby(replies, lambda reply: reply.options.sampler):
             group = {reply: positions[reply] for reply in members}
             slots = sum(map(len, group.values()))
@@ -58,16 +62,11 @@ class Engine:
             done += slots
         for reply in replies:
             if reply.finish_reason:
-                self._retire(reply)
+                self.scheduler.remove(reply)
         return replies
 
-    def _retire(self, reply: Reply) -> None:
-        self._scheduler.remove(reply)
-        self.cache.release(reply.pages)
-
-    def _forward(self, positions: dict[Reply, np.ndarray]) -> Tensor:
+    def _forward(self, positions: dict[Reply, np.ndarray], spans: list[Span]) -> Tensor:
         """The hidden states that predict `positions`, and no others."""
-        spans = [reply.span() for reply in positions]
         tokens, select, offset = [], [], 0
         for (reply, wanted), span in zip(positions.items(), spans, strict=True):
             tokens.append(reply.tokens[span.start : span.end])
@@ -79,11 +78,8 @@ class Engine:
             levels = self._noise_levels(list(positions))
             sigma = self._tensor(np.repeat(levels, list(map(len, tokens)))[None])
         attend = CachedAttention(self.cache, spans)
-        row, chosen = (
-            self._tensor(np.concatenate(tokens)[None]),
-            self._tensor(np.concatenate(select)),
-        )
-        return self.model(row, attend.layout, sigma, chosen, attend)
+        row, chosen = (self._tensor(np.concatenate(parts)) for parts in (tokens, select))
+        return self.model(row[None], attend.layout, sigma, chosen, attend)
 
     def _refine(self, group: dict[Reply, np.ndarray], hidden: Tensor) -> None:
         """Apply the rule that the replies of `group` share."""
@@ -130,4 +126,4 @@ class Engine:
         return np.where(timed, self._steps(replies).sigma.numpy(), implied)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.cache.pool.device)
+        return torch.from_numpy(array).to(self.model.head.device)

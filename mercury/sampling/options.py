@@ -30,7 +30,10 @@ OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 
 
 def resolve_options(
-    diffusion: DiffusionConfig, defaults: Mapping[str, Any], chosen: Mapping[str, Any]
+    diffusion: DiffusionConfig,
+    defaults: Mapping[str, Any],
+    chosen: Mapping[str, Any],
+    kv_cache: str = "full",
 ) -> Options:
     """What the user has `chosen`, over a checkpoint's `defaults`. None is "not chosen"."""
     for name in chosen:
@@ -65,6 +68,9 @@ def resolve_options(
         ),
         "cache=exact is impossible for a whole-sequence model; use cache=none": (
             chosen.get("cache") == "exact" and canvas
+        ),
+        f"kv_cache={kv_cache} has no effect on a whole-sequence model, which keeps no cache": (
+            kv_cache != "full" and canvas
         ),
         "stop must not be empty text": "" in options.stop,
     }

@@ -13,10 +13,10 @@ from typing import Literal
 import numpy as np
 import torch
 
+from mercury.cache.tables import Feed, Table
 from mercury.diffusion.processes import Process
 from mercury.errors import MercuryError
 from mercury.kernels.sampling.contract import split_seed, uniform
-from mercury.model.cache import Span
 from mercury.sampling.options import Options
 from mercury.sampling.rules import RULES
 
@@ -53,9 +53,9 @@ class Reply:
         self.first = len(request.prompt)
         room = request.room(context)
         length = min(self.options.max_tokens, room)
-        self._block_size = self.options.block_size or length
+        self.block_size = self.options.block_size or length
         # Blocks are not cut at max_tokens, so a shorter limit gives a prefix of the same reply.
-        slots = length if self._whole else min(length + -length % self._block_size, room)
+        slots = length if self._whole else min(length + -length % self.block_size, room)
         self._limit, self.horizon = self.first + length, self.first + slots
 
         self._seeds = split_seed(_request_seed(request), np.arange(self.horizon))
@@ -68,13 +68,12 @@ class Reply:
         self.start = self.settled = self.first  # of the active block; of what is not yet final
         self.block_passes = self.forward_passes = 0
         self.finish_reason: FinishReason | None = None
-        self.pages: list[int] = []
-        self._cached = 0
+        self.table = Table()
         self._stop_index: int | None = None
 
     @property
     def end(self) -> int:
-        return min(self.start + self._block_size, self._canvas_end)
+        return min(self.start + self.block_size, self._canvas_end)
 
     @property
     def token_ids(self) -> list[int]:
@@ -86,12 +85,12 @@ class Reply:
         text = self.request.decode(self.token_ids) if self.request.decode else ""
         return text[: self._stop_index]
 
-    def span(self) -> Span:
-        """What the next pass feeds: a finished block's cache write rides along with it."""
+    def feed(self) -> Feed:
+        """What the next pass sees: a finished block's cache write rides along with it."""
         if self._whole:
-            return Span(self.pages, 0, 0, len(self.tokens))
+            return Feed(self.tokens, 0, keep=False)
         end = self.start if self.rule.causal else self.end
-        return Span(self.pages, self._cached, self.start, end)
+        return Feed(self.tokens[:end], self.start, keep=self.options.cache == "exact")
 
     def undecided(self) -> np.ndarray:
         """The positions that the next pass predicts."""
@@ -109,8 +108,6 @@ class Reply:
         """Take in one pass's result."""
         self.forward_passes += 1
         self.block_passes += 1
-        if self.options.cache == "exact":
-            self._cached = self.start
         self.tokens[positions], self.open[positions] = tokens, ~settled
         if not self.options.ignore_eos:  # nothing after an end token needs deciding
             for position, token in zip(positions[settled], tokens[settled], strict=True):

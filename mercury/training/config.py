@@ -1,11 +1,23 @@
 """The settings of a run. `conf/` holds their defaults and says what each does."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from mercury.data.source import DataConfig
 from mercury.errors import MercuryError
-from mercury.schema import Checked, Count, Fraction, Index, NonNegative, Positive, Range
+from mercury.model.config import MoEConfig
+from mercury.schema import (
+    Checked,
+    Count,
+    Fraction,
+    Index,
+    NonNegative,
+    Positive,
+    Range,
+    build,
+    given,
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +41,35 @@ class OptimizerConfig(Checked):
 
 
 @dataclass(frozen=True)
+class BalanceConfig(Checked):
+    loss_weight: NonNegative = 0.0
+    z_weight: NonNegative = 0.0
+    bias_rate: NonNegative = 0.0
+
+
+_BALANCE = {
+    "softmax": {"loss_weight": 0.01, "z_weight": 0.001},
+    "sigmoid": {"loss_weight": 0.0, "bias_rate": 0.001},
+}
+
+
+def balance_for(moe: MoEConfig | None, chosen: Mapping[str, Any]) -> BalanceConfig:
+    """The router's defaults under what was `chosen`, which must apply to that router."""
+    defaults = _BALANCE[moe.router] if moe else {}
+    config = build(BalanceConfig, {**defaults, **given(chosen)}, "balance.")
+    for name in given(chosen).keys() - defaults.keys():
+        cause = f"model.moe.router={moe.router}" if moe else "a model that has no experts"
+        raise MercuryError(f"balance.{name} has no effect with {cause}")
+    return config
+
+
+@dataclass(frozen=True)
 class TrainerConfig(Checked):
     max_steps: Count
     devices: Count = 1
     accumulate_grad_batches: Count = 1
     precision: Literal["32-true", "bf16-mixed"] = "32-true"
+    gradient_checkpointing: bool = False
     log_every_n_steps: Count = 10
     val_every_n_steps: Count = 500
     checkpoint_every_n_steps: Count = 100
@@ -66,6 +102,7 @@ class RunConfig(Checked):
     model: dict[str, Any] = field(default_factory=dict)
     schedule: dict[str, Any] = field(default_factory=dict)
     objective: dict[str, Any] = field(default_factory=dict)
+    balance: dict[str, Any] = field(default_factory=dict)
     decoding: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

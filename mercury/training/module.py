@@ -14,20 +14,26 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.objective import Loss, Objective
 from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
-from mercury.training.config import OptimizerConfig
+from mercury.training.config import BalanceConfig, OptimizerConfig
 from mercury.training.optimizer import learning_rate_factor, make_optimizer
+from mercury.training.routing import Balancer
 
 _MOST_BAD_STEPS_IN_A_ROW = 10
 
 
 class DiffusionModule(lightning.LightningModule):
     def __init__(
-        self, model: Transformer, diffusion: DiffusionConfig, optimizer: OptimizerConfig
+        self,
+        model: Transformer,
+        diffusion: DiffusionConfig,
+        optimizer: OptimizerConfig,
+        balance: BalanceConfig,
     ) -> None:
         super().__init__()
         self.model, self.settings = model.train(), optimizer
         self.objective = Objective(diffusion, model.config.vocab_size)
         self.ema = copy.deepcopy(model).requires_grad_(False) if optimizer.ema_decay else None
+        self.balancer = Balancer(model.config, balance) if model.config.moe else None
         self.figures: dict[str, float] = {}  # of the latest step
         self.skipped_steps = 0
         self._bad_in_a_row = 0
@@ -42,7 +48,9 @@ class DiffusionModule(lightning.LightningModule):
         return make_optimizer(self.model, self.settings)
 
     def training_step(self, part: Part) -> Tensor:
-        loss = Loss.join(self.objective.loss(self.model, batch) for batch in part.batches)
+        loss = Loss.join(
+            self.objective.loss(self.model, batch, self.balancer) for batch in part.batches
+        )
         losses = torch.stack([loss.total, loss.score_entropy, loss.next_token]).sum(1)
         losses = losses / max(part.step_targets, 1)
         self._losses.append(losses.detach())
@@ -59,7 +67,7 @@ class DiffusionModule(lightning.LightningModule):
             self._bad_in_a_row = 0
         else:
             self._skip(optimizer)
-        losses = self.trainer.strategy.reduce(torch.stack(self._losses).sum(0), reduce_op="sum")
+        losses = self._add_up(torch.stack(self._losses).sum(0))
         self._losses.clear()
         self.figures = {
             **dict(zip(("loss", "score_entropy", "next_token"), losses.tolist(), strict=True)),
@@ -67,6 +75,13 @@ class DiffusionModule(lightning.LightningModule):
             "lr": optimizer.param_groups[0]["lr"],
             "skipped_steps": self.skipped_steps,
         }
+        if self.balancer is not None:
+            rate = None if self._bad_in_a_row else factor
+            self.figures |= self.balancer.finish_step(self.model, self._add_up, rate)
+
+    def _add_up(self, tensor: Tensor) -> Tensor:
+        """Over the devices."""
+        return self.trainer.strategy.reduce(tensor, reduce_op="sum")
 
     def _skip(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad()  # without gradients, the optimizer touches neither weights nor state
@@ -86,9 +101,8 @@ class DiffusionModule(lightning.LightningModule):
         if self.ema is not None and not self._bad_in_a_row:
             # A short memory at first, or the average would be mostly the random start.
             decay = min(self.settings.ema_decay, taken / (taken + 9))
-            with torch.no_grad():
-                weights: list[Tensor] = list(self.model.parameters())
-                torch._foreach_lerp_(list(self.ema.parameters()), weights, 1 - decay)
+            average, weights = (list(m.state_dict().values()) for m in (self.ema, self.model))
+            torch._foreach_lerp_(average, weights, 1 - decay)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["skipped_steps"] = self.skipped_steps

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from mercury.model.projection import Projection
 from mercury.model.transformer import Transformer
 from mercury.training.config import OptimizerConfig
 
@@ -18,7 +19,7 @@ _MOMENTUM = 0.95
 
 
 def make_optimizer(model: Transformer, config: OptimizerConfig) -> torch.optim.Optimizer:
-    matrices = [layer.weight for layer in model.layers.modules() if isinstance(layer, nn.Linear)]
+    matrices = [module.weight for module in model.modules() if isinstance(module, Projection)]
     inner = set(map(id, matrices))
     others = [parameter for parameter in model.parameters() if id(parameter) not in inner]
     groups: list[dict[str, Any]] = [
@@ -62,13 +63,22 @@ class MuonAdamW(torch.optim.AdamW):
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
             state["momentum"].lerp_(parameter.grad, 1 - _MOMENTUM)
             nesterov = parameter.grad.lerp(state["momentum"], _MOMENTUM)
-            by_shape[parameter.shape].append((parameter, nesterov))
             parameter.grad = None
-        for (rows, columns), pairs in by_shape.items():
-            updates = orthogonalise(torch.stack([update for _, update in pairs]))
-            size = group["lr"] * max(1, rows / columns) ** 0.5
-            for (parameter, _), update in zip(pairs, updates, strict=True):
-                parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=size)
+            if parameter.ndim == 3:  # a layer's experts are a batch already
+                self._move([(parameter, nesterov)], group)
+            else:
+                by_shape[parameter.shape].append((parameter, nesterov))
+        for matrices in by_shape.values():
+            self._move(matrices, group)
+
+    @staticmethod
+    def _move(pairs: list[tuple[Tensor, Tensor]], group: dict[str, Any]) -> None:
+        """Step parameters of one shape, each along its direction made orthogonal."""
+        directions = torch.stack([direction for _, direction in pairs])
+        updates = orthogonalise(directions.flatten(0, -3)).unflatten(0, directions.shape[:-2])
+        size = group["lr"] * max(1, updates.shape[-2] / updates.shape[-1]) ** 0.5
+        for (parameter, _), update in zip(pairs, updates, strict=True):
+            parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=size)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

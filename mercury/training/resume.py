@@ -13,6 +13,7 @@ from mercury.atomic import replacing
 from mercury.checkpoint.export import Card
 from mercury.data.source import Source
 from mercury.errors import MercuryError, first_line
+from mercury.schema import flatten
 from mercury.training.config import RunConfig
 from mercury.training.module import DiffusionModule
 from mercury.training.periodic import Periodic
@@ -30,7 +31,7 @@ def checkpoint_path(config: RunConfig) -> Path:
 
 def recipe_of(config: RunConfig, source: Source) -> dict[str, Any]:
     """The settings that decide what is learnt, by their dotted names."""
-    flat = _flatten(dataclasses.asdict(config))
+    flat = flatten(dataclasses.asdict(config))
     fixed = {name: value for name, value in flat.items() if not name.startswith(_FREE + _FREE_DATA)}
     return {**fixed, "the data's hash": ",".join(digest[:16] for digest in source.file_hashes)}
 
@@ -70,11 +71,3 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         with replacing(Path(path)) as scratch:
             torch.save(checkpoint, scratch)
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for name, value in values.items():
-        is_group = isinstance(value, Mapping)
-        flat.update(_flatten(value, f"{prefix}{name}.") if is_group else {prefix + name: value})
-    return flat

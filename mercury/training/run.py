@@ -24,7 +24,7 @@ from mercury.sampling.options import resolve_options
 from mercury.schema import given
 from mercury.text.tokenizer import Tokenizer
 from mercury.training import monitor, resume
-from mercury.training.config import RunConfig
+from mercury.training.config import RunConfig, balance_for
 from mercury.training.module import DiffusionModule
 from mercury.training.start import starting_model
 from mercury.training.validation import Validation
@@ -43,16 +43,15 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
         raise MercuryError(f"{run_dir} has an export but no checkpoint; give another run_dir")
     else:
         start, step = starting_model(config, source), 0
-    card, tokenizer = (
-        dataclasses.replace(start.card, decoding=given(config.decoding)),
-        start.tokenizer,
-    )
+    card = dataclasses.replace(start.card, decoding=given(config.decoding))
+    tokenizer, balance = start.tokenizer, balance_for(card.model.moe, config.balance)
     assert tokenizer is not None
     resolve_options(card.diffusion, {}, card.decoding)
 
     packer = Packer(tokenizer, config.data.max_length, card.diffusion.objective.whole_sequence)
     corpus, held_out = _corpora(source, packer)
-    module = DiffusionModule(start.model, card.diffusion, config.optimizer)
+    start.model.gradient_checkpointing = config.trainer.gradient_checkpointing
+    module = DiffusionModule(start.model, card.diffusion, config.optimizer, balance)
     result = Export(card, module.final_model, tokenizer)
     if trainer.is_global_zero and not step:
         with replacing(run_dir / "tokenizer") as scratch:

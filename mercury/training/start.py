@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from mercury.diffusion.schedules import LogLinear, schedule_from_dict
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.transformer import Transformer
-from mercury.schema import build, given
+from mercury.schema import build, flatten, given
 from mercury.text.bpe import train_bpe
 from mercury.text.tokenizer import Tokenizer
 from mercury.training.config import RunConfig
@@ -59,20 +58,17 @@ def _new(config: RunConfig, source: Source) -> Export:
 
 
 def _inherited(config: RunConfig, folder: Path) -> Export:
-    base = load_export(folder, torch.device("cpu"), torch.float32)
+    base = load_export(folder, torch.device("cpu"), torch.float32, "none")
     if base.tokenizer is None:
         raise MercuryError(f"{folder} has no tokenizer, so it cannot be trained on text")
     old = dataclasses.asdict(base.card.model)
     context = max(old["context_length"], config.data.max_length)
-    shape = build(ModelConfig, {**old, "context_length": context, **given(config.model)}, "model.")
-    fixed: dict[str, tuple[Any, Any]] = {
-        f"model.{name}": (getattr(shape, name), value)
-        for name, value in old.items()
-        if name != "context_length"
-    }
-    fixed["noise"] = config.noise or base.card.diffusion.noise, base.card.diffusion.noise
-    for name, (wanted, found) in fixed.items():
-        if wanted != found:
+    chosen = flatten(given({"model": config.model, "noise": config.noise}))
+    context = chosen.pop("model.context_length", context)
+    shape = build(ModelConfig, {**old, "context_length": context}, "model.")
+    fixed = flatten({"model": old, "noise": base.card.diffusion.noise})
+    for name, wanted in chosen.items():
+        if wanted != (found := fixed.get(name, "no such setting")):
             raise MercuryError(
                 f"{name}={wanted} contradicts init_from, which has {found};"
                 " experiment=finetune takes the model as it is"

@@ -2,7 +2,9 @@
 
 import json
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import lightning
 import numpy as np
@@ -17,6 +19,7 @@ from mercury.training.config import RunConfig
 from mercury.training.module import DiffusionModule
 from mercury.training.monitor import log_figures
 from mercury.training.periodic import Periodic
+from mercury.training.routing import LEVELS, Tally
 
 
 class Validation(Periodic):
@@ -25,7 +28,7 @@ class Validation(Periodic):
     ) -> None:
         super().__init__(config.trainer.val_every_n_steps)
         self._lm, self._seed = lm, config.seed
-        self._samples_file = Path(config.run_dir, "logs", "samples.jsonl")
+        self._folder = Path(config.run_dir, "logs")
         self._batches = validation_batches(
             held_out,
             lm.card.diffusion,
@@ -46,14 +49,30 @@ class Validation(Periodic):
         if not trainer.is_global_zero:
             return
         if self._batches:
-            diffusion = self._lm.card.diffusion
-            figures = summarise(row_losses(self._lm.model, diffusion, self._batches), diffusion)
-            log_figures(trainer, "val", figures)
-            shown = (f"{k} {v:.3f}" for k, v in figures.items() if not k.endswith("stderr"))
-            message = f"step {trainer.global_step}: held-out nats per token: {', '.join(shown)}"
-            print(message, file=sys.stderr)
+            self._log_likelihood(trainer)
         if self._prompts:
             self._log_samples(trainer)
+
+    def _log_likelihood(self, trainer: lightning.Trainer) -> None:
+        model, diffusion = self._lm.model, self._lm.card.diffusion
+        tally = Tally(model.config, model.head.device) if model.config.moe else None
+        losses = row_losses(model, diffusion, self._batches, tally.add if tally else None)
+        figures = summarise(losses, diffusion)
+        shown = (f"{k} {v:.3f}" for k, v in figures.items() if not k.endswith("stderr"))
+        message = f"step {trainer.global_step}: held-out nats per token: {', '.join(shown)}"
+        if tally is not None:
+            figures |= tally.figures()
+            busiest, idle = figures["experts/busiest"], figures["experts/idle"]
+            message += f"; the busiest expert has {busiest:.2f}x the mean load, {idle:.0f} are idle"
+            loads = dict(zip(LEVELS, tally.load.transpose(0, 1).long().tolist(), strict=True))
+            self._append("expert_load.jsonl", [{"step": trainer.global_step, **loads}])
+        log_figures(trainer, "val", figures)
+        print(message, file=sys.stderr)
+
+    def _append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with (self._folder / name).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
     def _log_samples(self, trainer: lightning.Trainer) -> None:
         assert self._lm.tokenizer is not None
@@ -71,9 +90,7 @@ class Validation(Periodic):
                 self._prompts, self._lm.generate(self._prompts, seed=seeds), strict=True
             )
         ]
-        self._samples_file.parent.mkdir(parents=True, exist_ok=True)
-        with self._samples_file.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        self._append("samples.jsonl", rows)
         print(f"  sample: {rows[0]['text']!r:.160}", file=sys.stderr)
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):

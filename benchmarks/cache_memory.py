@@ -1,0 +1,61 @@
+"""The bytes of the tensors that an engine really holds, for the 110M preset at 4,096 tokens.
+
+    python benchmarks/cache_memory.py
+
+Each row generates the last 80 tokens of a sequence of that length. Weights are random.
+"""
+
+import numpy as np
+import torch
+from workload import preset
+
+from mercury.api import LanguageModel
+from mercury.cache.formats import Precision
+from mercury.cache.tables import CacheConfig
+from mercury.checkpoint.export import Card, Export
+from mercury.model.precision import Storage, assemble, stored_as
+from mercury.model.transformer import Transformer
+
+LENGTH, NEW, VOCAB, BUDGET = 4096, 80, 50_258, 8 * 10**9
+ROWS: list[tuple[Storage, Precision]] = [
+    ("none", "full"),
+    ("none", "fp8"),
+    ("none", "int4"),
+    ("fp8", "adaptive"),
+]
+
+
+def held(lm: LanguageModel) -> tuple[int, int]:
+    """The bytes of the weights, and of the cache at the last pass."""
+    prompt = np.random.default_rng(0).integers(VOCAB - 1, size=LENGTH - NEW)
+    engine = lm.engine(1)
+    engine.submit(lm.request(prompt.tolist(), lm.options(max_tokens=NEW, refinement_steps=2)))
+    while engine.busy:
+        engine.step()
+    cache = [x for pool in engine.cache.pools.values() for parts in pool.layers for x in parts]
+    weights, pages = (
+        sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        for tensors in (lm.model.state_dict().values(), cache)
+    )
+    return weights, pages
+
+
+def main() -> None:
+    config, diffusion = preset("base", VOCAB, LENGTH)
+    start, first = Transformer(config).state_dict(), None
+    for storage, precision in ROWS:
+        shape = stored_as(config, storage)
+        model = assemble(shape, start, torch.device("cpu"), torch.bfloat16)
+        export = Export(Card(shape, diffusion), model, None)
+        weights, cache = held(LanguageModel(export, CacheConfig(precision)))
+        batch = (BUDGET - weights) // cache
+        first = first or (cache, batch)
+        print(
+            f"quantize={storage:5} kv_cache={precision:9} weights {weights / 1e6:.0f} MB"
+            f"   cache {cache / 1e6:5.2f} MB ({cache / first[0]:.3f}x)"
+            f"   batch in {BUDGET / 1e9:.0f} GB {batch} ({batch / first[1]:.2f}x)"
+        )
+
+
+if __name__ == "__main__":
+    main()

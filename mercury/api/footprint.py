@@ -1,0 +1,49 @@
+"""What a model costs, from its shapes alone. No weight is allocated."""
+
+from typing import NamedTuple
+
+import torch
+
+from mercury.cache.formats import PAGE, Precision
+from mercury.cache.tables import CacheConfig, KVCache
+from mercury.model.config import ModelConfig
+from mercury.model.experts import Router
+from mercury.model.precision import skeleton
+from mercury.model.projection import Projection
+
+
+class Footprint(NamedTuple):
+    parameters: int
+    active_parameters: int  # those that one token meets
+    weight_bytes: int
+    flops_per_token: int  # one pass, with attention over the whole length and the head
+    cache_bytes: int  # of one sequence
+    cache_bytes_per_token: float
+
+    def largest_batch(self, memory: int) -> int:
+        """Weights and cache only: activations need room besides."""
+        return max(memory - self.weight_bytes, 0) // self.cache_bytes
+
+
+def footprint(
+    config: ModelConfig, dtype: torch.dtype, kv_cache: Precision, length: int
+) -> Footprint:
+    model = skeleton(config, dtype)
+    tensors = model.state_dict()
+    total = sum(tensor.numel() for name, tensor in tensors.items() if not name.endswith(".scale"))
+    multiplied, unused = model.head.numel(), 0
+    for module in model.modules():
+        if isinstance(module, Projection | Router):
+            multiplied += module.weight.numel()
+            if config.moe is not None and module.weight.ndim == 3:
+                unused += module.weight[config.moe.active :].numel()
+    attention = 2 * config.layers * config.heads * config.head_width * length
+    cache = KVCache(config, CacheConfig(kv_cache), torch.device("meta"), dtype).bytes_for(length)
+    return Footprint(
+        parameters=total,
+        active_parameters=total - unused,
+        weight_bytes=sum(tensor.nbytes for tensor in tensors.values()),
+        flops_per_token=2 * (multiplied - unused + attention),
+        cache_bytes=cache,
+        cache_bytes_per_token=cache / (length + -length % PAGE),
+    )

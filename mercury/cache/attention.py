@@ -1,0 +1,99 @@
+"""Attention for one pass, whose sequences lie end to end in a single unpadded row.
+
+A token reads the pages before its block's own from their packed form, even in the pass that packs
+them. So what it sees does not depend on how its sequence was cut into passes.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mercury.cache.formats import PAGE
+from mercury.cache.pages import PassPages
+from mercury.cache.tables import KVCache, Span
+from mercury.model.attention import PADDING, Layout, as_bias, attention, visible
+
+
+class _Group(NamedTuple):
+    """Sequences that attend in one call, padded to the longest."""
+
+    queries: Tensor  # [R, Tq], indices into the pass's tokens
+    pages: Tensor  # [R * pages]
+    bias: Tensor  # [R, 1, Tq, Tk]
+
+
+class CachedAttention:
+    def __init__(self, cache: KVCache, spans: list[Span]) -> None:
+        self._cache, self._pages = cache, PassPages(cache, spans)
+        self._start, self._clean_end, self._end = np.array([span[:3] for span in spans]).T
+        self._finished = np.array([len(span.finished) for span in spans])
+
+        fed = self._end - self._start
+        first = fed.cumsum() - fed  # where each sequence begins in the row
+        row = np.repeat(np.arange(len(spans)), fed)
+        offset = np.arange(len(row)) - first[row]
+        position = self._start[row] + offset
+        self.layout = self._layout(row[None], position[None])
+
+        self._groups: list[_Group] = []
+        padded_first, padded_size = np.empty_like(first), 0
+        for rows in _similar_lengths(fed):
+            width = fed[rows].max()
+            queries = first[rows, None] + np.minimum(np.arange(width), fed[rows, None] - 1)
+            self._groups.append(self._group(rows, queries, position[queries]))
+            padded_first[rows] = padded_size + np.arange(len(rows)) * width
+            padded_size += queries.size
+        self._unpad = None if (fed == fed[0]).all() else self._tensor(padded_first[row] + offset)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        pages = self._pages.update(layer, torch.cat([key, value], 2)[0])
+        if self._unpad is None:
+            (group,) = self._groups
+            rows = query[0].unflatten(0, group.queries.shape)
+            return _attend(pages, group, rows).reshape(query.shape)
+        parts = [_attend(pages, g, query[0, g.queries]).flatten(0, 1) for g in self._groups]
+        return torch.cat(parts).index_select(0, self._unpad)[None]
+
+    def _group(self, rows: np.ndarray, queries: np.ndarray, position: np.ndarray) -> _Group:
+        """A row's keys are its finished pages and then its written ones, which may overlap."""
+        row = rows[:, None]
+        finished = self._finished[row] * PAGE
+        overlap = finished - self._start[row] // PAGE * PAGE
+        column = np.arange((self._end[row] + overlap).max())
+        is_finished = column < finished
+        key_position = column - overlap * ~is_finished
+        seen = visible(self._layout(row, position), self._layout(row, key_position))
+        if self._cache.packs:
+            own_page = np.minimum(position, self._clean_end[row]) // PAGE
+            earlier = (
+                self._tensor(key_position // PAGE)[:, None] < self._tensor(own_page)[..., None]
+            )
+            seen &= earlier == self._tensor(is_finished)[:, None]
+        pages = self._pages.table[rows, : column[-1] // PAGE + 1].ravel()
+        bias = as_bias(seen, self._cache.full.dtype)
+        return _Group(self._tensor(queries), self._tensor(pages), bias)
+
+    def _layout(self, row: np.ndarray, position: np.ndarray) -> Layout:
+        clean_end = self._clean_end[row]
+        document = np.where(position < self._end[row], row, PADDING)
+        fields = document, position, np.minimum(position, clean_end), position < clean_end
+        return Layout(*map(self._tensor, fields))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._cache.full.device)
+
+
+def _attend(pages: Tensor, group: _Group, query: Tensor) -> Tensor:
+    stored = pages.index_select(0, group.pages).view(len(query), -1, *pages.shape[2:])
+    key, value = stored[:, : group.bias.shape[-1]].chunk(2, 2)
+    return attention(query, key, value, group.bias)
+
+
+def _similar_lengths(lengths: np.ndarray) -> list[np.ndarray]:
+    """Group rows by power of two, so that one long prompt does not pad every decoding row."""
+    size = [int(length).bit_length() for length in lengths]
+    order = sorted(range(len(size)), key=size.__getitem__)
+    return [np.array(list(rows)) for _, rows in itertools.groupby(order, size.__getitem__)]

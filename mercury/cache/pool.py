@@ -1,0 +1,123 @@
+"""The device memory for the pages of one format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mercury.cache.formats import PAGE, Format
+from mercury.model.config import ModelConfig
+
+
+@dataclass(eq=False)
+class Page:
+    pool: "Pool"
+    key: bytes | None = None  # a hash of all tokens up to its end, by which others find it
+    slot: int = -1  # none until `Pool.place`, which may also move it
+    users: int = 0
+
+
+class Pool:
+    """Holding a page is bookkeeping. Tensors change only in `place`, once before each pass."""
+
+    def __init__(
+        self, format: Format, config: ModelConfig, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._format, self.device, self.dtype = format, device, dtype
+        blank = torch.zeros(1, PAGE, 2 * config.kv_heads, config.head_width, dtype=dtype)
+        parts = format.pack(blank)
+        self.page_bytes = config.layers * sum(part.nbytes for part in parts)
+        # A tensor per layer, so that resizing holds a second copy of one layer and not of all.
+        self.layers = [
+            [part.new_zeros(0, *part.shape[1:], device=device) for part in parts]
+            for _ in range(config.layers)
+        ]
+        self.by_key: dict[bytes, Page] = {}
+        self.held: dict[Page, None] = {}
+        self._idle: dict[Page, None] = {}  # oldest first; kept while nothing needs their slots
+        self._unplaced: list[Page] = []
+        self._free: list[int] = []
+
+    @property
+    def capacity(self) -> int:
+        return len(self.layers[0][0])
+
+    def hold(self, page: Page) -> None:
+        page.users += 1
+        if page.users == 1:
+            self.held[page] = None
+            self._idle.pop(page, None)
+            if page.slot < 0:
+                self._unplaced.append(page)
+
+    def name(self, page: Page, key: bytes) -> None:
+        if self.by_key.setdefault(key, page) is page:
+            page.key = key
+
+    def drop(self, page: Page) -> None:
+        page.users -= 1
+        if not page.users:
+            del self.held[page]
+            if page.key is None:
+                self._free.append(page.slot)
+            else:
+                self._idle[page] = None
+
+    def wanted_capacity(self) -> int:
+        """The pages in use, with enough slack that resizing is rare."""
+        needed, capacity = len(self.held), self.capacity
+        if needed > capacity:
+            return max(needed, capacity + capacity // 16)
+        return capacity if capacity <= 2 * needed + 4 else needed
+
+    def place(self, capacity: int) -> None:
+        """Give every held page a slot among `capacity`."""
+        while len(self.held) + len(self._idle) > capacity:
+            page = next(iter(self._idle))
+            assert page.key is not None
+            del self._idle[page], self.by_key[page.key]
+            self._free.append(page.slot)
+        if capacity != self.capacity:
+            self._resize(capacity)
+        for page in self._unplaced:
+            page.slot = self._free.pop()
+        self._unplaced.clear()
+
+    def _resize(self, capacity: int) -> None:
+        kept = [page for page in (*self.held, *self._idle) if page.slot >= 0]
+        slots = self.slots(kept)
+        for parts in self.layers:
+            for index, old in enumerate(parts):
+                parts[index] = old.new_zeros(capacity, *old.shape[1:])
+                torch.index_select(old, 0, slots, out=parts[index][: len(kept)])
+        for slot, page in enumerate(kept):
+            page.slot = slot
+        self._free = list(range(len(kept), capacity))
+
+    def slots(self, pages: Sequence[Page]) -> Tensor:
+        return torch.tensor([page.slot for page in pages], dtype=torch.long, device=self.device)
+
+    def write(self, layer: int, slots: Tensor, pages: Tensor) -> None:
+        for stored, part in zip(self.layers[layer], self._format.pack(pages), strict=True):
+            stored.index_copy_(0, slots, part)
+
+    def read(self, layer: int, slots: Tensor) -> Tensor:
+        parts = [stored.index_select(0, slots) for stored in self.layers[layer]]
+        return self._format.unpack(parts, self.dtype)
+
+    def to_host(self, pages: Sequence[Page]) -> list[Tensor]:
+        """Copies that are queued and not waited for. `from_host` reads them later in the queue."""
+        slots, copies = self.slots(pages), []
+        for parts in self.layers:
+            for stored in parts:
+                shape = len(pages), *stored.shape[1:]
+                host = torch.empty(shape, dtype=stored.dtype, pin_memory=stored.is_cuda)
+                copies.append(host.copy_(stored.index_select(0, slots), non_blocking=True))
+        return copies
+
+    def from_host(self, pages: Sequence[Page], copies: Sequence[Tensor]) -> None:
+        slots = self.slots(pages)
+        tensors = (stored for parts in self.layers for stored in parts)
+        for stored, host in zip(tensors, copies, strict=True):
+            stored.index_copy_(0, slots, host.to(self.device, non_blocking=True))

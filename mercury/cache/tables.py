@@ -1,0 +1,181 @@
+"""Which pages each sequence holds: sharing them, keeping within a budget, and swapping.
+
+A pass writes the keys of all that it feeds, clean or noisy, at their positions. Those of a noisy
+block are scratch: the next pass overwrites them, with the clean tokens' once the block is finished.
+A page is finished when all its tokens are clean, and only then can it be packed or shared.
+"""
+
+import hashlib
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mercury.cache.formats import FORMATS, PAGE, Precision, format_of, pages_for
+from mercury.cache.pool import Page, Pool
+from mercury.model.config import ModelConfig
+from mercury.schema import ByteSize, Checked
+
+_SHARE_OF_FREE_GPU_MEMORY = 0.7  # the rest is for activations
+
+
+@dataclass(frozen=True)
+class CacheConfig(Checked):
+    kv_cache: Precision = "full"
+    kv_budget: ByteSize | None = None  # None: most of a GPU's free memory; no limit on a CPU
+
+
+@dataclass
+class Table:
+    """One sequence's cache."""
+
+    length: int = 0  # clean tokens stored
+    pages: list[Page] = field(default_factory=list)  # empty while it is swapped out
+    keys: list[bytes] = field(default_factory=list)  # of its finished pages
+    host: dict[Pool, list[Tensor]] = field(default_factory=dict)
+
+
+class Feed(NamedTuple):
+    """What a sequence needs a pass to see."""
+
+    tokens: np.ndarray
+    clean_end: int  # tokens from here on are one noisy block
+    keep: bool = True  # whether anything is stored for the next pass
+
+
+class Span(NamedTuple):
+    """A sequence's part in a pass. It feeds positions `start` to `end`; the rest is cached."""
+
+    start: int
+    clean_end: int
+    end: int
+    finished: list[Page]  # from the first page on, with those that this pass packs
+    written: list[Page | None]  # from `start` on; None is one that is fed whole and packed at once
+
+
+class KVCache:
+    def __init__(
+        self, model: ModelConfig, config: CacheConfig, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._precision, self.packs = config.kv_cache, config.kv_cache != "full"
+        self.budget: float = (
+            _default_budget(device) if config.kv_budget is None else config.kv_budget
+        )
+        pages = range(pages_for(model.context_length))
+        names = dict.fromkeys(["full", *(format_of(self._precision, page) for page in pages)])
+        self.pools = {name: Pool(FORMATS[name], model, device, dtype) for name in names}
+        self.full = self.pools["full"]
+        self._spent: list[Page] = []  # needed by the coming pass and no later one
+        self._arriving: list[tuple[Pool, list[Page], list[Tensor]]] = []
+
+    @property
+    def bytes_in_use(self) -> int:
+        return sum(len(pool.held) * pool.page_bytes for pool in self.pools.values())
+
+    def bytes_for(self, length: int) -> int:
+        """What a sequence holds when its last page is open."""
+        finished = range(pages_for(length) - 1)
+        return sum(self._pool(page).page_bytes for page in finished) + self.full.page_bytes
+
+    def peak_bytes(self, length: int, block_size: int) -> int:
+        """A bound on any pass of such a sequence: a page that is being packed is held twice."""
+        return (
+            self.bytes_for(length) + self.packs * pages_for(2 * block_size) * self.full.page_bytes
+        )
+
+    def reserve(self, table: Table, feed: Feed) -> Span | None:
+        """Hold the pages for a sequence's next pass, or change nothing if they do not fit."""
+        start, stored = self._stored(table, feed)
+        first, done, end = start // PAGE, feed.clean_end // PAGE, len(feed.tokens)
+        unborn = range(len(stored), pages_for(end))
+        written = stored[first:] + [
+            None if self.packs and index < done else Page(self.full) for index in unborn
+        ]
+        finished, kept = stored[:first], list(filter(None, written))
+        spent: list[Page] = []
+        if self.packs:
+            finished += [Page(self._pool(index)) for index in range(first, done)]
+            spent = list(filter(None, written[: done - first]))
+        pages = finished + kept[len(spent) :]
+
+        owned = set(table.pages)
+        new = [page for page in pages + spent if page not in owned]
+        extra = sum(page.pool.page_bytes for page in new if not page.users)
+        if extra and self.bytes_in_use + extra > self.budget:
+            return None
+        for page in new:
+            page.pool.hold(page)
+        for index in range(first if owned else 0, len(table.keys)):
+            pages[index].pool.name(pages[index], table.keys[index])
+        while table.host:
+            pool, copies = table.host.popitem()
+            self._arriving.append((pool, [page for page in stored if page.pool is pool], copies))
+        if feed.keep:
+            table.length, table.pages = feed.clean_end, pages
+        self._spent += spent if feed.keep else spent + pages
+        return Span(start, feed.clean_end, end, finished, written)
+
+    def place(self) -> None:
+        """Give what is reserved its memory. Slots then stay put until the next call."""
+        sizes = {pool: pool.wanted_capacity() for pool in self.pools.values()}
+        if sum(size * pool.page_bytes for pool, size in sizes.items()) > self.budget:
+            used = max(self.bytes_in_use, 1)
+            sizes = {pool: len(pool.held) * int(self.budget) // used for pool in sizes}
+        for pool in sorted(sizes, key=lambda pool: sizes[pool] - pool.capacity):
+            pool.place(sizes[pool])
+        while self._arriving:
+            pool, pages, copies = self._arriving.pop()
+            pool.from_host(pages, copies)
+        while self._spent:
+            page = self._spent.pop()
+            page.pool.drop(page)
+
+    def swap_out(self, table: Table) -> None:
+        """Move a sequence to host memory, whole. Its next `reserve` brings it back."""
+        stored = table.pages[: pages_for(table.length)]
+        host = {
+            pool: pool.to_host([page for page in stored if page.pool is pool])
+            for pool in dict.fromkeys(page.pool for page in stored)
+        }
+        self.release(table)
+        table.host = host
+
+    def release(self, table: Table) -> None:
+        for page in reversed(table.pages):  # so that the start of a prefix is the last to go
+            page.pool.drop(page)
+        table.pages, table.host = [], {}
+
+    def _pool(self, index: int) -> Pool:
+        return self.pools[format_of(self._precision, index)]
+
+    def _stored(self, table: Table, feed: Feed) -> tuple[int, list[Page]]:
+        """How many of a sequence's tokens need no pass, and the pages that have or await them."""
+        if feed.keep:
+            _extend_keys(table.keys, feed.tokens, feed.clean_end // PAGE)
+        if table.pages:
+            return table.length, table.pages
+        found = [self._pool(index).by_key.get(key) for index, key in enumerate(table.keys)]
+        if table.host:
+            done = table.length // PAGE
+            pages = [found[index] or Page(self._pool(index)) for index in range(done)]
+            return table.length, pages + [Page(self.full)] * (pages_for(table.length) - done)
+        # The last clean token is always fed, since its hidden state may be wanted.
+        pages = list(filter(None, itertools.takewhile(bool, found[: (feed.clean_end - 1) // PAGE])))
+        return len(pages) * PAGE, pages
+
+
+def _extend_keys(keys: list[bytes], tokens: np.ndarray, pages: int) -> None:
+    for index in range(len(keys), pages):
+        content = b"".join(keys[-1:]) + tokens[index * PAGE : (index + 1) * PAGE].tobytes()
+        keys.append(hashlib.blake2b(content, digest_size=16).digest())
+
+
+def _default_budget(device: torch.device) -> float:
+    if device.type != "cuda":
+        return math.inf
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return _SHARE_OF_FREE_GPU_MEMORY * (torch.cuda.mem_get_info(device)[0] + reusable)
