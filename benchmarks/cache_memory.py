@@ -5,19 +5,18 @@
 Each row generates the last 80 tokens of a sequence of that length. Weights are random.
 """
 
+import tempfile
+
 import numpy as np
-import torch
 from workload import preset
 
-from mercury.api import LanguageModel
-from mercury.cache.formats import Precision
-from mercury.cache.tables import CacheConfig
-from mercury.checkpoint.export import Card, Export
-from mercury.model.precision import Storage, assemble, stored_as
+from mercury.api import LanguageModel, load
+from mercury.checkpoint.card import Card
+from mercury.checkpoint.export import Export
 from mercury.model.transformer import Transformer
 
 LENGTH, NEW, VOCAB, BUDGET = 4096, 80, 50_258, 8 * 10**9
-ROWS: list[tuple[Storage, Precision]] = [
+ROWS = [
     ("none", "full"),
     ("none", "fp8"),
     ("none", "int4"),
@@ -40,14 +39,12 @@ def held(lm: LanguageModel) -> tuple[int, int]:
     return weights, pages
 
 
-def main() -> None:
+def compare(folder: str) -> None:
     config, diffusion = preset("base", VOCAB, LENGTH)
-    start, first = Transformer(config).state_dict(), None
+    LanguageModel(Export(Card(config, diffusion), Transformer(config), None)).save(folder)
+    first = None
     for storage, precision in ROWS:
-        shape = stored_as(config, storage)
-        model = assemble(shape, start, torch.device("cpu"), torch.bfloat16)
-        export = Export(Card(shape, diffusion), model, None)
-        weights, cache = held(LanguageModel(export, CacheConfig(precision)))
+        weights, cache = held(load(folder, "cpu", "bfloat16", quantize=storage, kv_cache=precision))
         batch = (BUDGET - weights) // cache
         first = first or (cache, batch)
         print(
@@ -58,4 +55,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(scratch)

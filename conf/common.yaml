@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 device: auto             # auto, cpu, cuda or cuda:N
+mask_token_id: null      # for an imported checkpoint that does not name its own
 
 # Decoding; docs/sampling.md has the details. null takes the checkpoint's default, and whatever a
 # training run sets here becomes that default.

@@ -3,7 +3,9 @@ defaults:
   - common
   - _self_
 
-checkpoint: null         # an export, such as runs/quickstart/export
+checkpoint: null         # a folder or a hub id
+tokenizer: null          # a folder or a hub id, for a checkpoint that has none
+chat: null               # whether a text prompt is a user's turn; null is as the checkpoint says
 dtype: float32           # float32, bfloat16 or float16
 quantize: null           # fp8 or none; null is as exported
 kv_cache: null           # full, fp8, int4 or adaptive (full)
@@ -13,4 +15,4 @@ seed: null
 stop: null               # text that ends a reply, or a list of such
 ignore_eos: null         # true runs on to max_tokens
 suffix: null             # text after the reply, for whole-sequence models
-cache: null              # exact or none
+cache: null              # exact or none; for whole-sequence models none, prefix or dual

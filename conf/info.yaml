@@ -3,7 +3,7 @@ defaults:
   - model: inherit
   - _self_
 
-checkpoint: null         # an export, in place of a preset
+checkpoint: null         # a folder or a hub id, in place of a preset
 vocab_size: null         # of a preset (50258)
 length: null             # tokens in a sequence (a checkpoint's context, or 1024)
 memory: 80GB

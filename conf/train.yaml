@@ -11,7 +11,7 @@ defaults:
 
 run_dir: runs/train      # the same command with the same run_dir resumes
 seed: 0
-init_from: null          # an export to start from
+init_from: null          # a folder or a hub id to start from
 noise: null              # absorbing or uniform; null is as in init_from, else absorbing
 
 data:

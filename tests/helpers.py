@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from mercury.api import LanguageModel
-from mercury.checkpoint.export import Card, Export
+from mercury.checkpoint.card import Card
+from mercury.checkpoint.export import Export
 from mercury.cli.main import run
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
 from mercury.diffusion.schedules import LogLinear

@@ -98,7 +98,7 @@ def test_logits_go_through_the_packed_cache(precision):
 def test_a_reply_depends_on_neither_batch_nor_sharing_nor_swapping(precision, seed):
     rng, shape = random.Random(seed), {"moe": MoEConfig(8, 2, 16)} if seed == 3 else {}
     free = lm_with(precision, **shape)
-    budget = free.engine(1).cache.peak_bytes(400, 9)
+    budget = free.engine(1).cache.peak_bytes(400, 18)
     lm, replies = lm_with(precision, budget, **shape), []
     engine = lm.engine(8)
 
@@ -134,7 +134,7 @@ def test_a_reply_depends_on_neither_batch_nor_sharing_nor_swapping(precision, se
 def test_a_full_cache_swaps_requests_out_and_back(precision, shared):
     prompts = [text(shared) + text(50, seed) for seed in range(1, 7)]
     options, free = {"seed": 0, "max_tokens": 250, "block_size": 16}, lm_with(precision)
-    budget = int(1.5 * free.engine(1).cache.peak_bytes(shared + 310, 16))
+    budget = int(1.5 * free.engine(1).cache.peak_bytes(shared + 310, 32))
     engine, on_host = lm_with(precision, budget).engine(6), set()
     replies = submit(free, engine, prompts, **options)
     while engine.step():
@@ -191,7 +191,7 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(MercuryError, match=r"needs 81\.92 kB of cache, and kv_budget is 20 kB"):
         lm_with("full", "20kB").generate([1])
     whole = diffusion_config(whole_sequence=True)
-    with pytest.raises(MercuryError, match="keeps no cache"):
+    with pytest.raises(MercuryError, match="needs cache=prefix"):
         language_model(random_model(), whole, cache=CacheConfig("int4")).generate([1])
     with pytest.raises(MercuryError, match="kv_budget must be a size"):
         CacheConfig(kv_budget="lots")

@@ -216,7 +216,7 @@ def test_a_whole_sequence_model_reads_its_suffix():
         ("block", {"suffix": "x"}, "whole-sequence"),
         ("block", {"stop": "x"}, "no tokenizer"),
         ("uniform", {"sampler": "confidence"}, "uniform noise has no mask"),
-        ("whole", {"cache": "exact"}, "cache=none"),
+        ("whole", {"cache": "exact"}, "use none, prefix or dual"),
     ],
 )
 def test_an_option_that_cannot_take_effect_is_refused(kind, options, message):

@@ -41,9 +41,9 @@ def one_token(layer, x):
     allowed = [expert for group in groups[: moe.active_groups] for expert in group]
     chosen = sorted(allowed, key=lambda expert: -merit[expert])[: moe.active]
     total = scores[chosen].sum() if moe.active > 1 else 1
-    weights = layer.experts.gate_up.weight, layer.experts.out.weight
+    weights = layer.experts.up.weight, layer.experts.out.weight
     out = sum(scores[e] / total * mlp(weights[0][e], weights[1][e]) for e in chosen)
-    shared = mlp(layer.shared.gate_up.weight, layer.shared.out.weight) if moe.shared else 0
+    shared = mlp(layer.shared.up.weight, layer.shared.out.weight) if moe.shared else 0
     return moe.routed_scale * out + shared
 
 

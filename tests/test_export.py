@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import mercury
 from mercury.api import LanguageModel
-from mercury.checkpoint.export import Card, Export, save_export
+from mercury.checkpoint.card import Card
+from mercury.checkpoint.export import Export, save_export
 from mercury.diffusion.schedules import Geometric
 
 
@@ -72,12 +73,12 @@ def test_a_renamed_tensor_is_named(tmp_path):
     ("edit", "message"),
     [
         (lambda config: config.update(format_version=2), "format version 2"),
-        (lambda config: config.pop("format"), "not a Mercury export"),
+        (lambda config: config.pop("format"), "not that of a Mercury export"),
         (lambda config: config.pop("diffusion"), "diffusion is required"),
         (lambda config: config["model"].update(widht=3), "did you mean 'model.width'"),
         (
             lambda config: config["model"].update(mlp_width=7),
-            r"gate_up.weight has shape \[96, 32\]",
+            r"up.weight has shape \[96, 32\]",
         ),
         (lambda config: config["diffusion"].update(mask_token_id=300), "below model.vocab_size"),
     ],

@@ -57,7 +57,7 @@ def test_fp8_weights_are_stored_used_and_exported(folder, tmp_path):
     plain, small = mercury.load(folder), mercury.load(folder, quantize="fp8")
     mercury_cli("export", f"checkpoint={folder}", f"output={tmp_path / 'fp8'}", "quantize=fp8")
     stored = load_file(tmp_path / "fp8/model.safetensors")
-    matrices = [name for name in stored if re.search(r"(qkv|gate_up|out)\.weight", name)]
+    matrices = [name for name in stored if re.search(r"(qkv|up|out)\.weight", name)]
     assert len(matrices) == 10 and {stored[name].dtype for name in matrices} == {FP8}
     assert stored["layers.1.mlp.body.experts.out.scale"].shape == (8, 32)
 

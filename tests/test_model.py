@@ -35,7 +35,7 @@ def test_the_clean_stream_is_a_qwen3():
         names += ["input_layernorm", "post_attention_layernorm"]
         tensors = [*attention.qkv.weight.split([32, 16, 16]), attention.out.weight]
         tensors += [attention.query_norm.weight, attention.key_norm.weight]
-        tensors += [*mlp.gate_up.weight.chunk(2), mlp.out.weight]
+        tensors += [*mlp.up.weight.chunk(2), mlp.out.weight]
         tensors += [layer.attention.norm.weight, layer.mlp.norm.weight]
         weights |= {f"model.layers.{index}.{n}": t for n, t in zip(names, tensors, strict=True)}
     theirs.load_state_dict({f"{name}.weight": tensor for name, tensor in weights.items()})

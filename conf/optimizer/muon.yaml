@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 name: muon
-muon_lr: 4.0e-3
+muon_lr: null            # (4/3 of lr)

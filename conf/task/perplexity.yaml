@@ -1,3 +1,4 @@
 name: perplexity
 path: null               # any file that training reads; null fetches the test set of WikiText-2
 separator: null          # as data.separator
+window: 1024             # tokens, or the model's context if that is less

@@ -8,8 +8,8 @@ from mercury.cache.formats import PAGE, Precision
 from mercury.cache.tables import CacheConfig, KVCache
 from mercury.model.config import ModelConfig
 from mercury.model.experts import Router
-from mercury.model.precision import skeleton
 from mercury.model.projection import Projection
+from mercury.model.transformer import skeleton
 
 
 class Footprint(NamedTuple):

@@ -71,17 +71,18 @@ class LanguageModel:
     def logits(self, token_ids: Any, sigma: float | Tensor | None = None) -> Tensor:
         """[B, T, V] for `token_ids` [B, T] or [T].
 
-        A model with a clean stream is read causally, so these predict the next token, through
-        the compressed cache if there is one. A whole-sequence model is read with full attention at
-        noise level `sigma` (one, or one per row), and gives log-scores if it learnt free ones.
+        A model with a clean stream is read causally, or block-causally if it was trained so, and
+        through the compressed cache if there is one. A whole-sequence model is read at noise level
+        `sigma` (one, or one per row), and gives log-scores if it learnt free ones.
         """
         tokens = torch.atleast_2d(self._ids(token_ids)).to(self.model.head.device)
         diffusion, config = self.card.diffusion, self.model.config
         if tokens.ndim != 2 or tokens.shape[1] > config.context_length:
             raise MercuryError(f"token_ids must be [B, T] with T at most {config.context_length}")
         causal = not diffusion.objective.whole_sequence
+        timed = config.time_conditioning and not config.time_is_zero
         scores = not causal and diffusion.objective.scores == "free"
-        if sigma is None and not causal and (scores or config.time_conditioning):
+        if sigma is None and not causal and (scores or timed):
             raise MercuryError("this model's output depends on the noise level: give sigma")
         levels = torch.as_tensor(0.0 if sigma is None else sigma).reshape(-1, 1).double()
         if len(levels) not in (1, len(tokens)):
@@ -91,8 +92,9 @@ class LanguageModel:
         if causal and self.cache.kv_cache != "full":
             return torch.cat([self._through_cache(row) for row in tokens]) @ self.model.head.T
         position = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape)
+        block = position - position % diffusion.clean_block_size
         clean = torch.full_like(tokens, causal, dtype=torch.bool)
-        layout = Layout(torch.zeros_like(tokens), position, position * causal, clean)
+        layout = Layout(torch.zeros_like(tokens), position, block * causal, clean)
         logits = self.model(tokens, layout, levels) @ self.model.head.T
         if scores:
             return diffusion.process(config.vocab_size).log_score(logits, tokens, levels)
@@ -136,7 +138,8 @@ class LanguageModel:
     def _through_cache(self, tokens: Tensor) -> Tensor:
         unlimited = CacheConfig(self.cache.kv_cache, ByteSize(2**52))
         cache = KVCache(self.model.config, unlimited, tokens.device, self.model.head.dtype)
-        span = cache.reserve(Table(), Feed(tokens.cpu().numpy(), len(tokens), keep=False))
+        block = self.card.diffusion.clean_block_size
+        span = cache.reserve(Table(), Feed(tokens.cpu().numpy(), len(tokens), False, block))
         assert span is not None
         cache.place()
         attend = CachedAttention(cache, [span])
@@ -146,13 +149,14 @@ class LanguageModel:
         if isinstance(prompt, str):
             if self.card.chat:
                 return self._text_tokenizer().encode_chat([{"role": "user", "content": prompt}])
-            return [self._text_tokenizer().start_id, *self._text_tokenizer().encode(prompt)]
+            ids = self._text_tokenizer().encode(prompt)
+            return [self._text_tokenizer().start_id] * (self.card.start_token or not ids) + ids
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             return self._text_tokenizer().encode_chat(check_messages(prompt))
-        ids = self._ids(prompt)
-        if ids.ndim != 1:
+        tensor = self._ids(prompt)
+        if tensor.ndim != 1:
             raise MercuryError("a prompt is text, a list of chat messages or a list of token ids")
-        return ids.tolist()
+        return tensor.tolist()
 
     def _ids(self, values: Any) -> Tensor:
         try:
@@ -166,7 +170,9 @@ class LanguageModel:
 
     def _text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise MercuryError("this model has no tokenizer, so it takes token ids and no text")
+            raise MercuryError(
+                "this model has no tokenizer: give token ids, or name one as tokenizer="
+            )
         return self.tokenizer
 
 

@@ -28,10 +28,12 @@ class _Group(NamedTuple):
 class CachedAttention:
     def __init__(self, cache: KVCache, spans: list[Span]) -> None:
         self._cache, self._pages = cache, PassPages(cache, spans)
-        self._start, self._clean_end, self._end = np.array([span[:3] for span in spans]).T
+        self._start, stop, self._clean_end, self._end, self._block = np.array(
+            [span[:5] for span in spans]
+        ).T
         self._finished = np.array([len(span.finished) for span in spans])
 
-        fed = self._end - self._start
+        fed = stop - self._start
         first = fed.cumsum() - fed  # where each sequence begins in the row
         row = np.repeat(np.arange(len(spans)), fed)
         offset = np.arange(len(row)) - first[row]
@@ -65,21 +67,22 @@ class CachedAttention:
         column = np.arange((self._end[row] + overlap).max())
         is_finished = column < finished
         key_position = column - overlap * ~is_finished
-        seen = visible(self._layout(row, position), self._layout(row, key_position))
+        asking = self._layout(row, position)
+        seen = visible(asking, self._layout(row, key_position))
         if self._cache.packs:
-            own_page = np.minimum(position, self._clean_end[row]) // PAGE
-            earlier = (
-                self._tensor(key_position // PAGE)[:, None] < self._tensor(own_page)[..., None]
-            )
+            own_page = asking.block.maximum(self._tensor(self._start[row])) // PAGE
+            earlier = self._tensor(key_position // PAGE)[:, None] < own_page[..., None]
             seen &= earlier == self._tensor(is_finished)[:, None]
         pages = self._pages.table[rows, : column[-1] // PAGE + 1].ravel()
         bias = as_bias(seen, self._cache.full.dtype)
         return _Group(self._tensor(queries), self._tensor(pages), bias)
 
     def _layout(self, row: np.ndarray, position: np.ndarray) -> Layout:
-        clean_end = self._clean_end[row]
+        size = self._block[row]
+        clean_end = self._clean_end[row] * (size > 0)
+        block = np.where(position < clean_end, position - position % np.maximum(size, 1), clean_end)
         document = np.where(position < self._end[row], row, PADDING)
-        fields = document, position, np.minimum(position, clean_end), position < clean_end
+        fields = document, position, block, position < clean_end
         return Layout(*map(self._tensor, fields))
 
     def _tensor(self, array: np.ndarray) -> Tensor:

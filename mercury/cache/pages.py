@@ -27,7 +27,7 @@ class PassPages:
             for page in span.written:
                 own.append(size if page is None else page.slot)
                 size += page is None
-            position = np.arange(span.start, span.end)
+            position = np.arange(span.start, span.stop)
             targets.append(np.array(own)[position // PAGE - first] * PAGE + position % PAGE)
             written.append(own)
             for page, source in zip(span.finished[first:], own, strict=False):

@@ -37,22 +37,29 @@ class Table:
     pages: list[Page] = field(default_factory=list)  # empty while it is swapped out
     keys: list[bytes] = field(default_factory=list)  # of its finished pages
     host: dict[Pool, list[Tensor]] = field(default_factory=dict)
+    host_pages: int = 0
 
 
 class Feed(NamedTuple):
     """What a sequence needs a pass to see."""
 
     tokens: np.ndarray
-    clean_end: int  # tokens from here on are one noisy block
-    keep: bool = True  # whether anything is stored for the next pass
+    clean_end: int  # keys before this serve later passes; tokens from here on are one noisy block
+    keep: bool = True  # false stores nothing
+    block: int = 1  # of the clean tokens: 1 is causal, and 0 is full attention over all `tokens`
+    # For the approximate caches of full attention.
+    fresh: bool = False  # what is stored is dropped first
+    stop: int | None = None  # tokens from here on are not fed: their stored keys serve
 
 
 class Span(NamedTuple):
-    """A sequence's part in a pass. It feeds positions `start` to `end`; the rest is cached."""
+    """A sequence's part in a pass. It feeds positions `start` to `stop`, and sees up to `end`."""
 
     start: int
+    stop: int
     clean_end: int
     end: int
+    block: int
     finished: list[Page]  # from the first page on, with those that this pass packs
     written: list[Page | None]  # from `start` on; None is one that is fed whole and packed at once
 
@@ -81,11 +88,9 @@ class KVCache:
         finished = range(pages_for(length) - 1)
         return sum(self._pool(page).page_bytes for page in finished) + self.full.page_bytes
 
-    def peak_bytes(self, length: int, block_size: int) -> int:
+    def peak_bytes(self, length: int, open_tokens: int) -> int:
         """A bound on any pass of such a sequence: a page that is being packed is held twice."""
-        return (
-            self.bytes_for(length) + self.packs * pages_for(2 * block_size) * self.full.page_bytes
-        )
+        return self.bytes_for(length) + self.packs * pages_for(open_tokens) * self.full.page_bytes
 
     def reserve(self, table: Table, feed: Feed) -> Span | None:
         """Hold the pages for a sequence's next pass, or change nothing if they do not fit."""
@@ -117,7 +122,7 @@ class KVCache:
         if feed.keep:
             table.length, table.pages = feed.clean_end, pages
         self._spent += spent if feed.keep else spent + pages
-        return Span(start, feed.clean_end, end, finished, written)
+        return Span(start, feed.stop or end, feed.clean_end, end, feed.block, finished, written)
 
     def place(self) -> None:
         """Give what is reserved its memory. Slots then stay put until the next call."""
@@ -136,13 +141,13 @@ class KVCache:
 
     def swap_out(self, table: Table) -> None:
         """Move a sequence to host memory, whole. Its next `reserve` brings it back."""
-        stored = table.pages[: pages_for(table.length)]
+        stored = table.pages
         host = {
             pool: pool.to_host([page for page in stored if page.pool is pool])
             for pool in dict.fromkeys(page.pool for page in stored)
         }
         self.release(table)
-        table.host = host
+        table.host, table.host_pages = host, len(stored)
 
     def release(self, table: Table) -> None:
         for page in reversed(table.pages):  # so that the start of a prefix is the last to go
@@ -154,23 +159,29 @@ class KVCache:
 
     def _stored(self, table: Table, feed: Feed) -> tuple[int, list[Page]]:
         """How many of a sequence's tokens need no pass, and the pages that have or await them."""
-        if feed.keep:
-            _extend_keys(table.keys, feed.tokens, feed.clean_end // PAGE)
+        if feed.fresh:
+            self.release(table)
+        # A page can be shared only if its keys depend on no token beyond it.
+        if feed.keep and feed.block and PAGE % feed.block == 0:
+            _extend_keys(table.keys, feed)
         if table.pages:
             return table.length, table.pages
         found = [self._pool(index).by_key.get(key) for index, key in enumerate(table.keys)]
         if table.host:
             done = table.length // PAGE
-            pages = [found[index] or Page(self._pool(index)) for index in range(done)]
-            return table.length, pages + [Page(self.full)] * (pages_for(table.length) - done)
+            own = itertools.zip_longest(range(done), found[:done])
+            pages = [page or Page(self._pool(index)) for index, page in own]
+            return table.length, pages + [Page(self.full) for _ in range(done, table.host_pages)]
         # The last clean token is always fed, since its hidden state may be wanted.
         pages = list(filter(None, itertools.takewhile(bool, found[: (feed.clean_end - 1) // PAGE])))
         return len(pages) * PAGE, pages
 
 
-def _extend_keys(keys: list[bytes], tokens: np.ndarray, pages: int) -> None:
-    for index in range(len(keys), pages):
-        content = b"".join(keys[-1:]) + tokens[index * PAGE : (index + 1) * PAGE].tobytes()
+def _extend_keys(keys: list[bytes], feed: Feed) -> None:
+    for index in range(len(keys), feed.clean_end // PAGE):
+        content = (keys[-1] if keys else bytes([feed.block])) + feed.tokens[
+            index * PAGE : (index + 1) * PAGE
+        ].tobytes()
         keys.append(hashlib.blake2b(content, digest_size=16).digest())
 
 

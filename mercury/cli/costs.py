@@ -1,16 +1,14 @@
 """The table that `mercury info` prints."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from mercury.api.footprint import footprint
 from mercury.cache.formats import Precision
-from mercury.checkpoint.export import read_card
+from mercury.checkpoint.loading import Changes, Storage, read_shape
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.placement import choose_dtype
-from mercury.model.precision import Storage, stored_as
 from mercury.schema import ByteSize, Checked, Count, build
 
 _PRESET_VOCAB_SIZE = 50_258  # GPT-2's, and the mask
@@ -30,7 +28,7 @@ class InfoConfig(Checked):
 
 
 def describe(config: InfoConfig) -> str:
-    shape = stored_as(_shape(config), config.quantize)
+    shape = Changes(quantize=config.quantize).applied_to(_shape(config))
     length = config.length or shape.context_length
     if length > shape.context_length:
         raise MercuryError(f"length={length} exceeds the context of {shape.context_length}")
@@ -62,4 +60,4 @@ def _shape(config: InfoConfig) -> ModelConfig:
         return build(ModelConfig, {**sizes, **config.model}, "model.")
     if config.model or config.vocab_size:
         raise MercuryError("a checkpoint has its own shape; leave out model and vocab_size")
-    return read_card(Path(config.checkpoint)).model
+    return read_shape(config.checkpoint)

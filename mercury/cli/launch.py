@@ -29,6 +29,7 @@ CONF = _PACKAGE / "_conf" if (_PACKAGE / "_conf").is_dir() else _PACKAGE.parent 
 
 _PATHS = {"run_dir", "checkpoint", "init_from", "prompts", "output", "predictions"}
 _PATHS |= {"data.path", "data.validation_path", "data.cache_dir", "task.path"}
+_PATHS |= {"tokenizer", "data.tokenizer"}
 
 
 class Job(NamedTuple):

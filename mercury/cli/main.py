@@ -14,7 +14,7 @@ _COMMANDS = {
     "evaluate": "score an export or saved predictions on a task",
     "report": "print evaluation results as a table",
     "info": "print what a preset or a checkpoint costs",
-    "export": "write a copy of a model in another precision",
+    "export": "write a copy of a model as an export, in any precision",
 }
 
 

@@ -29,8 +29,7 @@ _FEATURES = datasets.Features(
 
 class Corpus:
     def __init__(self, source: Source, split: Split, packer: Packer) -> None:
-        shape = packer.tokenizer.fingerprint(), packer.max_length, packer.whole_sequence
-        identity = repr((_LAYOUT_VERSION, source.identity, split, shape))
+        identity = repr((_LAYOUT_VERSION, source.identity, split, packer.fingerprint()))
 
         def records() -> Iterator[dict[str, Any]]:
             # `datasets` refuses an empty table, so each opens with a row that is never read.

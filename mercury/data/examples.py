@@ -1,14 +1,25 @@
-"""What a model learns from: a text, or a chat whose assistant turns are the targets."""
+"""What a model learns from: a text, a chat whose assistant turns are the targets, or ids."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from mercury.data.files import Fields, field, holds_rows, read_rows, read_text, text_field
 from mercury.errors import MercuryError
+from mercury.schema import Index, check
 from mercury.text.tokenizer import Message, check_messages
 
-Example = str | list[Message]
+
+@dataclass(frozen=True)
+class Ids:
+    """Tokens that are used as they are."""
+
+    tokens: tuple[int, ...]
+    target: tuple[bool, ...] | None  # None: a text, of which every token but the first is learnt
+
+
+Example = str | list[Message] | Ids
 
 _PAIRS = [("prompt", "response"), ("prompt", "completion"), ("question", "answer")]
 _BLANK_LINE = re.compile(r"\n\s*\n")
@@ -39,6 +50,8 @@ def exchange(prompt: str, response: str) -> Example:
 
 
 def texts_of(example: Example) -> list[str]:
+    if isinstance(example, Ids):
+        return []
     return [example] if isinstance(example, str) else [turn["content"] for turn in example]
 
 
@@ -55,7 +68,26 @@ def _example(row: Fields) -> Example:
             return exchange(text_field(row, prompt), text_field(row, response))
     if field(row, "text") is not None:
         return text_field(row, "text")
+    if field(row, "input_ids") is not None:
+        return _ids(field(row, "input_ids"), field(row, "labels"))
     found = [key for key, value in row.items() if value is not None]
     raise MercuryError(
-        f"expected text, prompt and response, question and answer, or messages; found {found}"
+        f"expected text, prompt and response, question and answer, messages or input_ids;"
+        f" found {found}"
     )
+
+
+def _ids(tokens: object, labels: object) -> Ids:
+    """As in transformers, a label is its token, or -100 for one that is not learnt."""
+    ids = check("input_ids", tokens, tuple[Index, ...])
+    if len(ids) < 2:
+        raise MercuryError("input_ids needs at least two tokens")
+    if labels is None:
+        return Ids(ids, None)
+    marks = check("labels", labels, tuple[int, ...])
+    if len(marks) != len(ids) or any(m not in (-100, t) for m, t in zip(marks, ids, strict=True)):
+        raise MercuryError("labels must repeat input_ids, with -100 where a token is not learnt")
+    target = (False, *(mark != -100 for mark in marks[1:]))
+    if not any(target):
+        raise MercuryError("the labels leave no token to learn")
+    return Ids(ids, target)

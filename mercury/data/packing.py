@@ -5,16 +5,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mercury.data.examples import Example
+from mercury.checkpoint.card import Card
+from mercury.data.examples import Example, Ids
 from mercury.diffusion.streams import Document
+from mercury.errors import MercuryError
 from mercury.text.tokenizer import Message, Tokenizer
 
 
 @dataclass(frozen=True)
 class Packer:
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     max_length: int
-    whole_sequence: bool
+    separate_turns: bool  # for objectives under which an answer would see what follows it
+    vocab_size: int | None = None
+    end_ids: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, card: Card, tokenizer: Tokenizer | None, max_length: int) -> "Packer":
+        separate = card.diffusion.objective.whole_sequence or card.diffusion.clean_blocks
+        return cls(tokenizer, max_length, separate, card.model.vocab_size, card.end_token_ids)
+
+    def fingerprint(self) -> str:
+        """Changes whenever the rows of some data would."""
+        rules = None if self.tokenizer is None else self.tokenizer.fingerprint()
+        return repr((rules, self.max_length, self.separate_turns, self.vocab_size, self.end_ids))
 
     def rows(self, examples: Iterable[Example]) -> Iterator[list[Document]]:
         """Texts are packed end to end, and each chat has its own row.
@@ -24,16 +38,16 @@ class Packer:
         row: list[Document] = []
         room = self.max_length
         for example in examples:
-            if not isinstance(example, str):
-                documents = self._chat(example)
+            documents = self._documents(example)
+            if documents[0].canvas:
                 fits = all(len(document.tokens) <= self.max_length for document in documents)
                 yield documents if fits else []
                 continue
-            ids = self.tokenizer.encode(example)
-            tokens = np.array([self.tokenizer.start_id, *ids, self.tokenizer.end_id])
+            tokens, ends = documents[0].tokens, documents[0].ends
             while len(tokens) > 1:
                 piece = tokens[:room]
-                row.append(Document(piece, np.arange(len(piece)) > 0, len(piece) == len(tokens)))
+                last = ends and len(piece) == len(tokens)
+                row.append(Document(piece, np.arange(len(piece)) > 0, last))
                 # The next piece opens with this one's last token, so every token is a target once.
                 tokens, room = tokens[len(piece) - 1 :], room - len(piece)
                 if room < 2:
@@ -42,20 +56,42 @@ class Packer:
         if row:
             yield row
 
-    def _chat(self, messages: Sequence[Message]) -> list[Document]:
+    def _documents(self, example: Example) -> list[Document]:
+        """Those with a `canvas` are answers, which must stay whole."""
+        if isinstance(example, Ids):
+            return [self._ids(example)]
+        if self.tokenizer is None:
+            raise MercuryError("the model has no tokenizer: name one, or give rows of input_ids")
+        if not isinstance(example, str):
+            return self._chat(self.tokenizer, example)
+        tokens = [self.tokenizer.start_id, *self.tokenizer.encode(example), self.tokenizer.end_id]
+        return [Document(np.array(tokens), np.arange(len(tokens)) > 0)]
+
+    def _ids(self, example: Ids) -> Document:
+        if self.vocab_size and (greatest := max(example.tokens)) >= self.vocab_size:
+            raise MercuryError(
+                f"input_ids holds {greatest}, and the model has {self.vocab_size} ids"
+            )
+        tokens = np.array(example.tokens)
+        if example.target is None:
+            return Document(tokens, np.arange(len(tokens)) > 0, tokens[-1] in self.end_ids)
+        target = np.array(example.target)
+        ends = np.isin(tokens[target & ~np.append(target[1:], False)], self.end_ids).all()
+        return Document(tokens, target, bool(ends), self.max_length if ends else len(tokens))
+
+    def _chat(self, tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Document]:
         """Each answer follows exactly the ids that it would follow at inference.
 
-        Turns share a document while those ids extend the ones so far. They cannot share one under
-        a whole-sequence objective, where an answer would see the turns after it.
+        Turns share a document while those ids extend the ones so far.
         """
         chats: list[tuple[list[int], list[bool]]] = []
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            prompt = self.tokenizer.encode_chat(messages[:index])
-            answer = [*self.tokenizer.encode(message["content"]), self.tokenizer.end_id]
+            prompt = tokenizer.encode_chat(messages[:index])
+            answer = [*tokenizer.encode(message["content"]), tokenizer.turn_end_id]
             target: list[bool] = []
-            if chats and not self.whole_sequence and prompt[: len(chats[-1][0])] == chats[-1][0]:
+            if chats and not self.separate_turns and prompt[: len(chats[-1][0])] == chats[-1][0]:
                 _, target = chats.pop()
             target = target + [False] * (len(prompt) - len(target)) + [True] * len(answer)
             chats.append((prompt + answer, target))

@@ -78,4 +78,4 @@ class Source:
 
 
 def _key(example: Example) -> int:
-    return zlib.crc32("\0".join(texts_of(example)).encode())
+    return zlib.crc32(("\0".join(texts_of(example)) or repr(example)).encode())

@@ -32,11 +32,24 @@ class DiffusionConfig(Checked):
     schedule: Schedule = field(default_factory=LogLinear)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     block_size: Count = 16
+    # Block-causal, as SDAR and LLaDA2: clean tokens too see their whole block, and blocks are
+    # counted from the start of the prompt.
+    clean_blocks: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.noise == "absorbing") != (self.mask_token_id is not None):
-            raise MercuryError("absorbing noise needs a mask_token_id, and uniform noise has none")
+        if self.noise == "uniform" and self.mask_token_id is not None:
+            raise MercuryError("uniform noise has no mask_token_id")
+        if self.noise == "absorbing" and self.denoises and self.mask_token_id is None:
+            raise MercuryError("absorbing noise needs a mask_token_id")
+        if self.clean_blocks and (self.predicts_next_token or self.objective.whole_sequence):
+            raise MercuryError(
+                "a block-causal model takes neither a next-token loss nor objective.whole_sequence"
+            )
+
+    @property
+    def clean_block_size(self) -> int:
+        return self.block_size if self.clean_blocks else 1
 
     @property
     def denoises(self) -> bool:

@@ -92,13 +92,14 @@ def _lay_out(documents: Sequence[Document], config: DiffusionConfig) -> np.ndarr
     parts = []
     for number, document in enumerate(documents):
         if config.has_clean_stream:
-            parts.append(_clean(number, document))
+            parts.append(_clean(number, document, config.clean_block_size))
         if config.denoises and config.objective.whole_sequence:
             parts.append(_whole(number, document))
         elif config.denoises:
             edges = np.flatnonzero(np.diff(document.target, append=False)) + 1
             for start, end in edges.reshape(-1, 2):
-                parts.append(_blocks(number, document, start, end, config.block_size))
+                first = start - start % config.clean_block_size
+                parts.append(_blocks(number, document, first, end, config.block_size))
     return np.concatenate(parts, 1)
 
 
@@ -106,18 +107,21 @@ def _slots(*fields: np.ndarray | int) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*fields)).astype(np.int64)
 
 
-def _clean(number: int, document: Document) -> np.ndarray:
+def _clean(number: int, document: Document, size: int) -> np.ndarray:
     position = np.arange(len(document.tokens))
     next_token = np.append(np.where(document.target, document.tokens, NO_TARGET)[1:], NO_TARGET)
-    return _slots(document.tokens, number, position, position, True, next_token, False)
+    return _slots(
+        document.tokens, number, position, position - position % size, True, next_token, False
+    )
 
 
 def _blocks(number: int, document: Document, start: int, end: int, size: int) -> np.ndarray:
     filler = (start - end) % size if document.ends else 0
     position = np.arange(start, end + filler)
-    tokens = document.tokens[np.minimum(position, end - 1)]
+    source = np.minimum(position, end - 1)
+    tokens, noised = document.tokens[source], document.target[source]
     block = position - (position - start) % size
-    return _slots(tokens, number, position, block, False, NO_TARGET, True)
+    return _slots(tokens, number, position, block, False, NO_TARGET, noised)
 
 
 def _whole(number: int, document: Document) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The perplexity task: each document's likelihood, in windows of the model's context."""
+"""The perplexity task: each document's likelihood, in windows that fit the model's context."""
 
 import math
 from collections.abc import Sequence
@@ -17,12 +17,10 @@ from mercury.evaluation.results import Outcome
 
 
 def measure_perplexity(
-    lm: LanguageModel, examples: Sequence[Example], seed: int, batch_size: int
+    lm: LanguageModel, examples: Sequence[Example], window: int, seed: int, batch_size: int
 ) -> Outcome:
-    if lm.tokenizer is None:
-        raise MercuryError("task=perplexity needs a model with a tokenizer")
-    diffusion, context = lm.card.diffusion, lm.card.model.context_length
-    packer = Packer(lm.tokenizer, context, diffusion.objective.whole_sequence)
+    diffusion, context = lm.card.diffusion, min(lm.card.model.context_length, window)
+    packer = Packer.of(lm.card, lm.tokenizer, context)
     windows = [
         (index, Row(documents, (seed, index, number)))
         for index, example in enumerate(examples)
@@ -30,7 +28,7 @@ def measure_perplexity(
         if documents
     ]
     if not windows:
-        raise MercuryError(f"no row of the task fits in the context of {context} tokens")
+        raise MercuryError(f"no row of the task fits in a window of {context} tokens")
     windows.sort(key=lambda window: len(window[1].documents[0].tokens))
     batches = (
         make_batch([row for _, row in windows[start : start + batch_size]], diffusion)

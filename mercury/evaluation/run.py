@@ -37,14 +37,13 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"task": task.name, "limit": config.limit}
     settings |= {f"task.{name}": value for name, value in config.task.items() if name != "name"}
     context: dict[str, Any] = {}
-    cache_options = given({"kv_cache": config.kv_cache, "kv_budget": config.kv_budget})
+    model_options = given(config.load_options()).keys() - {"device", "dtype"}
+    cache_options = model_options & {"kv_cache", "kv_budget"}
 
     if config.predictions is not None:
         if isinstance(task, Perplexity):
             raise MercuryError("task=perplexity needs a checkpoint; it has no text to grade")
-        _refuse(
-            {*config.decoding, *cache_options, *given({"quantize": config.quantize})}, "predictions"
-        )
+        _refuse({*config.decoding, *model_options}, "predictions")
         if Path(config.predictions).resolve() == (folder / SAMPLES).resolve():
             raise MercuryError("grading would overwrite the predictions; give another run_dir")
         items: list[Any] = task.items()
@@ -56,13 +55,16 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
         lm = load(config.checkpoint, **config.load_options())
         settings |= {name: getattr(config, name) for name in ("checkpoint", "dtype", "batch_size")}
         settings |= {"quantize": lm.card.model.quantize or "none", "kv_cache": lm.cache.kv_cache}
+        settings |= given({name: getattr(config, name) for name in ("tokenizer", "chat")})
         context["machine"] = _machine(lm.model.head.device)
         if isinstance(task, Perplexity):
             _refuse({*config.decoding, *cache_options} - {"seed"}, "task=perplexity")
             seed = settings["seed"] = check("seed", config.decoding.get("seed", 0), Seed)
             items = task.items()
             claim_folder(folder, settings)
-            outcome = measure_perplexity(lm, items[: config.limit], seed, config.batch_size)
+            outcome = measure_perplexity(
+                lm, items[: config.limit], task.window, seed, config.batch_size
+            )
         else:
             options = task_options(lm, task, config.decoding)
             settings |= dataclasses.asdict(options)

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from mercury.data.examples import Example, read_examples
 from mercury.data.files import Fields, read_rows, text_field
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError, first_line, unknown
 from mercury.evaluation.numbers import read_answer
-from mercury.schema import Checked, build
+from mercury.schema import Checked, Range, build
 
 
 class Item(NamedTuple):
@@ -71,6 +71,7 @@ class Perplexity(Checked):
     name: ClassVar[str] = "perplexity"
     path: str | None = None
     separator: str | None = None
+    window: Annotated[int, Range(2)] = 1024
 
     def items(self) -> list[Example]:
         if self.path is None:

@@ -35,6 +35,16 @@ class MoEConfig(Checked):
 
 
 @dataclass(frozen=True)
+class RopeScaling(Checked):
+    kind: Literal["linear", "llama3", "yarn"]
+    factor: Positive
+    original_context: Count
+    slow_turns: Positive  # within the original context: pairs below this are slowed in full
+    fast_turns: Positive  # and pairs above this not at all
+    gain: Positive = 1.0
+
+
+@dataclass(frozen=True)
 class ModelConfig(Checked):
     vocab_size: Count  # rows of the embedding and the head, the mask included
     context_length: Count
@@ -55,6 +65,19 @@ class ModelConfig(Checked):
     moe: MoEConfig | None = None
     quantize: Literal["fp8"] | None = None  # how the matrices inside the layers are stored
 
+    # Ways in which imported families differ.
+    rope_width: Count | None = None  # the leading part of a head that is rotated; None is all
+    rope_scaling: RopeScaling | None = None
+    norm: Literal["rms", "layer"] = "rms"
+    mlp: Literal["swiglu", "gelu"] = "swiglu"
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    head_bias: bool = False
+    output_modulation: bool = False  # the time modulates the last norm too
+    time_is_zero: bool = False  # the time's layers are there, and always read zero
+    logit_shift: bool = False  # a noisy token is predicted from the slot before it
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.heads % self.kv_heads:
@@ -63,5 +86,7 @@ class ModelConfig(Checked):
             )
         if self.moe is not None and self.moe.dense_layers >= self.layers:
             raise MercuryError(f"model.moe.dense_layers leaves no experts in {self.layers} layers")
-        if self.head_width % 2:
-            raise MercuryError(f"model.head_width must be even for RoPE, got {self.head_width}")
+        if (rotated := self.rope_width or self.head_width) % 2 or rotated > self.head_width:
+            raise MercuryError(f"RoPE needs an even width within model.head_width, got {rotated}")
+        if self.head_bias and self.tie_embeddings:
+            raise MercuryError("a head with a bias cannot be tied to the embedding")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mercury.model.config import ModelConfig, MoEConfig
-from mercury.model.projection import GatedMLP
+from mercury.model.projection import MLP
 
 
 class Route(NamedTuple):
@@ -58,8 +58,8 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, config: ModelConfig, moe: MoEConfig) -> None:
         super().__init__()
         self.router = Router(config.width, moe)
-        self.experts = GatedMLP(config, moe.expert_width, moe.experts)
-        self.shared = GatedMLP(config, moe.shared * moe.expert_width) if moe.shared else None
+        self.experts = MLP(config, moe.expert_width, moe.experts)
+        self.shared = MLP(config, moe.shared * moe.expert_width) if moe.shared else None
 
     def forward(self, x: Tensor, routes: list[Route]) -> Tensor:
         """Appends its route to `routes`."""

@@ -10,30 +10,19 @@ from mercury.kernels.norm import rms_norm
 from mercury.model.attention import Attend
 from mercury.model.config import ModelConfig
 from mercury.model.experts import MixtureOfExperts, Route
-from mercury.model.projection import GatedMLP, Projection
-
-Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each [B, T, 1, head_width]
-
-
-def rotation(position: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotation:
-    """RoPE, pairing the first half of a head with the second. Angles are taken in float32."""
-    exponent = torch.arange(0, config.head_width, 2, device=position.device) / config.head_width
-    angle = position[..., None, None] * config.rope_base**-exponent
-    cos, sin = angle.cos().to(dtype), angle.sin().to(dtype)
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+from mercury.model.projection import MLP, Projection
+from mercury.model.rope import Rotate
 
 
-def _rotate(x: Tensor, rope: Rotation) -> Tensor:
-    return torch.addcmul(x * rope[0], x.roll(x.shape[-1] // 2, -1), rope[1])
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+class Norm(nn.Module):
+    def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
-        self.eps = eps
+        self.eps, self.centres = config.norm_eps, config.norm == "layer"
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.centres:
+            return F.layer_norm(x, self.weight.shape, self.weight.to(x.dtype), eps=self.eps)
         return rms_norm(x, self.weight, self.eps)
 
 
@@ -44,16 +33,16 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.index = index
         self.heads = [config.heads, config.kv_heads, config.kv_heads]
-        self.qkv = Projection(config, config.width, sum(self.heads) * config.head_width)
-        self.out = Projection(config, config.heads * config.head_width, config.width)
+        fused, inner = sum(self.heads) * config.head_width, config.heads * config.head_width
+        self.qkv = Projection(config, config.width, fused, bias=config.qkv_bias)
+        self.out = Projection(config, inner, config.width, bias=config.out_bias)
         self.query_norm, self.key_norm = (
-            RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
-            for _ in range(2)
+            Norm(config, config.head_width) if config.qk_norm else nn.Identity() for _ in range(2)
         )
 
-    def forward(self, x: Tensor, rope: Rotation, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, rope: Rotate, attend: Attend) -> Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
-        query, key = _rotate(self.query_norm(query), rope), _rotate(self.key_norm(key), rope)
+        query, key = rope(self.query_norm(query)), rope(self.key_norm(key))
         return self.out(attend(self.index, query, key, value).flatten(-2))
 
 
@@ -75,17 +64,19 @@ class TimeEmbedding(nn.Module):
 
 
 class Modulation(nn.Module):
-    """A shift, a scale and a gate for one residual branch, from the time. Starts as a no-op."""
+    """A shift, a scale and perhaps a gate, from the time. Starts as a no-op."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, gated: bool = True) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(3 * config.width, config.time_width))
-        self.bias = nn.Parameter(torch.zeros(3 * config.width))
+        start = torch.zeros((2 + gated) * config.width)
+        start[2 * config.width :] = 1
+        self.weight = nn.Parameter(torch.zeros(len(start), config.time_width))
+        self.bias = nn.Parameter(start)
 
-    def forward(self, time: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The branch's input, and the factor for its output."""
-        shift, scale, gate = F.linear(time, self.weight, self.bias).chunk(3, -1)
-        return torch.addcmul(shift, x, 1 + scale), 1 + gate
+    def forward(self, time: Tensor, x: Tensor) -> list[Tensor]:
+        """`x` shifted and scaled, and any gate."""
+        shift, scale, *gate = F.linear(time, self.weight, self.bias).split(x.shape[-1], -1)
+        return [torch.addcmul(shift, x, 1 + scale), *gate]
 
 
 class Branch(nn.Module):
@@ -93,7 +84,7 @@ class Branch(nn.Module):
 
     def __init__(self, config: ModelConfig, body: nn.Module) -> None:
         super().__init__()
-        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.norm = Norm(config, config.width)
         self.modulation = Modulation(config) if config.time_conditioning else None
         self.body = body
 
@@ -104,22 +95,25 @@ class Branch(nn.Module):
         return x + gate * self.body(inner, *context)
 
 
+def selected(x: Tensor, select: Tensor) -> Tensor:
+    return x.flatten(0, 1).index_select(0, select)
+
+
 class Layer(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.attention = Branch(config, SelfAttention(config, index))
         moe = config.moe if config.moe and index >= config.moe.dense_layers else None
         self.routed = moe is not None
-        mlp = MixtureOfExperts(config, moe) if moe else GatedMLP(config, config.mlp_width)
+        mlp = MixtureOfExperts(config, moe) if moe else MLP(config, config.mlp_width)
         self.mlp = Branch(config, mlp)
 
     def forward(
-        self, x: Tensor, time: Tensor | None, rope: Rotation, attend: Attend, select: Tensor | None
+        self, x: Tensor, time: Tensor | None, rope: Rotate, attend: Attend, select: Tensor | None
     ) -> tuple[Tensor, list[Route]]:
         x = self.attention(x, time, rope, attend)
         if select is not None:
-            x = x.flatten(0, 1).index_select(0, select)
-            time = None if time is None else time.flatten(0, 1).index_select(0, select)
+            x, time = selected(x, select), None if time is None else selected(time, select)
         routes: list[Route] = []
         x = self.mlp(x, time, routes) if self.routed else self.mlp(x, time)
         return x, [route._replace(slots=select) for route in routes]

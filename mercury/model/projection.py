@@ -14,7 +14,9 @@ class Projection(nn.Module):
     weight: Tensor
     scale: Tensor | None
 
-    def __init__(self, config: ModelConfig, inputs: int, outputs: int, experts: int = 0) -> None:
+    def __init__(
+        self, config: ModelConfig, inputs: int, outputs: int, experts: int = 0, bias: bool = False
+    ) -> None:
         super().__init__()
         shape = (experts, outputs, inputs) if experts else (outputs, inputs)
         if config.quantize is None:
@@ -22,20 +24,26 @@ class Projection(nn.Module):
         else:
             self.weight = nn.Buffer(torch.empty(shape, dtype=FP8))
             self.scale = nn.Buffer(torch.empty(shape[:-1]))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
         """For experts, the rows of `x` are sorted by expert and `counts` says how many each has."""
-        if counts is None:
-            return linear(x, self.weight, self.scale)
-        return grouped_linear(x, self.weight, self.scale, counts)
+        if counts is not None:
+            return grouped_linear(x, self.weight, self.scale, counts)
+        out = linear(x, self.weight, self.scale)
+        return out if self.bias is None else out + self.bias.to(out.dtype)
 
 
-class GatedMLP(nn.Module):
+class MLP(nn.Module):
     def __init__(self, config: ModelConfig, inner: int, experts: int = 0) -> None:
         super().__init__()
-        self.gate_up = Projection(config, config.width, 2 * inner, experts)
-        self.out = Projection(config, inner, config.width, experts)
+        self.gated, bias = config.mlp == "swiglu", config.mlp_bias and not experts
+        self.up = Projection(config, config.width, (1 + self.gated) * inner, experts, bias)
+        self.out = Projection(config, inner, config.width, experts, bias)
 
     def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
-        gate, up = self.gate_up(x, counts).chunk(2, -1)
+        x = self.up(x, counts)
+        if not self.gated:
+            return self.out(nn.functional.gelu(x, approximate="tanh"), counts)
+        gate, up = x.chunk(2, -1)
         return self.out(nn.functional.silu(gate) * up, counts)

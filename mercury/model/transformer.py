@@ -1,14 +1,20 @@
 """The one backbone. It returns hidden states, so that the head can be fused with what follows."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mercury.model.attention import Attend, Layout, within_batch
 from mercury.model.config import ModelConfig
 from mercury.model.experts import Route, Router
-from mercury.model.layers import Layer, RMSNorm, TimeEmbedding, rotation
+from mercury.model.layers import Layer, Modulation, Norm, TimeEmbedding, selected
 from mercury.model.projection import Projection
+from mercury.model.rope import rotation
+
+# A head's bias is one more column, which meets a hidden value of 1, so no kernel knows of it.
+# Columns of zeros after it keep the rows aligned for a GPU.
+_BIAS_COLUMNS = 8
 
 
 class Transformer(nn.Module):
@@ -16,15 +22,16 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self.gradient_checkpointing = False  # keep each layer's input alone, and run it again
-        table = (config.vocab_size, config.width)
-        self.embedding = nn.Parameter(torch.empty(table))
-        self.untied_head = None if config.tie_embeddings else nn.Parameter(torch.empty(table))
+        self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.width))
+        head = config.vocab_size, config.width + _BIAS_COLUMNS * config.head_bias
+        self.untied_head = None if config.tie_embeddings else nn.Parameter(torch.empty(head))
         self.noisy_offset = (
             nn.Parameter(torch.empty(config.width)) if config.stream_embedding else None
         )
         self.time = TimeEmbedding(config.time_width) if config.time_conditioning else None
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
-        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.norm = Norm(config, config.width)
+        self.modulation = Modulation(config, gated=False) if config.output_modulation else None
         if not self.embedding.is_meta:
             self._initialise()
 
@@ -32,14 +39,16 @@ class Transformer(nn.Module):
         for parameter in self.parameters(recurse=False):
             nn.init.normal_(parameter, std=0.02)
         for name, module in self.layers.named_modules():
-            if isinstance(module, Projection | Router):
+            if isinstance(module, Router):  # logits that differ by token from the first step
+                nn.init.normal_(module.weight, std=self.config.width**-0.5)
+            elif isinstance(module, Projection):
                 # Branches write into the residual stream at a scale that does not grow with depth.
                 depth = 2 * self.config.layers if name.endswith(".out") else 1
                 nn.init.normal_(module.weight, std=0.02 / depth**0.5)
 
     @property
     def head(self) -> Tensor:
-        """[vocab_size, width]: logits are `hidden @ head.T`."""
+        """A row per token: logits are `hidden @ head.T`."""
         return self.embedding if self.untied_head is None else self.untied_head
 
     def forward(
@@ -58,14 +67,18 @@ class Transformer(nn.Module):
         is [len(select), width] and the last MLP runs on those slots alone. Each layer of experts
         adds its route to `routes`.
         """
-        x = nn.functional.embedding(tokens, self.embedding)
+        x = F.embedding(tokens, self.embedding)
         if self.noisy_offset is not None:
             x = x + ~layout.clean[..., None] * self.noisy_offset
         time = None
         if self.time is not None:
-            if sigma is None:
+            if sigma is None or self.config.time_is_zero:
                 sigma = torch.zeros(tokens.shape, device=tokens.device)
             time = self.time(sigma * ~layout.clean)
+        every = select is None
+        if self.config.logit_shift:
+            slots = torch.arange(tokens.numel(), device=tokens.device) if select is None else select
+            select = slots - (~layout.clean & (layout.position > 0)).flatten()[slots].long()
         rope = rotation(layout.position, self.config, x.dtype)
         attend = attend or within_batch(layout, x.dtype)
         for depth, layer in enumerate(self.layers, 1):
@@ -76,4 +89,18 @@ class Transformer(nn.Module):
                 x, own = layer(*inputs)
             if routes is not None:
                 routes += own
-        return self.norm(x)
+        x = self.norm(x)
+        if self.modulation is not None and time is not None:
+            (x,) = self.modulation(time if select is None else selected(time, select), x)
+        if self.config.head_bias:
+            x = F.pad(F.pad(x, (0, 1), value=1), (0, _BIAS_COLUMNS - 1))
+        return x.view(*tokens.shape, -1) if every else x
+
+
+def skeleton(config: ModelConfig, dtype: torch.dtype) -> Transformer:
+    """A model with shapes and no storage. Buffers keep their own precision whatever `dtype` is."""
+    with torch.device("meta"):
+        model = Transformer(config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model

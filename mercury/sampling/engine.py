@@ -36,8 +36,7 @@ class Engine:
         return len(self.scheduler) > 0
 
     def submit(self, request: Request) -> Reply:
-        context, whole = self.model.config.context_length, self.diffusion.objective.whole_sequence
-        reply = Reply(request, self._process, context, whole)
+        reply = Reply(request, self.model.config, self.diffusion)
         self.scheduler.add(reply)
         return reply
 
@@ -69,10 +68,10 @@ class Engine:
         """The hidden states that predict `positions`, and no others."""
         tokens, select, offset = [], [], 0
         for (reply, wanted), span in zip(positions.items(), spans, strict=True):
-            tokens.append(reply.tokens[span.start : span.end])
+            tokens.append(reply.tokens[span.start : span.stop])
             # The clean stream predicts a position from the one before it.
             select.append(wanted + (offset - span.start - reply.rule.causal))
-            offset += span.end - span.start
+            offset += span.stop - span.start
         sigma = None
         if self.model.config.time_conditioning:
             levels = self._noise_levels(list(positions))

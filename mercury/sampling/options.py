@@ -23,8 +23,10 @@ class Options(Checked):
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     suffix: str | None = None
-    cache: Literal["exact", "none"] = "exact"
+    cache: Literal["exact", "none", "prefix", "dual"] = "exact"
 
+
+_CONVERT = "use sampler=autoregressive, or train one from this with experiment=convert"
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 
@@ -45,12 +47,13 @@ def resolve_options(
         raise unknown("sampler", options.sampler, RULES)
     rule = RULES[options.sampler]
     canvas = diffusion.objective.whole_sequence and not rule.causal
+    approximate = options.cache in ("prefix", "dual")
     sampler = f"sampler={options.sampler}"
     refusals = {
         f"{sampler} needs a model trained with the next-token loss": (
             rule.causal and not diffusion.predicts_next_token
         ),
-        f"{sampler} needs a model trained with score entropy; use sampler=autoregressive": (
+        f"{sampler} needs a model trained with score entropy; {_CONVERT}": (
             not rule.causal and not diffusion.denoises
         ),
         f"{sampler} unmasks tokens, and uniform noise has no mask; use euler or analytic": (
@@ -66,11 +69,14 @@ def resolve_options(
         "suffix needs diffusion on a whole-sequence model; blocks see only what precedes them": (
             bool(options.suffix) and not canvas
         ),
-        "cache=exact is impossible for a whole-sequence model; use cache=none": (
+        "cache=exact is impossible for a whole-sequence model; use none, prefix or dual": (
             chosen.get("cache") == "exact" and canvas
         ),
-        f"kv_cache={kv_cache} has no effect on a whole-sequence model, which keeps no cache": (
-            kv_cache != "full" and canvas
+        f"kv_cache={kv_cache} needs cache=prefix or cache=dual on a whole-sequence model": (
+            kv_cache != "full" and canvas and not approximate
+        ),
+        f"cache={options.cache} is for whole-sequence models; this one has an exact cache": (
+            approximate and not canvas
         ),
         "stop must not be empty text": "" in options.stop,
     }
@@ -78,7 +84,7 @@ def resolve_options(
         if refused:
             raise MercuryError(message)
     if canvas:
-        return dataclasses.replace(options, cache="none")
+        return options if approximate else dataclasses.replace(options, cache="none")
     size = 1 if rule.causal else options.block_size or diffusion.block_size
     return dataclasses.replace(options, block_size=size)
 

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 
 from mercury.cache.tables import Feed, Table
-from mercury.diffusion.processes import Process
+from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError
 from mercury.kernels.sampling.contract import split_seed, uniform
+from mercury.model.config import ModelConfig
 from mercury.sampling.options import Options
 from mercury.sampling.rules import RULES
 
@@ -46,18 +47,23 @@ class Request:
 
 
 class Reply:
-    def __init__(self, request: Request, process: Process, context: int, whole: bool) -> None:
+    def __init__(self, request: Request, model: ModelConfig, diffusion: DiffusionConfig) -> None:
         self.request, self.options = request, request.options
         self.rule = RULES[self.options.sampler]
-        self._whole = whole and not self.rule.causal
-        self.first = len(request.prompt)
-        room = request.room(context)
+        self._whole = diffusion.objective.whole_sequence and not self.rule.causal
+        self._shift = model.logit_shift
+        self.first = self.settled = len(request.prompt)  # of the reply; of what is not yet final
+        room = request.room(model.context_length)
         length = min(self.options.max_tokens, room)
-        self.block_size = self.options.block_size or length
+        self._block_size = self.options.block_size or length
+        self._clean_block = self._block_size if diffusion.clean_blocks else 1
+        self.start = self.first - self.first % self._clean_block  # of the active block
         # Blocks are not cut at max_tokens, so a shorter limit gives a prefix of the same reply.
-        slots = length if self._whole else min(length + -length % self.block_size, room)
+        spare = (self.start - self.first - length) % self._block_size
+        slots = length if self._whole else min(length + spare, room)
         self._limit, self.horizon = self.first + length, self.first + slots
 
+        process = diffusion.process(model.vocab_size)
         self._seeds = split_seed(_request_seed(request), np.arange(self.horizon))
         noise = process.pure_noise(torch.from_numpy(uniform(self._seeds[self.first :], 0)))
         self.tokens = np.array([*request.prompt, *noise.tolist(), *request.suffix])
@@ -65,7 +71,6 @@ class Reply:
         self.open[self.first : self.horizon] = True
         self._canvas_end = self.horizon
 
-        self.start = self.settled = self.first  # of the active block; of what is not yet final
         self.block_passes = self.forward_passes = 0
         self.finish_reason: FinishReason | None = None
         self.table = Table()
@@ -73,7 +78,7 @@ class Reply:
 
     @property
     def end(self) -> int:
-        return min(self.start + self.block_size, self._canvas_end)
+        return min(self.start + self._block_size, self._canvas_end)
 
     @property
     def token_ids(self) -> list[int]:
@@ -87,10 +92,20 @@ class Reply:
 
     def feed(self) -> Feed:
         """What the next pass sees: a finished block's cache write rides along with it."""
-        if self._whole:
-            return Feed(self.tokens, 0, keep=False)
-        end = self.start if self.rule.causal else self.end
-        return Feed(self.tokens[:end], self.start, keep=self.options.cache == "exact")
+        cache = self.options.cache
+        if not self._whole:
+            end = self.start if self.rule.causal else self.end
+            return Feed(self.tokens[:end], self.start, cache == "exact", self._clean_block)
+        if cache == "none":
+            return Feed(self.tokens, 0, keep=False, block=0)
+        # Fast-dLLM's caches: a block's first pass reads all, and its keys serve the other passes.
+        fresh = not self.block_passes
+        stop = self.end if cache == "dual" and not fresh else None
+        return Feed(self.tokens, self.start - self._shift, block=0, fresh=fresh, stop=stop)
+
+    def most_open(self) -> int:
+        """The most tokens whose keys one pass may write, besides a prompt's."""
+        return len(self.tokens) if self._whole else 2 * self._block_size
 
     def undecided(self) -> np.ndarray:
         """The positions that the next pass predicts."""

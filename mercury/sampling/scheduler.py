@@ -26,7 +26,7 @@ class Scheduler:
         return len(self._waiting) + len(self._running)
 
     def add(self, reply: Reply) -> None:
-        needed = self._cache.peak_bytes(len(reply.tokens), reply.block_size)
+        needed = self._cache.peak_bytes(len(reply.tokens), reply.most_open())
         if needed > self._cache.budget:
             raise MercuryError(
                 f"one request of {len(reply.tokens)} tokens needs {ByteSize(needed).readable()} of"
@@ -51,7 +51,7 @@ class Scheduler:
             if not self._reserve(self._waiting[0], spans):
                 break
             self._running.append(self._waiting.popleft())
-            admitted += spans[self._running[-1]].end - spans[self._running[-1]].start
+            admitted += spans[self._running[-1]].stop - spans[self._running[-1]].start
         self._cache.place()
         return spans
 

@@ -4,7 +4,9 @@ A special token's spelling in a user's text stays text: only a chat template or 
 special ids into a sequence.
 """
 
+import functools
 import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,26 +32,40 @@ class Tokenizer:
     def __init__(self, backend: Any) -> None:
         if backend.eos_token_id is None:
             raise MercuryError(f"tokenizer '{backend.name_or_path}' has no end token (eos_token)")
+        self.has_template = bool(backend.chat_template)  # as it came
         backend.chat_template = backend.chat_template or _PLAIN_TEMPLATE
         self._backend = backend
         self.end_id: int = backend.eos_token_id
         self.start_id: int = self.end_id if backend.bos_token_id is None else backend.bos_token_id
+        self.mask_id: int | None = backend.mask_token_id
         specials = [str(token) for token in backend.added_tokens_decoder.values() if token.special]
         longest_first = sorted({*specials, backend.eos_token}, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     @classmethod
-    def load(cls, folder_or_hub_id: str | Path) -> "Tokenizer":
-        from transformers import AutoTokenizer, PreTrainedConfig
-
+    def load(cls, folder_or_hub_id: str | Path, fetch: bool = True) -> "Tokenizer":
         name = str(folder_or_hub_id)
-        # A folder's config.json may be ours, which transformers has no reason to understand.
-        own = {"config": PreTrainedConfig()} if Path(name, "tokenizer_config.json").exists() else {}
         try:
-            backend = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **own)
+            backend = _from_pretrained(name, trust_remote_code=False, local_files_only=not fetch)
         except Exception as error:  # the Rust parser raises plain Exception
             raise MercuryError(f"cannot load tokenizer '{name}': {first_line(error)}") from error
         return cls(backend)
+
+    @property
+    def adds_start(self) -> bool:
+        """Whether transformers would put the start token before a text."""
+        return self._backend.encode("a")[0] == self.start_id
+
+    @functools.cached_property
+    def turn_end_id(self) -> int:
+        """The special token with which the chat template ends an answer, or else `end_id`."""
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _GUARD}]
+        try:
+            text = self._backend.apply_chat_template(chat, tokenize=False)
+        except TemplateError:
+            return self.end_id
+        match = self._special.match(text.rpartition(_GUARD)[2].lstrip())
+        return self._backend.convert_tokens_to_ids(match[0]) if match else self.end_id
 
     def save(self, folder: Path) -> None:
         self._backend.save_pretrained(folder)
@@ -96,6 +112,26 @@ class Tokenizer:
         return self._backend.encode(
             text, add_special_tokens=False, split_special_tokens=specials_are_text, verbose=False
         )
+
+
+def _from_pretrained(name: str, **options: Any) -> Any:
+    import transformers
+
+    settings = Path(name, "tokenizer_config.json")
+    if not settings.exists():
+        return transformers.AutoTokenizer.from_pretrained(name, **options)
+    if "auto_map" not in json.loads(settings.read_bytes()):
+        # The folder's config.json may be one that transformers has no reason to understand.
+        config = transformers.PreTrainedConfig()
+        return transformers.AutoTokenizer.from_pretrained(name, config=config, **options)
+    # Its own class is remote code. Dream and SDAR, which descend from Qwen2, ship no rules either.
+    has_rules = Path(name, "tokenizer.json").exists()
+    if not (has_rules or Path(name, "merges.txt").exists()):
+        raise MercuryError("it needs remote code, and has no tokenizer.json")
+    plain = transformers.PreTrainedTokenizerFast if has_rules else transformers.Qwen2Tokenizer
+    backend = plain.from_pretrained(name, **options)
+    backend.init_kwargs.pop("auto_map", None)
+    return backend
 
 
 def _guard(spelling: re.Match[str]) -> str:

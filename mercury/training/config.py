@@ -23,7 +23,7 @@ from mercury.schema import (
 @dataclass(frozen=True)
 class OptimizerConfig(Checked):
     name: Literal["adamw", "muon"] = "muon"
-    lr: Positive = 3e-3
+    lr: Positive | None = None
     muon_lr: Positive | None = None
     betas: tuple[Fraction, ...] = (0.9, 0.95)
     weight_decay: NonNegative = 0.01
@@ -36,8 +36,16 @@ class OptimizerConfig(Checked):
         super().__post_init__()
         if len(self.betas) != 2:
             raise MercuryError(f"optimizer.betas must be two numbers, got {list(self.betas)}")
-        if (self.name == "muon") != (self.muon_lr is not None):
+        if self.name != "muon" and self.muon_lr is not None:
             raise MercuryError("optimizer.muon_lr goes with optimizer=muon, and only with it")
+
+    def rates(self, parameters: int) -> tuple[float, float]:
+        """AdamW's peak rate, and that of the matrices inside the layers.
+
+        The rule of thumb for `lr` runs from 3e-3 at 1M parameters to 1.4e-5 at 8B.
+        """
+        lr = self.lr or 3e-3 * min(1e6 / parameters, 1) ** 0.6
+        return lr, (self.muon_lr or lr * 4 / 3) if self.name == "muon" else lr
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,7 @@ class RunConfig(Checked):
     seed: Annotated[int, Range(0, 2**32, "[)")] = 0
     device: str = "auto"
     init_from: str | None = None
+    mask_token_id: Index | None = None
     # Whatever is None or absent below comes from `init_from`, or else has its usual default.
     noise: Literal["absorbing", "uniform"] | None = None
     block_size: Count | None = None
@@ -112,10 +121,14 @@ class RunConfig(Checked):
                 f"data.batch_size ({self.data.batch_size}) must be a multiple of trainer.devices"
                 f" x trainer.accumulate_grad_batches ({self.parts})"
             )
-        if self.init_from and (self.data.tokenizer or self.data.vocab_size):
+        if self.init_from == "":
+            raise MercuryError("init_from is required: give a folder or a hub id")
+        if self.init_from and self.data.vocab_size:
             raise MercuryError(
-                "init_from brings its tokenizer; set data.tokenizer and data.vocab_size to null"
+                "data.vocab_size sizes a new tokenizer, and init_from brings its own"
             )
+        if self.mask_token_id is not None and not self.init_from:
+            raise MercuryError("mask_token_id is for init_from; a new model adds its own mask")
 
     @property
     def parts(self) -> int:

@@ -22,9 +22,10 @@ def make_optimizer(model: Transformer, config: OptimizerConfig) -> torch.optim.O
     matrices = [module.weight for module in model.modules() if isinstance(module, Projection)]
     inner = set(map(id, matrices))
     others = [parameter for parameter in model.parameters() if id(parameter) not in inner]
+    lr, inner_lr = config.rates(sum(parameter.numel() for parameter in model.parameters()))
     groups: list[dict[str, Any]] = [
-        {"params": matrices, "lr": config.muon_lr or config.lr, "muon": config.name == "muon"},
-        {"params": others, "lr": config.lr, "muon": False, "weight_decay": 0.0},
+        {"params": matrices, "lr": inner_lr, "muon": config.name == "muon"},
+        {"params": others, "lr": lr, "muon": False, "weight_decay": 0.0},
     ]
     return MuonAdamW(
         [{**group, "peak_lr": group["lr"]} for group in groups],

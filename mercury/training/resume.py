@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from mercury.atomic import replacing
-from mercury.checkpoint.export import Card
+from mercury.checkpoint.card import Card
 from mercury.data.source import Source
 from mercury.errors import MercuryError, first_line
 from mercury.schema import flatten

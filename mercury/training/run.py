@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from mercury.api import LanguageModel
 from mercury.atomic import replacing
+from mercury.checkpoint.card import Card
 from mercury.checkpoint.export import Export, save_export
 from mercury.data.batches import TrainingParts
 from mercury.data.corpus import Corpus
@@ -38,26 +39,25 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     recipe = resume.recipe_of(config, source)
     if checkpoint.exists():
         card, step = resume.saved_progress(checkpoint, recipe)
-        start = Export(card, Transformer(card.model), Tokenizer.load(run_dir / "tokenizer"))
+        saved = Tokenizer.load(run_dir / "tokenizer") if (run_dir / "tokenizer").exists() else None
+        start = Export(card, Transformer(card.model), saved)
     elif (run_dir / "export").exists():
         raise MercuryError(f"{run_dir} has an export but no checkpoint; give another run_dir")
     else:
         start, step = starting_model(config, source), 0
-    card = dataclasses.replace(start.card, decoding=given(config.decoding))
+    card = _with_decoding(start.card, config)
     tokenizer, balance = start.tokenizer, balance_for(card.model.moe, config.balance)
-    assert tokenizer is not None
-    resolve_options(card.diffusion, {}, card.decoding)
 
-    packer = Packer(tokenizer, config.data.max_length, card.diffusion.objective.whole_sequence)
+    packer = Packer.of(card, tokenizer, config.data.max_length)
     corpus, held_out = _corpora(source, packer)
     start.model.gradient_checkpointing = config.trainer.gradient_checkpointing
     module = DiffusionModule(start.model, card.diffusion, config.optimizer, balance)
     result = Export(card, module.final_model, tokenizer)
-    if trainer.is_global_zero and not step:
+    if trainer.is_global_zero and not step and tokenizer is not None:
         with replacing(run_dir / "tokenizer") as scratch:
             tokenizer.save(scratch)
     size = sum(parameter.numel() for parameter in start.model.parameters())
-    _say(f"model: {size / 1e6:.2f}M parameters, {len(tokenizer)} tokens in the vocabulary")
+    _say(f"model: {size / 1e6:.2f}M parameters, {card.model.vocab_size} tokens in the vocabulary")
     if step:
         _say(f"resuming {run_dir} at step {step} of {config.trainer.max_steps}")
 
@@ -82,6 +82,14 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
         monitor.close_loggers(trainer)
     _say(f"exported {run_dir / 'export'}")
     return run_dir / "export"
+
+
+def _with_decoding(card: Card, config: RunConfig) -> Card:
+    """A whole-sequence model is trained on no blocks, so there `block_size` is for decoding."""
+    size = config.block_size if card.diffusion.objective.whole_sequence else None
+    chosen = given({**config.decoding, "block_size": size})
+    resolve_options(card.diffusion, card.decoding, chosen)
+    return dataclasses.replace(card, decoding={**card.decoding, **chosen})
 
 
 def _trainer(config: RunConfig) -> lightning.Trainer:

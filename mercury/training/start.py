@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from pathlib import Path
 
 import torch
 
-from mercury.checkpoint.export import Card, Export, load_export
+from mercury.checkpoint.card import Card
+from mercury.checkpoint.export import Export
+from mercury.checkpoint.loading import Changes, load_checkpoint
 from mercury.data.examples import texts_of
 from mercury.data.source import Source
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
@@ -24,13 +25,13 @@ _TOKENIZER_EXAMPLES = 200_000  # a BPE gains little from more
 
 
 def starting_model(config: RunConfig, source: Source) -> Export:
-    start = _inherited(config, Path(config.init_from)) if config.init_from else _new(config, source)
+    start = _inherited(config, config.init_from) if config.init_from else _new(config, source)
     if config.data.max_length > start.card.model.context_length:
         raise MercuryError(
             f"data.max_length ({config.data.max_length}) exceeds model.context_length"
             f" ({start.card.model.context_length})"
         )
-    chat = any(not isinstance(example, str) for example in source.examples("train"))
+    chat = start.card.chat or any(isinstance(one, list) for one in source.examples("train"))
     return dataclasses.replace(start, card=dataclasses.replace(start.card, chat=chat))
 
 
@@ -47,7 +48,7 @@ def _new(config: RunConfig, source: Source) -> Export:
         len(tokenizer) if absorbing else None,  # outside the tokenizer, so no text can hold it
         LogLinear(),
     )
-    diffusion = _diffusion(config, base)
+    diffusion = _diffusion(config, base, base.mask_token_id)
     derived = {"vocab_size": len(tokenizer) + absorbing, "stream_embedding": not absorbing}
     # Masks show how noisy a block is, and normalised scores need to know no more.
     needs_time = diffusion.denoises and (not absorbing or diffusion.objective.scores == "free")
@@ -57,31 +58,53 @@ def _new(config: RunConfig, source: Source) -> Export:
     return Export(Card(shape, diffusion, (tokenizer.end_id,)), Transformer(shape), tokenizer)
 
 
-def _inherited(config: RunConfig, folder: Path) -> Export:
-    base = load_export(folder, torch.device("cpu"), torch.float32, "none")
-    if base.tokenizer is None:
-        raise MercuryError(f"{folder} has no tokenizer, so it cannot be trained on text")
+def _inherited(config: RunConfig, name: str) -> Export:
+    changes = Changes(
+        quantize="none", mask_token_id=config.mask_token_id, tokenizer=config.data.tokenizer
+    )
+    base = load_checkpoint(name, torch.device("cpu"), torch.float32, changes)
     old = dataclasses.asdict(base.card.model)
     context = max(old["context_length"], config.data.max_length)
     chosen = flatten(given({"model": config.model, "noise": config.noise}))
     context = chosen.pop("model.context_length", context)
     shape = build(ModelConfig, {**old, "context_length": context}, "model.")
     fixed = flatten({"model": old, "noise": base.card.diffusion.noise})
-    for name, wanted in chosen.items():
-        if wanted != (found := fixed.get(name, "no such setting")):
+    for key, wanted in chosen.items():
+        if wanted != (found := fixed.get(key, "no such setting")):
             raise MercuryError(
-                f"{name}={wanted} contradicts init_from, which has {found};"
+                f"{key}={wanted} contradicts init_from, which has {found};"
                 " experiment=finetune takes the model as it is"
             )
-    base.model.config = shape
-    card = Card(shape, _diffusion(config, base.card.diffusion), base.card.end_token_ids)
+    base.model.config, was = shape, base.card.diffusion
+    mask = was.mask_token_id
+    if mask is None and was.noise == "absorbing" and config.objective.get("score_entropy_weight"):
+        mask = _add_mask(base.model, base.tokenizer)
+    diffusion = _diffusion(config, was, mask)
+    same_kind = diffusion.objective.whole_sequence == was.objective.whole_sequence
+    kept = {k: v for k, v in base.card.decoding.items() if same_kind or k != "block_size"}
+    card = dataclasses.replace(
+        base.card, model=base.model.config, diffusion=diffusion, decoding=kept
+    )
     return dataclasses.replace(base, card=card)
 
 
-def _diffusion(config: RunConfig, base: DiffusionConfig) -> DiffusionConfig:
+def _add_mask(model: Transformer, tokenizer: Tokenizer | None) -> int:
+    """Take a row that the tokenizer leaves unused, or add one. It starts as the mean token."""
+    size = model.config.vocab_size
+    mask = size if tokenizer is None else len(tokenizer)
+    for name in ("embedding", "untied_head"):
+        if (table := getattr(model, name)) is not None:
+            rows = [table[:mask], table[:mask].mean(0, keepdim=True), table[mask + 1 :]]
+            setattr(model, name, torch.nn.Parameter(torch.cat(rows).detach()))
+    model.config = dataclasses.replace(model.config, vocab_size=max(size, mask + 1))
+    return mask
+
+
+def _diffusion(config: RunConfig, base: DiffusionConfig, mask: int | None) -> DiffusionConfig:
     objective = {**dataclasses.asdict(base.objective), **given(config.objective)}
     return dataclasses.replace(
         base,
+        mask_token_id=mask,
         schedule=schedule_from_dict(config.schedule) if given(config.schedule) else base.schedule,
         objective=build(ObjectiveConfig, objective, "objective."),
         block_size=config.block_size or base.block_size,

@@ -27,7 +27,7 @@ class Validation(Periodic):
         self, config: RunConfig, lm: LanguageModel, held_out: Corpus, train: Corpus
     ) -> None:
         super().__init__(config.trainer.val_every_n_steps)
-        self._lm, self._seed = lm, config.seed
+        self._lm, self._seed, self._inherits = lm, config.seed, bool(config.init_from)
         self._folder = Path(config.run_dir, "logs")
         self._batches = validation_batches(
             held_out,
@@ -41,9 +41,14 @@ class Validation(Periodic):
 
     def _prompt(self, document: Document) -> list[int]:
         """A chat up to its first answer, or the empty text."""
-        assert self._lm.tokenizer is not None
         given = int(document.target.argmax())
-        return document.tokens[:given].tolist() if given > 1 else [self._lm.tokenizer.start_id]
+        if given > 1 or self._lm.tokenizer is None:
+            return document.tokens[:given].tolist()
+        return [self._lm.tokenizer.start_id]
+
+    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        if self._inherits and self._batches and trainer.is_global_zero and not trainer.global_step:
+            self._log_likelihood(trainer)  # what training is to improve on
 
     def act(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
         if not trainer.is_global_zero:
@@ -75,7 +80,7 @@ class Validation(Periodic):
             file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
     def _log_samples(self, trainer: lightning.Trainer) -> None:
-        assert self._lm.tokenizer is not None
+        tokenizer = self._lm.tokenizer
         seeds = [self._seed + index for index in range(len(self._prompts))]
         options = self._lm.options()
         rows = [
@@ -83,8 +88,8 @@ class Validation(Periodic):
                 "step": trainer.global_step,
                 "refinement_steps": options.refinement_steps,
                 "temperature": options.temperature,
-                "prompt": self._lm.tokenizer.decode(prompt),
-                "text": out.text,
+                "prompt": str(prompt) if tokenizer is None else tokenizer.decode(prompt),
+                "text": str(out.token_ids) if tokenizer is None else out.text,
             }
             for prompt, out in zip(
                 self._prompts, self._lm.generate(self._prompts, seed=seeds), strict=True
@@ -94,5 +99,5 @@ class Validation(Periodic):
         print(f"  sample: {rows[0]['text']!r:.160}", file=sys.stderr)
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
-                table = [list(row.values()) for row in rows]
+                table: list[list[Any]] = [list(row.values()) for row in rows]
                 logger.log_text("val/samples", list(rows[0]), table, step=trainer.global_step)

@@ -1,0 +1,147 @@
+"""Open any checkpoint: an export, or a model of another family. No code in it is ever run."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+import torch
+
+from mercury.checkpoint.card import Card
+from mercury.checkpoint.export import FORMAT, Export, card_of_export
+from mercury.checkpoint.families import family_of
+from mercury.checkpoint.families.family import Family, Settings
+from mercury.checkpoint.location import Location
+from mercury.checkpoint.tensors import Stored, check_tensors, fill, same_names
+from mercury.errors import MercuryError
+from mercury.model.config import ModelConfig
+from mercury.model.transformer import Transformer, skeleton
+from mercury.schema import Checked, Index
+from mercury.text.tokenizer import Tokenizer
+
+Storage = Literal["none", "fp8"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Changes(Checked):
+    """What the user supplies or alters. None leaves a thing as the checkpoint has it."""
+
+    quantize: Storage | None = None
+    mask_token_id: Index | None = None
+    tokenizer: str | None = None
+    chat: bool | None = None
+
+    def applied_to(self, shape: ModelConfig) -> ModelConfig:
+        if self.quantize is None:
+            return shape
+        return dataclasses.replace(shape, quantize=None if self.quantize == "none" else "fp8")
+
+
+def read_shape(name: str) -> ModelConfig:
+    """From the config alone."""
+    location = Location(name)
+    settings = Settings(location.read_json("config.json"))
+    with _named(location.name):
+        return _shape(settings)
+
+
+def load_checkpoint(
+    name: str, device: torch.device, dtype: torch.dtype, changes: Changes
+) -> Export:
+    location = Location(name)
+    settings = Settings(location.read_json("config.json"))
+    with _named(name):
+        shape = _shape(settings)  # refused now, before anything large is fetched
+    family = None if _is_export(settings) else family_of(settings)
+    location.fetch_small_files()
+    tokenizer = _tokenizer(location, family, shape, changes)
+    generation = Settings(location.read_json("generation_config.json"))
+    with _named(name):
+        if family is None:
+            card = card_of_export(settings)
+        else:
+            card = _imported(family, settings, generation, tokenizer, changes)
+        card = _changed(card, location, tokenizer, changes)
+    stored = Stored(location.weight_files())
+    table = same_names if family is None else lambda tensors: family.views(shape, tensors)
+    with _named(name):
+        if family is not None and shape.tie_embeddings:
+            stored.discard_copy("lm_head.weight", "model.embed_tokens.weight")
+        check_tensors(stored, table(skeleton(shape, dtype).state_dict()))
+        model: Transformer = skeleton(card.model, dtype).to_empty(device=device)
+        if shape.head_bias:
+            model.head.data.zero_()  # its padding
+        fill(model, stored, table)
+    return Export(card, model.eval(), tokenizer)
+
+
+def _is_export(settings: Settings) -> bool:
+    return settings.get("format") == FORMAT
+
+
+def _shape(settings: Settings) -> ModelConfig:
+    if _is_export(settings):
+        return card_of_export(settings).model
+    settings.require(quantization_config=None)
+    return family_of(settings).shape(settings)
+
+
+def _tokenizer(
+    location: Location, family: Family | None, shape: ModelConfig, changes: Changes
+) -> Tokenizer | None:
+    if changes.tokenizer:
+        return Tokenizer.load(changes.tokenizer)
+    if any(location.folder.glob("tokenizer*.json")):
+        return Tokenizer.load(location.folder)
+    if family is not None and (name := family.absent_tokenizer(shape)):
+        with suppress(MercuryError):  # a local folder is opened without asking any service
+            return Tokenizer.load(name, fetch=location.hub_id is not None)
+    return None
+
+
+def _imported(
+    family: Family,
+    settings: Settings,
+    generation: Settings,
+    tokenizer: Tokenizer | None,
+    changes: Changes,
+) -> Card:
+    known = (
+        settings.get("mask_token_id"),
+        changes.mask_token_id,
+        getattr(tokenizer, "mask_id", None),
+    )
+    card = family.card(settings, next((mask for mask in known if mask is not None), None))
+    ends = [*card.end_token_ids, *settings.ids("eos_token_id"), *generation.ids("eos_token_id")]
+    if tokenizer is not None:
+        ends += [tokenizer.end_id, tokenizer.turn_end_id]
+        start_token = card.start_token or tokenizer.adds_start
+        card = dataclasses.replace(card, chat=tokenizer.has_template, start_token=start_token)
+    sampling = ("temperature", "top_p") if generation.get("do_sample") else ()
+    decoding = {name: generation[name] for name in sampling if generation.get(name) is not None}
+    return dataclasses.replace(
+        card, end_token_ids=tuple(dict.fromkeys(ends)), decoding={**card.decoding, **decoding}
+    )
+
+
+def _changed(card: Card, location: Location, tokenizer: Tokenizer | None, changes: Changes) -> Card:
+    if changes.mask_token_id not in (None, mask := card.diffusion.mask_token_id):
+        raise MercuryError(f"mask_token_id={changes.mask_token_id} contradicts the model's, {mask}")
+    if tokenizer is not None and len(tokenizer) > card.model.vocab_size:
+        raise MercuryError(
+            f"the tokenizer has {len(tokenizer)} ids, and the model {card.model.vocab_size}"
+        )
+    return dataclasses.replace(
+        card,
+        model=changes.applied_to(card.model),
+        chat=card.chat if changes.chat is None else changes.chat,
+        base_model=location.hub_id or card.base_model,
+    )
+
+
+@contextmanager
+def _named(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MercuryError as error:
+        raise MercuryError(f"{name}: {error}") from error
