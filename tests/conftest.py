@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-# Set before any library reads them: no test may reach a service or touch the user's caches.
+USERS_ENVIRONMENT = dict(os.environ)
+
+# Set before any library reads them: no test reaches a service or the user's caches unasked.
 _SCRATCH = tempfile.TemporaryDirectory(prefix="mercury-tests-")
 os.environ.update(
     HF_HOME=_SCRATCH.name,

@@ -36,6 +36,12 @@ def test_four_steps_match_autoregressive_decoding(quickstart, tmp_path):
     assert four["tokens_per_forward"] > 8
 
 
+@pytest.mark.parametrize("option", ["kv_cache=int4", "quantize=fp8"])
+def test_compression_keeps_the_accuracy(quickstart, tmp_path, option):
+    plain, small = score(quickstart, tmp_path / "a"), score(quickstart, tmp_path / "b", option)
+    assert small["accuracy"] >= 0.98 * plain["accuracy"]
+
+
 @pytest.mark.parametrize(
     ("choice", "steps", "margin"),
     [

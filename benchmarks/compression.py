@@ -1,0 +1,46 @@
+"""Next-token accuracy on a text with a compressed cache or FP8 weights, against neither.
+
+    python benchmarks/compression.py HuggingFaceTB/SmolLM2-135M-Instruct wiki.test.raw
+
+Every token reads the pages before its own from the packed cache, as it would in decoding.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+import mercury
+from mercury.data.files import read_text
+
+WINDOW = 1024
+ROWS = [("none", "full"), ("none", "fp8"), ("none", "int4"), ("fp8", "full"), ("fp8", "adaptive")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--windows", type=int, default=16, help="spread evenly over the text")
+    arguments, first = parser.parse_args(), None
+    for quantize, kv_cache in ROWS:
+        lm = mercury.load(arguments.checkpoint, quantize=quantize, kv_cache=kv_cache)
+        assert lm.tokenizer is not None
+        text = torch.tensor(lm.tokenizer.encode(read_text(arguments.text))).unfold(
+            0, WINDOW, WINDOW
+        )
+        hits, nats = [], []
+        for ids in text[torch.linspace(0, len(text) - 1, arguments.windows).long()]:
+            logits = lm.logits(ids)[0, :-1]
+            hits.append(logits.argmax(1) == ids[1:])
+            nats.append(torch.nn.functional.cross_entropy(logits, ids[1:]))
+        accuracy = torch.cat(hits).float().mean().item()
+        first = first or accuracy
+        print(
+            f"quantize={quantize:5} kv_cache={kv_cache:9} accuracy {accuracy:.2%}"
+            f" ({accuracy / first:.1%} kept)   {torch.stack(nats).mean():.3f} nats per token"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""SmolLM2-135M-Instruct from the hub, against transformers. Set MERCURY_TEST_HUB=1 to fetch it."""
+
+import os
+
+import pytest
+import torch
+from conftest import USERS_ENVIRONMENT
+from helpers import ROOT, python
+
+import mercury
+
+pytestmark = pytest.mark.slow
+
+CHATS = [
+    [{"role": "user", "content": "What is the capital of France?"}],
+    [
+        {"role": "system", "content": "Answer briefly."},
+        {"role": "user", "content": "Name a colour."},
+        {"role": "assistant", "content": "Blue."},
+        {"role": "user", "content": "Write a Python function that adds 2 numbers, 好吗?"},
+    ],
+]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    if not os.environ.get("MERCURY_TEST_HUB"):
+        pytest.skip("MERCURY_TEST_HUB is not set")
+    code = """from mercury.checkpoint.location import Location
+place = Location("HuggingFaceTB/SmolLM2-135M-Instruct")
+place.fetch_small_files()
+print(place.weight_files()[0].parent)"""
+    done = python("-c", code, env=USERS_ENVIRONMENT, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_logits_and_greedy_chats_are_transformers(folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer, lm = AutoTokenizer.from_pretrained(folder), mercury.load(folder)
+    ours = lm.generate([CHATS[0][0]["content"], CHATS[1]], temperature=0, max_tokens=48)
+    for chat, out in zip(CHATS, ours, strict=True):
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = theirs.generate(**prompt, max_new_tokens=48, do_sample=False)
+        reply = ids[0, prompt["input_ids"].shape[1] :]
+        assert out.text == tokenizer.decode(reply, skip_special_tokens=True)
+        torch.testing.assert_close(lm.logits(ids), theirs(ids).logits, atol=1e-3, rtol=0)
+    assert "Paris" in ours[0].text and ours[0].finish_reason == "stop"
+
+
+def test_compression_keeps_next_token_accuracy(folder, public_data):
+    text = public_data / "wikitext2/wiki.test.raw"
+    done = python(ROOT / "benchmarks/compression.py", folder, text, "--windows=3", timeout=600)
+    kept = [float(line.split("(")[1].split("%")[0]) for line in done.stdout.splitlines()]
+    assert len(kept) == 5 and min(kept) > 97, done.stdout + done.stderr  # 3 windows are noisy
