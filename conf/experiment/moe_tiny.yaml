@@ -8,4 +8,4 @@ defaults:
 run_dir: runs/moe_tiny
 
 trainer:
-  max_steps: 1500
+  max_steps: 1000
