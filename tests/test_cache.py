@@ -48,7 +48,8 @@ def test_packing_is_as_close_as_its_bits_allow():
         least, most = pages[:, :, part].aminmax(dim=dim, keepdim=True)
         assert (error[:, :, part] <= (most - least) / 29 + least.abs() / 1000).all()
     error = (round_trip("fp8", pages) - pages).abs()
-    assert (error <= pages.abs() / 16 + pages.abs().amax(3, keepdim=True) * 1e-5).all()
+    assert error[:, :, :2].max() < 0.25  # on keys of spread 1, whatever their mean
+    assert (error <= pages.abs() / 16 + pages.abs().amax(3, keepdim=True) * 1e-5)[:, :, 2:].all()
 
 
 @pytest.mark.parametrize("name", ["fp8", "int4"])
@@ -159,6 +160,12 @@ def test_a_common_prefix_is_computed_and_stored_once(precision, batch_size):
         assert allocated(cache) <= cache.bytes_for(6 * PAGE) + 7 * cache.full.page_bytes
     assert sum(fed) == 5 * PAGE + 8 * 9 + 4 * sum(reply.forward_passes for reply in replies)
     assert [reply.token_ids for reply in replies] == alone
+
+
+def test_sequences_of_very_different_lengths_share_a_pass():
+    lm = language_model(random_model(context_length=1200), diffusion_config())
+    prompts, options = [text(1100), text(5, 1), text(1050, 2)], {"seed": 0, "max_tokens": 8}
+    assert lm.generate(prompts, **options) == [lm.generate(one, **options) for one in prompts]
 
 
 def test_the_same_page_after_another_start_is_not_shared():

@@ -56,6 +56,8 @@ def test_the_form_of_a_file_does_not_change_its_rows(tmp_path, content):
         (b'[{"text": "a"}, 3]', "item 2: expected a JSON object"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant turn"),
         (b'{"text": "\\ud800"}', "surrogate"),
+        (b'{"input_ids": [1, -2]}', "rows.jsonl:1: input_ids must be at least 0"),
+        (b'{"input_ids": [1, 2], "labels": [2, 3]}', "labels must repeat input_ids"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (gzip.compress(LINES.encode())[:-9], "cannot read"),
     ],
@@ -98,7 +100,7 @@ def test_every_answer_is_trained_after_exactly_its_inference_prompt(whole_sequen
     tokenizer = byte_tokenizer()
     vocab = len(tokenizer) + 1
     lm = language_model(random_model(vocab), diffusion_config(vocab), (), tokenizer, chat=True)
-    (row,) = Packer(tokenizer, 64, whole_sequence).rows([CHAT])
+    row = [document for (document,) in Packer(tokenizer, 64, whole_sequence).rows([CHAT])]
     assert len(row) == 1 + whole_sequence
     trained = [
         (d.tokens[:start].tolist(), tokenizer.decode(d.tokens[start:end]), d.tokens[end - 1])
@@ -110,6 +112,14 @@ def test_every_answer_is_trained_after_exactly_its_inference_prompt(whole_sequen
         (prompts[0], " world", tokenizer.end_id),
         (prompts[1], "there", tokenizer.end_id),
     ]
+
+
+@pytest.mark.parametrize("start_token", [False, True])
+def test_a_text_starts_in_training_as_it_does_in_a_prompt(start_token):
+    tokenizer, model = byte_tokenizer(), random_model(400)
+    lm = language_model(model, diffusion_config(400), (), tokenizer, start_token=start_token)
+    ((document,),) = Packer.of(lm.card, tokenizer, 64).rows(["hello world"])
+    assert document.tokens[:-1].tolist() == lm.request("hello world", lm.options()).prompt
 
 
 def test_splits_do_not_overlap_even_with_repeated_rows(tmp_path):

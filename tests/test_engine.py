@@ -184,6 +184,13 @@ def test_a_stream_only_grows_and_ends_at_the_first_stop(sampler, stop, wanted):
     assert out.finish_reason == "stop"
 
 
+def test_a_special_token_can_be_a_stop():
+    tokenizer = byte_tokenizer()
+    model = reciting([*tokenizer.encode("12"), tokenizer.special_id("<|user|>"), 30], 400)
+    lm = language_model(model, diffusion_config(400), (), tokenizer)
+    assert lm.generate("", stop="<|user|>").text == "12"
+
+
 def test_a_draft_shows_what_is_masked():
     updates = reciting_text("123456").stream("", sampler="confidence", refinement_steps=2)
     assert [update.draft for update in updates] == ["12░░", "1234", "123456░░", "123456"]

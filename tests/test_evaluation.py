@@ -170,5 +170,6 @@ def test_causal_perplexity_is_exact_and_the_bound_has_an_error(export, tmp_path)
     )
     alone, _ = evaluate(tmp_path / "b", *command, "batch_size=1")
     other, _ = evaluate(tmp_path / "c", *command, "seed=1")
+    assert evaluate(tmp_path / "d", *command, "block_size=2")[0]["bound"] != results["bound"]
     assert alone["bound"] == pytest.approx(results["bound"], rel=1e-5)
     assert 0 < abs(other["bound"] - results["bound"]) < 5 * results["bound_stderr"]

@@ -125,6 +125,29 @@ def test_a_killed_run_resumes_exactly(train, extra):
     torch.testing.assert_close(state_of(parts), state_of(whole), rtol=0, atol=0)
 
 
+def test_a_run_resumes_under_another_accumulation(train):
+    def kill(trainer, module):
+        if trainer.global_step == 4:
+            raise RuntimeError("killed")
+
+    command = [
+        *QUICK,
+        "trainer.max_steps=6",
+        "trainer.checkpoint_every_n_steps=3",
+        "optimizer=adamw",
+    ]
+    with pytest.raises(RuntimeError, match="killed"):
+        train("parts", *command, callback=AfterStep(kill))
+    parts = train("parts", *command, "trainer.accumulate_grad_batches=4")
+    torch.testing.assert_close(state_of(parts), state_of(train("a", *command)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("choice", ["objective=autoregressive", "noise=uniform", "sampler=entropy"])
+def test_the_quickstart_takes_other_samplers(train, choice):
+    lm = mercury.load(train("a", *QUICK, choice, "trainer.max_steps=1") / "export")
+    assert lm.options().sampler != "threshold"
+
+
 def test_a_finished_run_can_be_repeated_or_extended_but_not_changed(train, text, tmp_path):
     run_dir = train("a", *text, "trainer.max_steps=2")
     weights = (run_dir / "export/model.safetensors").read_bytes()
@@ -249,6 +272,16 @@ def test_a_named_tokenizer_is_used(train, text, tmp_path):
     assert (
         mercury.load(run_dir / "export").tokenizer.fingerprint() == byte_tokenizer().fingerprint()
     )
+
+
+def test_a_model_stops_at_the_token_that_ends_its_answers(train, tmp_path):
+    byte_tokenizer().save(tmp_path / "theirs")
+    template = "{% for m in messages %}{{ m.content }}<|system|>{% endfor %}"
+    (tmp_path / "theirs/chat_template.jinja").write_text(template)
+    data = write_rows(tmp_path / "chat.jsonl", [{"prompt": "hello", "response": "world"}])
+    options = [f"data.path={data}", f"data.tokenizer={tmp_path / 'theirs'}", "trainer.max_steps=80"]
+    out = mercury.load(train("a", *SMALL, *options) / "export").generate("hello", temperature=0)
+    assert (out.text, out.finish_reason) == ("world", "stop")
 
 
 def test_a_sweep_gives_each_job_a_folder_and_refuses_ddp(train, text, tmp_path):

@@ -3,4 +3,4 @@ score_entropy_weight: null
 next_token_weight: null
 scores: null             # normalised or free
 whole_sequence: null     # one noisy block per document, with no cache when decoding
-min_time: 0.0            # train only on noisier blocks than this; the logged bound covers all
+min_time: null           # train only on noisier blocks than this; the logged bound covers all

@@ -115,13 +115,13 @@ class LanguageModel:
         return Engine(self.model, self.card.diffusion, self.cache, size)
 
     def request(self, prompt: Prompt, options: Options) -> Request:
-        if options.stop:
-            self._text_tokenizer()
+        # Decoded text has no special tokens, so those are looked for by id.
+        specials = (self._text_tokenizer().special_id(stop) for stop in options.stop)
         request = Request(
             self._encode(prompt),
             options,
             self._text_tokenizer().encode(options.suffix) if options.suffix else (),
-            self.card.end_token_ids,
+            (*self.card.end_token_ids, *(token for token in specials if token is not None)),
             None if self.tokenizer is None else self.tokenizer.decode,
         )
         request.room(self.model.config.context_length)  # refused now, before any work is done

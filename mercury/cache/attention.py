@@ -42,13 +42,14 @@ class CachedAttention:
 
         self._groups: list[_Group] = []
         padded_first, padded_size = np.empty_like(first), 0
-        for rows in _similar_lengths(fed):
+        for rows in _similar_lengths(fed, self._end):
             width = fed[rows].max()
             queries = first[rows, None] + np.minimum(np.arange(width), fed[rows, None] - 1)
             self._groups.append(self._group(rows, queries, position[queries]))
             padded_first[rows] = padded_size + np.arange(len(rows)) * width
             padded_size += queries.size
-        self._unpad = None if (fed == fed[0]).all() else self._tensor(padded_first[row] + offset)
+        is_grid = len(self._groups) == 1 and padded_size == len(row)
+        self._unpad = None if is_grid else self._tensor(padded_first[row] + offset)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         pages = self._pages.update(layer, torch.cat([key, value], 2)[0])
@@ -95,8 +96,10 @@ def _attend(pages: Tensor, group: _Group, query: Tensor) -> Tensor:
     return attention(query, key, value, group.bias)
 
 
-def _similar_lengths(lengths: np.ndarray) -> list[np.ndarray]:
-    """Group rows by power of two, so that one long prompt does not pad every decoding row."""
-    size = [int(length).bit_length() for length in lengths]
+def _similar_lengths(fed: np.ndarray, seen: np.ndarray) -> list[np.ndarray]:
+    """Group rows by power of two, so that one long sequence does not pad every other."""
+    size = [
+        (int(a).bit_length(), int(b // 1024).bit_length()) for a, b in zip(fed, seen, strict=True)
+    ]
     order = sorted(range(len(size)), key=size.__getitem__)
     return [np.array(list(rows)) for _, rows in itertools.groupby(order, size.__getitem__)]

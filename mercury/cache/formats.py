@@ -24,12 +24,18 @@ class Format(NamedTuple):
 
 
 def _pack_fp8(pages: Tensor) -> list[Tensor]:
-    codes, scale = to_fp8(pages)
-    return [codes.view(torch.uint8), scale]
+    """Keys lose each channel's mean first: a large bias, as Qwen2 has, would use up their bits."""
+    key, value = pages.float().chunk(2, 2)
+    mean = key.mean(1, keepdim=True).bfloat16()
+    codes, scale = to_fp8(torch.cat([key - mean, value], 2))
+    return [codes.view(torch.uint8), scale, mean]
 
 
 def _unpack_fp8(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
-    return from_fp8(parts[0].view(FP8), parts[1], dtype)
+    codes, scale, mean = parts
+    pages = from_fp8(codes.view(FP8), scale, torch.float32)
+    pages[:, :, : mean.shape[2]] += mean
+    return pages.to(dtype)
 
 
 def _pack_int4(pages: Tensor) -> list[Tensor]:

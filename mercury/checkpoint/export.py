@@ -26,7 +26,7 @@ class Export:
 
 
 def save_export(export: Export, folder: Path) -> None:
-    config = {"format": FORMAT, "format_version": FORMAT_VERSION, **export.card.to_dict()}
+    config = {"model_type": FORMAT, "format_version": FORMAT_VERSION, **export.card.to_dict()}
     weights = {name: x.cpu().contiguous() for name, x in export.model.state_dict().items()}
     with replacing(folder) as scratch:
         scratch.mkdir()
@@ -41,4 +41,6 @@ def save_export(export: Export, folder: Path) -> None:
 def card_of_export(config: Mapping[str, Any]) -> Card:
     if (version := config.get("format_version")) != FORMAT_VERSION:
         raise MercuryError(f"format version {version} is not {FORMAT_VERSION}; upgrade Mercury")
-    return Card.from_dict({k: v for k, v in config.items() if not k.startswith("format")})
+    return Card.from_dict(
+        {k: v for k, v in config.items() if k not in ("model_type", "format_version")}
+    )

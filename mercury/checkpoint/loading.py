@@ -76,7 +76,7 @@ def load_checkpoint(
 
 
 def _is_export(settings: Settings) -> bool:
-    return settings.get("format") == FORMAT
+    return settings.get("model_type") == FORMAT
 
 
 def _shape(settings: Settings) -> ModelConfig:
@@ -114,13 +114,12 @@ def _imported(
     card = family.card(settings, next((mask for mask in known if mask is not None), None))
     ends = [*card.end_token_ids, *settings.ids("eos_token_id"), *generation.ids("eos_token_id")]
     if tokenizer is not None:
-        ends += [tokenizer.end_id, tokenizer.turn_end_id]
         start_token = card.start_token or tokenizer.adds_start
         card = dataclasses.replace(card, chat=tokenizer.has_template, start_token=start_token)
     sampling = ("temperature", "top_p") if generation.get("do_sample") else ()
     decoding = {name: generation[name] for name in sampling if generation.get(name) is not None}
     return dataclasses.replace(
-        card, end_token_ids=tuple(dict.fromkeys(ends)), decoding={**card.decoding, **decoding}
+        card, end_token_ids=tuple(ends), decoding={**card.decoding, **decoding}
     )
 
 
@@ -131,8 +130,10 @@ def _changed(card: Card, location: Location, tokenizer: Tokenizer | None, change
         raise MercuryError(
             f"the tokenizer has {len(tokenizer)} ids, and the model {card.model.vocab_size}"
         )
+    ends = (*card.end_token_ids, *(tokenizer.end_ids if tokenizer is not None else ()))
     return dataclasses.replace(
         card,
+        end_token_ids=tuple(dict.fromkeys(ends)),
         model=changes.applied_to(card.model),
         chat=card.chat if changes.chat is None else changes.chat,
         base_model=location.hub_id or card.base_model,

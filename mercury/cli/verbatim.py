@@ -16,7 +16,9 @@ def take_verbatim(arguments: list[str], names: Collection[str]) -> tuple[dict[st
     for argument in remaining:
         key, equals, text = argument.partition("=")
         name = key.removeprefix("--")
-        for_hydra = key == "stop" and (text == "null" or text.startswith(("[", "'", '"')))
+        for_hydra = argument in ("stop=null", "suffix=null") or (
+            key == "stop" and text.startswith(("[", "'", '"'))
+        )
         if name not in names or for_hydra or not (equals or key.startswith("--")):
             rest.append(argument)
             continue

@@ -1,7 +1,7 @@
 """Turn examples into rows of token documents, none longer than `max_length`."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,26 +12,28 @@ from mercury.errors import MercuryError
 from mercury.text.tokenizer import Message, Tokenizer
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Packer:
     tokenizer: Tokenizer | None
     max_length: int
     separate_turns: bool  # for objectives under which an answer would see what follows it
     vocab_size: int | None = None
     end_ids: tuple[int, ...] = ()
+    start_token: bool = True
 
     @classmethod
     def of(cls, card: Card, tokenizer: Tokenizer | None, max_length: int) -> "Packer":
         separate = card.diffusion.objective.whole_sequence or card.diffusion.clean_blocks
-        return cls(tokenizer, max_length, separate, card.model.vocab_size, card.end_token_ids)
+        ids = card.model.vocab_size, card.end_token_ids, card.start_token
+        return cls(tokenizer, max_length, separate, *ids)
 
     def fingerprint(self) -> str:
         """Changes whenever the rows of some data would."""
         rules = None if self.tokenizer is None else self.tokenizer.fingerprint()
-        return repr((rules, self.max_length, self.separate_turns, self.vocab_size, self.end_ids))
+        return repr((rules, dataclasses.replace(self, tokenizer=None)))
 
     def rows(self, examples: Iterable[Example]) -> Iterator[list[Document]]:
-        """Texts are packed end to end, and each chat has its own row.
+        """Texts are packed end to end, and each document of a chat has its own row.
 
         A chat that is too long gives an empty row: cutting it would lose the answer's end.
         """
@@ -41,7 +43,7 @@ class Packer:
             documents = self._documents(example)
             if documents[0].canvas:
                 fits = all(len(document.tokens) <= self.max_length for document in documents)
-                yield documents if fits else []
+                yield from ([document] for document in documents) if fits else [[]]
                 continue
             tokens, ends = documents[0].tokens, documents[0].ends
             while len(tokens) > 1:
@@ -64,7 +66,8 @@ class Packer:
             raise MercuryError("the model has no tokenizer: name one, or give rows of input_ids")
         if not isinstance(example, str):
             return self._chat(self.tokenizer, example)
-        tokens = [self.tokenizer.start_id, *self.tokenizer.encode(example), self.tokenizer.end_id]
+        start = [self.tokenizer.start_id] * self.start_token
+        tokens = [*start, *self.tokenizer.encode(example), self.tokenizer.end_id]
         return [Document(np.array(tokens), np.arange(len(tokens)) > 0)]
 
     def _ids(self, example: Ids) -> Document:

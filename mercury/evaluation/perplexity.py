@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from mercury.api import LanguageModel
+from mercury.checkpoint.export import Export
 from mercury.data.examples import Example
 from mercury.data.packing import Packer
 from mercury.diffusion.objective import Loss
@@ -14,6 +16,14 @@ from mercury.diffusion.streams import Row, make_batch
 from mercury.errors import MercuryError
 from mercury.evaluation.likelihood import row_losses, summarise
 from mercury.evaluation.results import Outcome
+
+
+def with_block_size(lm: LanguageModel, size: int) -> LanguageModel:
+    diffusion = lm.card.diffusion
+    if diffusion.objective.whole_sequence or not diffusion.denoises:
+        raise MercuryError("block_size has no effect on the likelihood of a model without blocks")
+    card = replace(lm.card, diffusion=replace(diffusion, block_size=size))
+    return LanguageModel(Export(card, lm.model, lm.tokenizer))
 
 
 def measure_perplexity(

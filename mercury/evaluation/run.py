@@ -9,7 +9,7 @@ import torch
 from mercury.api import load
 from mercury.api.loading import LoadOptions
 from mercury.errors import MercuryError
-from mercury.evaluation.perplexity import measure_perplexity
+from mercury.evaluation.perplexity import measure_perplexity, with_block_size
 from mercury.evaluation.questions import answer_questions, grade_predictions, task_options
 from mercury.evaluation.results import SAMPLES, claim_folder, write_results
 from mercury.evaluation.tasks import Perplexity, describe_data, task_from_dict
@@ -58,7 +58,10 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
         settings |= given({name: getattr(config, name) for name in ("tokenizer", "chat")})
         context["machine"] = _machine(lm.model.head.device)
         if isinstance(task, Perplexity):
-            _refuse({*config.decoding, *cache_options} - {"seed"}, "task=perplexity")
+            _refuse({*config.decoding, *cache_options} - {"seed", "block_size"}, "task=perplexity")
+            if "block_size" in config.decoding:
+                lm = with_block_size(lm, config.decoding["block_size"])
+                settings["block_size"] = lm.card.diffusion.block_size
             seed = settings["seed"] = check("seed", config.decoding.get("seed", 0), Seed)
             items = task.items()
             claim_folder(folder, settings)

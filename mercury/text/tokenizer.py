@@ -56,6 +56,14 @@ class Tokenizer:
         """Whether transformers would put the start token before a text."""
         return self._backend.encode("a")[0] == self.start_id
 
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys((self.end_id, self.turn_end_id)))
+
+    def special_id(self, spelling: str) -> int | None:
+        special = self._special.fullmatch(spelling)
+        return self._backend.convert_tokens_to_ids(spelling) if special else None
+
     @functools.cached_property
     def turn_end_id(self) -> int:
         """The special token with which the chat template ends an answer, or else `end_id`."""

@@ -109,3 +109,9 @@ class DiffusionModule(lightning.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.skipped_steps = checkpoint["skipped_steps"]
+        # Lightning steps when its count of micro-batches is a multiple of the accumulation, which
+        # may not be the one that they were counted under.
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        wanted = checkpoint["global_step"] * self.trainer.accumulate_grad_batches
+        for counts in (progress["total"], progress["current"]):
+            counts.update({name: n + wanted - counts["ready"] for name, n in counts.items()})

@@ -55,7 +55,7 @@ def _new(config: RunConfig, source: Source) -> Export:
     defaults = {"context_length": config.data.max_length, "time_conditioning": needs_time}
     shape = build(ModelConfig, {**defaults, **given(config.model), **derived}, "model.")
     torch.manual_seed(config.seed)
-    return Export(Card(shape, diffusion, (tokenizer.end_id,)), Transformer(shape), tokenizer)
+    return Export(Card(shape, diffusion, tokenizer.end_ids), Transformer(shape), tokenizer)
 
 
 def _inherited(config: RunConfig, name: str) -> Export:
