@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import mercury
-from mercury.data.files import read_text
+from mercury.data.files import lines_of
 
 WINDOW = 1024
 ROWS = [("none", "full"), ("none", "fp8"), ("none", "int4"), ("fp8", "full"), ("fp8", "adaptive")]
@@ -26,7 +26,7 @@ def main() -> None:
     for quantize, kv_cache in ROWS:
         lm = mercury.load(arguments.checkpoint, quantize=quantize, kv_cache=kv_cache)
         assert lm.tokenizer is not None
-        text = torch.tensor(lm.tokenizer.encode(read_text(arguments.text))).unfold(
+        text = torch.tensor(lm.tokenizer.encode("".join(lines_of(arguments.text)))).unfold(
             0, WINDOW, WINDOW
         )
         hits, nats = [], []

@@ -2,7 +2,8 @@ defaults:
   - inference
   - _self_
 
-prompts: null            # a JSONL file whose rows have `prompt` or `messages`; or use --prompt
+prompts: null            # a file of prompts, in any form that training reads; or use --prompt
+prompt_column: null      # if its rows have none of the usual names
 output: null             # a JSONL file for the replies; standard output if null
 show: auto               # auto: live in a terminal and plain text in a pipe; passes: every draft
 

@@ -15,7 +15,13 @@ init_from: null          # a folder or a hub id to start from
 noise: null              # absorbing or uniform; null is as in init_from, else absorbing
 
 data:
-  path: null             # plain text, JSONL or a JSON array
+  path: null             # a file, a folder, a pattern or hf:owner/name; see docs/data.md
+  limit: null            # only the first examples
+  columns:               # if the rows have none of the usual names
+    text: null
+    prompt: null
+    response: null
+    messages: null
   validation_path: null  # null holds out a share of `path`
   validation_share: 0.02
   separator: null        # between the documents of a text file; null is a blank line

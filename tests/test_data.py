@@ -53,7 +53,7 @@ def test_the_form_of_a_file_does_not_change_its_rows(tmp_path, content):
         (b'{"text": "a"}\n\n{"text": ', r"rows.jsonl:3: not valid JSON"),
         (b'{"text": "a"}\n{"prompt": "b"}', r"rows.jsonl:2: expected .* found \['prompt'\]"),
         (b'{"text": ["a"]}', "rows.jsonl:1: 'text' must be text"),
-        (b'[{"text": "a"}, 3]', "item 2: expected a JSON object"),
+        (b'[{"text": "a"}, 3]', "rows.jsonl:1: expected a JSON object"),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant turn"),
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'{"input_ids": [1, -2]}', "rows.jsonl:1: input_ids must be at least 0"),

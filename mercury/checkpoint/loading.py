@@ -62,6 +62,8 @@ def load_checkpoint(
         else:
             card = _imported(family, settings, generation, tokenizer, changes)
         card = _changed(card, location, tokenizer, changes)
+    if device.type == "meta":  # all but the weights
+        return Export(card, skeleton(card.model, dtype), tokenizer)
     stored = Stored(location.weight_files())
     table = same_names if family is None else lambda tensors: family.views(shape, tensors)
     with _named(name):

@@ -9,6 +9,7 @@ import mercury
 from mercury.errors import MercuryError, unknown
 
 _COMMANDS = {
+    "data": "show what a run would train on",
     "train": "train a model and export it",
     "sample": "generate text from an export",
     "evaluate": "score an export or saved predictions on a task",

@@ -15,7 +15,9 @@ from rich.text import Text
 from mercury.api import LanguageModel, Update, load
 from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
-from mercury.data.files import Fields, field, read_rows, text_field
+from mercury.data.examples import Columns, prompt_of
+from mercury.data.files import find_files
+from mercury.data.rows import Fields, read_rows
 from mercury.errors import MercuryError
 from mercury.sampling.reply import Request
 from mercury.schema import Count
@@ -27,6 +29,7 @@ class SampleConfig(LoadOptions):
     decoding: dict[str, Any]
     prompt: str | None = None
     prompts: str | None = None
+    prompt_column: str | None = None
     output: str | None = None
     show: Literal["auto", "passes"] = "auto"
     batch_size: Count = 32
@@ -39,8 +42,8 @@ class SampleConfig(LoadOptions):
             raise MercuryError("show=passes is for one prompt with no output file")
         if self.output and Path(self.output).is_dir():
             raise MercuryError(f"output={self.output} is a folder; give a file")
-        files = [Path(name).resolve() for name in (self.prompts, self.output) if name]
-        if len(files) > len(set(files)):
+        inputs = map(Path.resolve, find_files(self.prompts) if self.prompts else [])
+        if self.output and Path(self.output).resolve() in inputs:
             raise MercuryError("output would overwrite the prompts; give another file")
 
 
@@ -53,22 +56,18 @@ def write_replies(config: SampleConfig) -> None:
         (_show_passes if config.show == "passes" else live)(updates)
         return
 
+    columns = Columns(prompt=config.prompt_column)
+
     def prepared(row: Fields) -> tuple[Fields, Request]:
-        return row, lm.request(_prompt_of(row), options)
+        # A document of a text file has only `text`, where the reply is about to go.
+        kept = {"prompt": row["text"]} if list(row) == ["text"] else row
+        return kept, lm.request(prompt_of(row, columns), options)
 
     if config.prompts is None:
         rows = [prepared({"prompt": config.prompt})]
     else:
-        rows = list(read_rows(Path(config.prompts), prepared))
+        rows = list(read_rows(config.prompts, prepared, columns.known()))
     _write_rows(lm, rows, config)
-
-
-def _prompt_of(row: Fields) -> Any:
-    for name in ("prompt", "messages"):
-        if isinstance(field(row, name), list):
-            return field(row, name)
-    asks = field(row, "prompt") is None and field(row, "question") is not None
-    return text_field(row, "question" if asks else "prompt")
 
 
 def _write_rows(
@@ -81,7 +80,7 @@ def _write_rows(
             file = stack.enter_context(scratch.open("w", encoding="utf-8"))
         replies = lm.run([request for _, request in rows], config.batch_size)
         for (row, _), reply in zip(rows, replies, strict=True):
-            print(json.dumps({**row, **dataclasses.asdict(reply)}), file=file)
+            print(json.dumps({**row, **dataclasses.asdict(reply)}, default=str), file=file)
     if config.output:
         print(f"wrote {len(rows)} rows to {config.output}", file=sys.stderr)
 

@@ -5,51 +5,35 @@ The table's name is a hash of the data, the tokenizer and the packing, so a stal
 
 import hashlib
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import datasets
 import numpy as np
-from datasets.exceptions import DatasetGenerationError
+import pyarrow as pa
 
+from mercury.atomic import replacing
 from mercury.data.packing import Packer
 from mercury.data.source import Source, Split
+from mercury.data.tokenising import tokenised
 from mercury.diffusion.streams import Document
-from mercury.errors import MercuryError, first_line
 
 _LAYOUT_VERSION = 1  # raise it when the columns or the packing change
-_FEATURES = datasets.Features(
-    tokens=datasets.List(datasets.List(datasets.Value("int32"))),
-    target=datasets.List(datasets.List(datasets.Value("bool"))),
-    ends=datasets.List(datasets.Value("bool")),
-    canvas=datasets.List(datasets.Value("int32")),
-    targets=datasets.Value("int32"),
-)
+_ROWS_PER_WRITE = 1024
 
 
 class Corpus:
     def __init__(self, source: Source, split: Split, packer: Packer) -> None:
         identity = repr((_LAYOUT_VERSION, source.identity, split, packer.fingerprint()))
-
-        def records() -> Iterator[dict[str, Any]]:
-            # `datasets` refuses an empty table, so each opens with a row that is never read.
-            return map(_record, itertools.chain([[]], packer.rows(source.examples(split))))
-
-        try:
-            self._table = datasets.Dataset.from_generator(
-                records,
-                _FEATURES,
-                cache_dir=source.config.cache_dir,
-                fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
-            )
-        except DatasetGenerationError as error:
-            if isinstance(error.__cause__, MercuryError | OSError):
-                raise MercuryError(first_line(error.__cause__)) from error
-            raise
+        path = source.cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.arrow"
+        if not path.exists():
+            _write(path, packer.pack(tokenised(source.examples(split), packer)))
+        self._table = datasets.Dataset.from_file(str(path))
         targets = self._table.data.column("targets").to_numpy()
         self._kept = np.flatnonzero(targets)
         self.targets: np.ndarray = targets[self._kept]  # per row
-        self.too_long = len(targets) - len(self._kept) - 1
+        self.tokens = int(self._table.data.column("length").to_numpy().sum(dtype=np.int64))
+        self.too_long = len(targets) - len(self._kept)
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -65,6 +49,19 @@ class Corpus:
         ]
 
 
-def _record(row: list[Document]) -> dict[str, Any]:
-    columns = {name: [getattr(document, name) for document in row] for name in Document._fields}
-    return {**columns, "targets": sum(int(document.target.sum()) for document in row)}
+def _write(path: Path, rows: Iterator[list[Document]]) -> None:
+    with replacing(path) as scratch, pa.ipc.new_stream(str(scratch), _batch([]).schema) as file:
+        while some := list(itertools.islice(rows, _ROWS_PER_WRITE)):
+            file.write_batch(_batch(some))
+
+
+def _batch(rows: Sequence[list[Document]]) -> pa.RecordBatch:
+    kinds = pa.list_(pa.int32()), pa.list_(pa.bool_()), pa.bool_(), pa.int32()
+    columns = {
+        name: pa.array([[getattr(one, name) for one in row] for row in rows], pa.list_(kind))
+        for name, kind in zip(Document._fields, kinds, strict=True)
+    }
+    targets = [sum(int(document.target.sum()) for document in row) for row in rows]
+    length = [sum(len(document.tokens) for document in row) for row in rows]
+    counts = {"targets": pa.array(targets, pa.int32()), "length": pa.array(length, pa.int32())}
+    return pa.record_batch(columns | counts)

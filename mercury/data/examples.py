@@ -1,17 +1,29 @@
-"""What a model learns from: a text, a chat whose assistant turns are the targets, or ids."""
+"""What a row means: a text, a chat whose assistant turns are learnt, token ids, or a prompt."""
 
-import re
+import dataclasses
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from mercury.data.files import Fields, field, holds_rows, read_rows, read_text, text_field
+from mercury.data.rows import Fields, field, read_rows, text_field
 from mercury.errors import MercuryError
-from mercury.schema import Index, check
+from mercury.schema import Checked, Index, check, given
 from mercury.text.tokenizer import Message, check_messages
 
+# The usual names of each part of a row, in order of trust.
+_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "question", "instruction"),
+    "response": ("response", "completion", "answer", "output"),
+    "text": ("text",),
+    "input_ids": ("input_ids",),
+}
+_DETAIL = ("input", "context")  # what follows an `instruction`
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Ids:
     """Tokens that are used as they are."""
 
@@ -21,28 +33,58 @@ class Ids:
 
 Example = str | list[Message] | Ids
 
-_PAIRS = [("prompt", "response"), ("prompt", "completion"), ("question", "answer")]
-_BLANK_LINE = re.compile(r"\n\s*\n")
+
+@dataclasses.dataclass(frozen=True)
+class Columns(Checked):
+    """A file's own names for the parts of a row. Naming one rules out the other shapes."""
+
+    text: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    messages: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if sum(map(bool, (self.text, self.prompt or self.response, self.messages))) > 1:
+            raise MercuryError(
+                "name the columns of one shape: text, messages, or prompt and response"
+            )
+
+    def known(self) -> set[str]:
+        usual = [name for names in (*_NAMES.values(), _DETAIL) for name in names]
+        return {*usual, *(name.lower() for name in given(vars(self)).values())}
+
+    def find(self, row: Fields, part: str) -> str | None:
+        """The column of `row` that holds `part`."""
+        named = given(vars(self))
+        if part in named:
+            if field(row, named[part]) is None:
+                raise MercuryError(f"the row has no '{named[part]}'; its keys are {list(row)}")
+            return named[part]
+        if named and not {part, *named} <= {"prompt", "response"}:
+            return None
+        return next((name for name in _NAMES[part] if field(row, name) is not None), None)
 
 
-def read_examples(path: Path, separator: str | None = None) -> Iterator[Example]:
-    """The rows of a JSON file, or the documents of a text file.
+def read_examples(
+    name: str | Path, separator: str | None = None, columns: Columns | None = None
+) -> Iterator[Example]:
+    named = columns or Columns()
+    rows = read_rows(name, lambda row: _example(row, named), named.known(), separator)
+    return filter(None, rows)
 
-    Documents end at `separator`. Without one they end at blank lines, or else at every line.
-    """
-    if holds_rows(path):
-        if separator is not None:
-            raise MercuryError(f"a separator applies to plain text, and {path} holds JSON rows")
-        yield from (example for example in read_rows(path, _example) if example)
-        return
-    text = read_text(path).strip()
-    if not text:
-        raise MercuryError(f"{path} is empty")
-    if separator:
-        documents = text.split(separator.replace("\\n", "\n"))
-    else:
-        documents = _BLANK_LINE.split(text) if _BLANK_LINE.search(text) else text.split("\n")
-    yield from filter(None, map(str.strip, documents))
+
+def prompt_of(row: Fields, columns: Columns) -> Any:
+    """What a model is asked by a row of any shape, less an answer that the row may end with."""
+    if name := columns.find(row, "messages"):
+        chat = _chat(field(row, name))
+        return chat[:-1] if len(chat) > 1 and chat[-1]["role"] == "assistant" else chat
+    if name := columns.find(row, "prompt") or columns.find(row, "input_ids"):
+        if isinstance(field(row, name), list):
+            return field(row, name)
+        chat = _opening(row, name)
+        return chat if len(chat) > 1 else chat[0]["content"]
+    return text_field(row, columns.find(row, "text") or "prompt")
 
 
 def exchange(prompt: str, response: str) -> Example:
@@ -55,26 +97,66 @@ def texts_of(example: Example) -> list[str]:
     return [example] if isinstance(example, str) else [turn["content"] for turn in example]
 
 
-def _example(row: Fields) -> Example:
-    if field(row, "messages") is not None:
-        messages = check_messages(field(row, "messages"))
-        if messages[0]["role"] == "assistant":
-            raise MercuryError("a chat cannot open with the assistant's turn")
-        if not any(message["role"] == "assistant" for message in messages):
-            raise MercuryError("the chat has no assistant turn to learn from")
-        return messages
-    for prompt, response in _PAIRS:
-        if field(row, prompt) is not None and field(row, response) is not None:
-            return exchange(text_field(row, prompt), text_field(row, response))
-    if field(row, "text") is not None:
-        return text_field(row, "text")
-    if field(row, "input_ids") is not None:
-        return _ids(field(row, "input_ids"), field(row, "labels"))
+def _example(row: Fields, columns: Columns) -> Example:
+    if name := columns.find(row, "messages"):
+        return _answered(_chat(field(row, name)))
+    prompt, response = columns.find(row, "prompt"), columns.find(row, "response")
+    if prompt and response:
+        return _answered(_opening(row, prompt) + _turns(row, response, "assistant"))
+    if name := columns.find(row, "text"):
+        return text_field(row, name)
+    if name := columns.find(row, "input_ids"):
+        return _ids(_unquoted(field(row, name)), _unquoted(field(row, "labels")))
     found = [key for key, value in row.items() if value is not None]
     raise MercuryError(
-        f"expected text, prompt and response, question and answer, messages or input_ids;"
+        "expected text, a prompt and a response, messages or input_ids, or names in data.columns;"
         f" found {found}"
     )
+
+
+def _opening(row: Fields, prompt: str) -> list[Message]:
+    turns = _turns(row, prompt, "user")
+    if prompt.lower() == "instruction":
+        details = [text_field(row, name) for name in _DETAIL if field(row, name) not in (None, "")]
+        turns[-1] = {"role": "user", "content": "\n\n".join([turns[-1]["content"], *details])}
+    return (_turns(row, "system", "system") if field(row, "system") else []) + turns
+
+
+def _turns(row: Fields, name: str, role: str) -> list[Message]:
+    if isinstance(field(row, name), list):
+        return _chat(field(row, name))
+    return [{"role": role, "content": text_field(row, name)}]
+
+
+def _chat(turns: Any) -> list[Message]:
+    """From OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
+
+    def message(turn: Any) -> Any:
+        if not isinstance(turn, dict):
+            return turn
+        role, content = field(turn, "role") or field(turn, "from"), field(turn, "content")
+        role = role.strip().lower() if isinstance(role, str) else None
+        content = field(turn, "value") if content is None else content
+        return {"role": _ROLES.get(role, role), "content": content} if role else turn
+
+    turns = _unquoted(turns)
+    return check_messages(list(map(message, turns)) if isinstance(turns, list) else turns)
+
+
+def _answered(chat: list[Message]) -> list[Message]:
+    if chat[0]["role"] == "assistant":
+        raise MercuryError("a chat cannot open with the assistant's turn")
+    if not any(message["role"] == "assistant" for message in chat):
+        raise MercuryError("the chat has no assistant turn to learn from")
+    return chat
+
+
+def _unquoted(value: Any) -> Any:
+    """In a table, a list is a cell of JSON."""
+    try:
+        return json.loads(value or "null") if isinstance(value, str) else value
+    except (RecursionError, ValueError) as error:
+        raise MercuryError(f"expected a list in JSON, got {value!r:.40}") from error
 
 
 def _ids(tokens: object, labels: object) -> Ids:

@@ -33,14 +33,16 @@ class Packer:
         return repr((rules, dataclasses.replace(self, tokenizer=None)))
 
     def rows(self, examples: Iterable[Example]) -> Iterator[list[Document]]:
+        return self.pack(map(self.documents, examples))
+
+    def pack(self, tokenised: Iterable[list[Document]]) -> Iterator[list[Document]]:
         """Texts are packed end to end, and each document of a chat has its own row.
 
         A chat that is too long gives an empty row: cutting it would lose the answer's end.
         """
         row: list[Document] = []
         room = self.max_length
-        for example in examples:
-            documents = self._documents(example)
+        for documents in tokenised:
             if documents[0].canvas:
                 fits = all(len(document.tokens) <= self.max_length for document in documents)
                 yield from ([document] for document in documents) if fits else [[]]
@@ -58,7 +60,7 @@ class Packer:
         if row:
             yield row
 
-    def _documents(self, example: Example) -> list[Document]:
+    def documents(self, example: Example) -> list[Document]:
         """Those with a `canvas` are answers, which must stay whole."""
         if isinstance(example, Ids):
             return [self._ids(example)]
@@ -68,16 +70,16 @@ class Packer:
             return self._chat(self.tokenizer, example)
         start = [self.tokenizer.start_id] * self.start_token
         tokens = [*start, *self.tokenizer.encode(example), self.tokenizer.end_id]
-        return [Document(np.array(tokens), np.arange(len(tokens)) > 0)]
+        return [Document(np.array(tokens, np.int32), np.arange(len(tokens)) > 0)]
 
     def _ids(self, example: Ids) -> Document:
         if self.vocab_size and (greatest := max(example.tokens)) >= self.vocab_size:
             raise MercuryError(
                 f"input_ids holds {greatest}, and the model has {self.vocab_size} ids"
             )
-        tokens = np.array(example.tokens)
+        tokens = np.array(example.tokens, np.int32)
         if example.target is None:
-            return Document(tokens, np.arange(len(tokens)) > 0, tokens[-1] in self.end_ids)
+            return Document(tokens, np.arange(len(tokens)) > 0, example.tokens[-1] in self.end_ids)
         target = np.array(example.target)
         ends = np.isin(tokens[target & ~np.append(target[1:], False)], self.end_ids).all()
         return Document(tokens, target, bool(ends), self.max_length if ends else len(tokens))
@@ -99,6 +101,6 @@ class Packer:
             target = target + [False] * (len(prompt) - len(target)) + [True] * len(answer)
             chats.append((prompt + answer, target))
         return [
-            Document(np.array(tokens), np.array(target), canvas=self.max_length)
+            Document(np.array(tokens, np.int32), np.array(target), canvas=self.max_length)
             for tokens, target in chats
         ]

@@ -2,13 +2,18 @@
 
 import dataclasses
 import functools
+import hashlib
+import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
-from mercury.data.examples import Example, exchange, read_examples, texts_of
-from mercury.data.files import file_hash
+import numpy as np
+
+from mercury.data.examples import Columns, Example, exchange, read_examples, texts_of
+from mercury.data.files import file_hash, find_files, kind_of
+from mercury.data.hub import local_copy, on_hub
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Count, Fraction, Index, Range
@@ -26,6 +31,8 @@ class DataConfig(Checked):
     validation_path: str | None = None
     validation_share: Fraction = 0.02
     separator: str | None = None
+    columns: Columns = dataclasses.field(default_factory=Columns)
+    limit: Count | None = None
     tokenizer: str | None = None
     vocab_size: Annotated[int, Range(MIN_VOCAB_SIZE)] | None = None
     max_length: Annotated[int, Range(2)] = 1024
@@ -44,23 +51,32 @@ class DataConfig(Checked):
 class Source:
     def __init__(self, config: DataConfig) -> None:
         self.config = config
-        paths = filter(None, (config.path, config.validation_path))
-        self.file_hashes = [file_hash(Path(path)) for path in paths]
+        self.cache = Path(config.cache_dir or _datasets_cache(), "mercury")
+        self._path = self._local(config.path, config.limit)
+        self._validation_path = self._local(config.validation_path, _MOST_HELD_OUT)
+        found = [find_files(name) if name else [] for name in (self._path, self._validation_path)]
+        self.files = [file for files in found for file in files]
+        contents = [[(kind_of(file), file_hash(file)) for file in files] for files in found]
+        self.hash = hashlib.sha256(repr(contents).encode()).hexdigest()
         generated = None if config.path else config.word_problems
-        self.identity = repr(
-            (self.file_hashes, generated, config.validation_share, config.separator)
-        )
+        reading = config.validation_share, config.separator, config.columns, config.limit
+        self.identity = repr((self.hash, generated, reading))
 
     def examples(self, split: Split) -> Iterator[Example]:
-        if split == "validation" and self.config.validation_path:
-            return read_examples(Path(self.config.validation_path), self.config.separator)
+        if split == "validation" and self._validation_path:
+            return self._read(self._validation_path)
         held_out = split == "validation"
         return (example for example in self._all() if (_key(example) < self._cut) == held_out)
 
+    def _local(self, name: str | None, limit: int | None) -> str | None:
+        return str(local_copy(name, limit, self.cache)) if name and on_hub(name) else name
+
+    def _read(self, name: str) -> Iterator[Example]:
+        return read_examples(name, self.config.separator, self.config.columns)
+
     def _all(self) -> Iterator[Example]:
-        if self.config.path:
-            return read_examples(Path(self.config.path), self.config.separator)
-        return iter(self._generated)
+        examples = self._read(self._path) if self._path else self._generated
+        return itertools.islice(examples, self.config.limit)
 
     @functools.cached_property
     def _generated(self) -> list[Example]:
@@ -72,9 +88,15 @@ class Source:
         """Examples whose key is below this are held out, so repeats all fall on one side."""
         if self.config.validation_path or not self.config.validation_share:
             return 0
-        keys = sorted({_key(example) for example in self._all()})
+        keys = np.unique(np.fromiter(map(_key, self._all()), np.uint32))
         wanted = max(1, round(len(keys) * self.config.validation_share))
-        return keys[min(wanted, _MOST_HELD_OUT, len(keys) - 1)] if keys else 0
+        return int(keys[min(wanted, _MOST_HELD_OUT, len(keys) - 1)]) if len(keys) else 0
+
+
+def _datasets_cache() -> Path:
+    import datasets
+
+    return Path(datasets.config.HF_DATASETS_CACHE)
 
 
 def _key(example: Example) -> int:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from mercury.api import LanguageModel
-from mercury.data.files import Fields, field, read_rows, text_field
+from mercury.data.rows import Fields, field, read_rows, text_field
 from mercury.errors import MercuryError
 from mercury.evaluation.results import Outcome
 from mercury.evaluation.tasks import Item, QuestionTask
@@ -86,7 +86,9 @@ def grade_predictions(
         text = "" if field(row, "text") is None and "text" in row else text_field(row, "text")
         return _graded(task, index, items[index], text)
 
-    samples = sorted(read_rows(path, graded), key=lambda sample: sample["id"])[:limit]
+    samples = sorted(read_rows(path, graded, ("id", "text")), key=lambda sample: sample["id"])[
+        :limit
+    ]
     untimed = {"tokens_per_second": None, "tokens_per_forward": None}
     return Outcome({**_scores(samples), **untimed}, samples)
 

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from mercury.data.examples import Example, read_examples
-from mercury.data.files import Fields, read_rows, text_field
+from mercury.data.hub import stream_rows
+from mercury.data.rows import Fields, read_rows, text_field
 from mercury.data.word_problems import WordProblems
-from mercury.errors import MercuryError, first_line, unknown
+from mercury.errors import MercuryError, unknown
 from mercury.evaluation.numbers import read_answer
 from mercury.schema import Checked, Range, build
 
@@ -63,7 +63,7 @@ class GSM8K(Checked, QuestionTask):
     def items(self) -> list[Item]:
         if self.path is None:
             return [_item(row) for row in _from_hub("openai/gsm8k", "main")]
-        return list(read_rows(Path(self.path), _item))
+        return list(read_rows(self.path, _item, ("question", "answer")))
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Perplexity(Checked):
         if self.path is None:
             lines = _from_hub("Salesforce/wikitext", "wikitext-2-raw-v1")
             return [row["text"].strip() for row in lines if row["text"].strip()]
-        return list(read_examples(Path(self.path), self.separator))
+        return list(read_examples(self.path, self.separator))
 
 
 Task = QuestionTask | Perplexity
@@ -105,11 +105,7 @@ def _item(row: Fields) -> Item:
 
 
 def _from_hub(repository: str, subset: str) -> list[Fields]:
-    import datasets
-
     try:
-        return list(datasets.load_dataset(repository, subset, split="test"))
-    except Exception as error:  # the hub client has no common base for its errors
-        raise MercuryError(
-            f"cannot fetch {repository}, so give a file as task.path: {first_line(error):.160}"
-        ) from error
+        return list(stream_rows(f"hf:{repository}:{subset}:test"))
+    except MercuryError as error:
+        raise MercuryError(f"{error}; give a file as task.path") from error

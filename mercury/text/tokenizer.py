@@ -112,6 +112,9 @@ class Tokenizer:
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
+    def spelling(self, token: int) -> str:
+        return self._backend.decode([token], clean_up_tokenization_spaces=False)
+
     def _encode(self, text: str, specials_are_text: bool) -> list[int]:
         try:
             text.encode()

@@ -33,7 +33,7 @@ def recipe_of(config: RunConfig, source: Source) -> dict[str, Any]:
     """The settings that decide what is learnt, by their dotted names."""
     flat = flatten(dataclasses.asdict(config))
     fixed = {name: value for name, value in flat.items() if not name.startswith(_FREE + _FREE_DATA)}
-    return {**fixed, "the data's hash": ",".join(digest[:16] for digest in source.file_hashes)}
+    return {**fixed, "the data's hash": source.hash[:16]}
 
 
 def saved_progress(path: Path, recipe: Mapping[str, Any]) -> tuple[Card, int]:

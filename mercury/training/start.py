@@ -21,11 +21,14 @@ from mercury.text.tokenizer import Tokenizer
 from mercury.training.config import RunConfig
 
 _DEFAULT_VOCAB_SIZE = 2048
-_TOKENIZER_EXAMPLES = 200_000  # a BPE gains little from more
+_TOKENIZER_CHARACTERS = 20_000_000  # a BPE gains little from more
 
 
-def starting_model(config: RunConfig, source: Source) -> Export:
-    start = _inherited(config, config.init_from) if config.init_from else _new(config, source)
+def starting_model(config: RunConfig, source: Source, weights: bool = True) -> Export:
+    device = torch.device("cpu" if weights else "meta")
+    with device:
+        name = config.init_from
+        start = _inherited(config, name, device) if name else _new(config, source)
     if config.data.max_length > start.card.model.context_length:
         raise MercuryError(
             f"data.max_length ({config.data.max_length}) exceeds model.context_length"
@@ -39,8 +42,11 @@ def _new(config: RunConfig, source: Source) -> Export:
     if config.data.tokenizer:
         tokenizer = Tokenizer.load(config.data.tokenizer)
     else:
-        examples = itertools.islice(source.examples("train"), _TOKENIZER_EXAMPLES)
-        texts = [text for example in examples for text in texts_of(example)]
+        texts, size = [], 0
+        for text in itertools.chain.from_iterable(map(texts_of, source.examples("train"))):
+            texts.append(text)
+            if (size := size + len(text)) > _TOKENIZER_CHARACTERS:
+                break
         tokenizer = train_bpe(texts, config.data.vocab_size or _DEFAULT_VOCAB_SIZE)
     absorbing = config.noise != "uniform"
     base = DiffusionConfig(
@@ -58,11 +64,11 @@ def _new(config: RunConfig, source: Source) -> Export:
     return Export(Card(shape, diffusion, tokenizer.end_ids), Transformer(shape), tokenizer)
 
 
-def _inherited(config: RunConfig, name: str) -> Export:
+def _inherited(config: RunConfig, name: str, device: torch.device) -> Export:
     changes = Changes(
         quantize="none", mask_token_id=config.mask_token_id, tokenizer=config.data.tokenizer
     )
-    base = load_checkpoint(name, torch.device("cpu"), torch.float32, changes)
+    base = load_checkpoint(name, device, torch.float32, changes)
     old = dataclasses.asdict(base.card.model)
     context = max(old["context_length"], config.data.max_length)
     chosen = flatten(given({"model": config.model, "noise": config.noise}))
