@@ -9,7 +9,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${oc.select:run_dir,runs}
+    dir: ${oc.select:run_dir,.}
     subdir: .
   job:
     chdir: false

@@ -109,6 +109,13 @@ def test_bad_predictions_are_refused(gsm8k, tmp_path, rows, message):
     assert message in refusal("evaluate", *gsm8k, f"predictions={saved}", f"run_dir={tmp_path}/out")
 
 
+@pytest.mark.parametrize("answer", ["7,5", "1 250", "1.25E+03", "(3)", "#DIV/0!", "3 or 4\n####"])
+def test_a_reference_answer_is_never_guessed(tmp_path, answer):
+    path = write_rows(tmp_path / "task.jsonl", [{"question": "?", "answer": answer}])
+    with pytest.raises(mercury.MercuryError, match=r"task\.jsonl:1: an answer is a number"):
+        GSM8K(str(path)).items()
+
+
 def test_speed_counts_reply_tokens_before_the_stop_and_every_pass():
     tokenizer, task = byte_tokenizer(), GSM8K()
     items = [Item("1", Fraction(123456)), Item("2", Fraction(0)), Item("3" * 600, Fraction(0))]

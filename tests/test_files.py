@@ -79,6 +79,10 @@ def test_every_shape_of_a_row(tmp_path, shape):
         assert list(read_examples(tmp_path / "a.parquet")) == WANTED
 
 
+def test_spaces_after_delimiters_are_padding_if_the_header_has_them(tmp_path):
+    assert examples(tmp_path, "a.csv", '"prompt", "response"\na, "b, c"') == [exchange("a", "b, c")]
+
+
 def test_an_instruction_takes_its_input_and_a_system_turn(tmp_path):
     row = {"instruction": "Add.", "input": "1 2", "output": 3, "system": "Be brief."}
     system = {"role": "system", "content": "Be brief."}

@@ -1,6 +1,7 @@
 """`mercury COMMAND ...`. Bad input ends here, as one line and a non-zero exit."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,8 @@ def main() -> None:
 
 
 def run(name: str, arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what a locale cannot
+        sys.stdout.reconfigure(errors="replace")
     try:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)

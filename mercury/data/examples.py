@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mercury.data.rows import Fields, field, read_rows, text_field
+from mercury.data.rows import Fields, field, missing, read_rows, text_field
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Index, check, given
 from mercury.text.tokenizer import Message, check_messages
@@ -59,7 +59,7 @@ class Columns(Checked):
         named = given(vars(self))
         if part in named:
             if field(row, named[part]) is None:
-                raise MercuryError(f"the row has no '{named[part]}'; its keys are {list(row)}")
+                raise missing(row, named[part])
             return named[part]
         if named and not {part, *named} <= {"prompt", "response"}:
             return None

@@ -98,7 +98,9 @@ def table_rows(path: Path, names: Collection[str]) -> Placed:
         return
     csv.field_size_limit(MOST_CHARACTERS)
     skipped, delimiter, header = _header(path, top, names)
-    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+    padded = f"{delimiter} " in top[skipped - 1]  # else a cell's leading space is part of its text
+    body = itertools.chain(top[skipped:], lines)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
         place = f"{path}:{skipped + reader.line_num + 1}"
         try:
@@ -126,7 +128,7 @@ def _header(path: Path, top: list[str], names: Collection[str]) -> tuple[int, st
         (
             number,
             delimiter,
-            [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))],
+            _cells(line, delimiter),
         )
         for number, line in enumerate(top, 1)
         if line.strip()
@@ -142,6 +144,11 @@ def _header(path: Path, top: list[str], names: Collection[str]) -> tuple[int, st
     if repeated := [name for name in known if known.count(name) > 1]:
         raise MercuryError(f"{path}:{best[0]}: two columns are named '{repeated[0]}'")
     return best
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
 
 
 def _names(cells: list[str]) -> list[str]:

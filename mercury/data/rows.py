@@ -56,10 +56,15 @@ def field(row: Fields, name: str) -> Any:
     return next((value for key, value in row.items() if key.strip().lower() == name.lower()), None)
 
 
+def missing(row: Fields, name: str) -> MercuryError:
+    filled = [key for key, value in row.items() if value is not None]
+    return MercuryError(f"the row has no '{name}'; it has {filled}")
+
+
 def text_field(row: Fields, name: str) -> str:
     value = field(row, name)
     if value is None:
-        raise MercuryError(f"the row has no '{name}'; its keys are {list(row)}")
+        raise missing(row, name)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise MercuryError(f"'{name}' must be text, got {value!r:.40}")
     return str(value)

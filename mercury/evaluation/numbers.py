@@ -30,6 +30,12 @@ def read_answer(text: str) -> Fraction | None:
     return numbers[-1] if numbers else None
 
 
+def read_gold(text: str) -> Fraction | None:
+    """A reference answer is one plain number, alone or after `####`. Nothing is guessed."""
+    answer = text.rpartition("####")[2].strip()
+    return next(iter(_numbers(answer)), None) if _NUMBER.fullmatch(answer) else None
+
+
 def _numbers(text: str) -> list[Fraction]:
     return [
         Fraction(digits.replace(",", "")) / (int(below or 1) or 1) * (-1 if outer or inner else 1)

@@ -12,7 +12,7 @@ from mercury.data.hub import stream_rows
 from mercury.data.rows import Fields, read_rows, text_field
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError, unknown
-from mercury.evaluation.numbers import read_answer
+from mercury.evaluation.numbers import read_answer, read_gold
 from mercury.schema import Checked, Range, build
 
 
@@ -98,9 +98,9 @@ def describe_data(items: Sequence[Any]) -> dict[str, Any]:
 
 
 def _item(row: Fields) -> Item:
-    question, gold = text_field(row, "question"), read_answer(text_field(row, "answer"))
-    if gold is None:
-        raise MercuryError("the answer holds no number")
+    question, answer = text_field(row, "question"), text_field(row, "answer")
+    if (gold := read_gold(answer)) is None:
+        raise MercuryError(f"an answer is a number, or ends in '#### number'; got {answer[-40:]!r}")
     return Item(question, gold)
 
 
