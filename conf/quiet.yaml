@@ -9,7 +9,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${oc.select:run_dir,.}
+    dir: ${oc.select:run_dir,runs}
     subdir: .
   job:
     chdir: false

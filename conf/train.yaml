@@ -33,7 +33,7 @@ data:
   cache_dir: null        # for tokenised data; null is the cache of `datasets`
 
 balance:                 # of a model's experts; null is the router's default
-  loss_weight: null      # (softmax 0.1, sigmoid 0)
+  loss_weight: null      # (0.1)
   z_weight: null         # softmax only (0.001)
   bias_rate: null        # sigmoid only (0.001)
 

@@ -13,7 +13,12 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> MercuryError:
     choices = sorted(valid)
     nearest = [choice for choice in choices if choice.endswith(f".{name}")]
     nearest += difflib.get_close_matches(str(name), choices, n=1)
-    hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"
+    listing = (
+        "the manual and --help list them"
+        if kind == "option"
+        else f"choose from {', '.join(choices)}"
+    )
+    hint = f"did you mean '{nearest[0]}'?" if nearest else listing
     return MercuryError(f"unknown {kind} '{name}'; {hint}")
 
 

@@ -101,7 +101,7 @@ def test_a_terminal_shows_the_draft_and_a_pipe_gets_plain_text(export):
         ("train QUICK trainer.accumulate_grad_batches=3", "must be a multiple"),
         ("train QUICK init_from=absent", "cannot load a model from absent"),
         ("train QUICK device=cuda:99", "not available"),
-        ("train QUICK seed=1,2", "add -m"),
+        ("train QUICK seed=1,2", "sweep with -m"),
         ("train quickstart", "name=value"),
         ("sample --prompt a", "checkpoint is required"),
         ("sample MODEL", "--prompt"),

@@ -204,6 +204,7 @@ def test_a_whole_sequence_model_reads_its_suffix():
         lm.generate("a", suffix=text, temperature=0, max_tokens=9) for text in ("xyz", "123")
     )
     assert len(one.token_ids) == 9 and one.token_ids != other.token_ids
+    assert lm.generate("a", suffix=tokenizer.encode("xyz"), temperature=0, max_tokens=9) == one
     assert lm.generate("a", max_tokens=8, sampler="confidence", block_size=4).forward_passes == 8
 
 
@@ -221,7 +222,7 @@ def test_a_whole_sequence_model_reads_its_suffix():
         ("block", {"sampler": "entropy", "threshold": 0.5}, "no effect"),
         ("block", {"sampler": "autoregressive", "block_size": 8}, "no effect"),
         ("block", {"suffix": "x"}, "whole-sequence"),
-        ("block", {"stop": "x"}, "no tokenizer"),
+        ("block", {"stop": "x"}, "needs a tokenizer"),
         ("uniform", {"sampler": "confidence"}, "uniform noise has no mask"),
         ("whole", {"cache": "exact"}, "use none, prefix or dual"),
     ],

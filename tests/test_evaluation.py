@@ -101,6 +101,7 @@ def test_only_the_ids_of_a_predictions_file_are_graded(gsm8k, tmp_path):
         ([{"id": 3, "text": ""}], "saved.jsonl:1: id must be a row of the task, 0 to 2"),
         ([{"id": -1, "text": ""}], "id must be a row"),
         ([{"id": 1, "text": ""}] * 2, "saved.jsonl:2: id 1 appears twice"),
+        ([{"id": 1, "text": "", "question": "Why?"}], "not row 1 of task=gsm8k"),
         ([{"id": 1}], "the row has no 'text'"),
     ],
 )
@@ -147,6 +148,17 @@ def test_an_evaluation_is_greedy_and_its_samples_regrade_to_its_score(export, gs
     assert "give another run_dir" in refusal(
         "evaluate", *command, "top_p=0.5", f"run_dir={tmp_path}/a"
     )
+
+
+def test_results_of_other_weights_are_kept(export, tmp_path):
+    command = [f"checkpoint={tmp_path / 'model'}", "limit=1", "max_tokens=4"]
+    lm = mercury.load(export)
+    lm.save(tmp_path / "model")
+    evaluate(tmp_path / "a", *command)
+    (tmp_path / "model").rename(tmp_path / "old")
+    lm.model.embedding.data[0, 0] += 1
+    lm.save(tmp_path / "model")
+    assert "other weights" in refusal("evaluate", *command, f"run_dir={tmp_path}/a")
 
 
 def test_a_sweep_ends_in_one_table(export, tmp_path, capsys):

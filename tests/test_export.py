@@ -12,6 +12,7 @@ from mercury.api import LanguageModel
 from mercury.checkpoint.card import Card
 from mercury.checkpoint.export import Export, save_export
 from mercury.diffusion.schedules import Geometric
+from mercury.text.bpe import train_bpe
 
 
 def exported(folder, tokenizer=None, **objective):
@@ -27,6 +28,7 @@ def exported(folder, tokenizer=None, **objective):
 )
 def test_a_round_trip_changes_nothing(tmp_path, objective):
     saved, loaded = exported(tmp_path, byte_tokenizer(), **objective), mercury.load(tmp_path)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert loaded.card == saved.card
     assert loaded.logits([[1, 2, 3]], sigma=0.5).equal(saved.logits([[1, 2, 3]], sigma=0.5))
     assert loaded.generate("hello", seed=0) == saved.generate("hello", seed=0)
@@ -46,6 +48,14 @@ def test_whole_sequence_logits_see_the_future_and_free_ones_are_log_scores(tmp_p
     assert not scores[0, 1].equal(scores[1, 1]) and scores[0, 1, 299] == 0
     with pytest.raises(mercury.MercuryError, match="give sigma"):
         lm.logits([[1]])
+
+
+def test_a_tokenizer_may_be_supplied_but_not_replaced(tmp_path):
+    train_bpe(["jello"] * 3, 300).save(tmp_path / "other")
+    exported(tmp_path / "bare"), exported(tmp_path / "whole", byte_tokenizer())
+    assert mercury.load(tmp_path / "bare", tokenizer=tmp_path / "other").generate("a", seed=0).text
+    with pytest.raises(mercury.MercuryError, match="has its own tokenizer"):
+        mercury.load(tmp_path / "whole", tokenizer=tmp_path / "other")
 
 
 def test_exporting_again_keeps_a_users_files(tmp_path):

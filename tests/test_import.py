@@ -221,6 +221,22 @@ def test_conversion_adds_a_mask_and_keeps_the_clean_stream(tmp_path, spare_rows,
     assert lm.generate("hello", max_tokens=16, ignore_eos=True).forward_passes <= 4
 
 
+def test_a_row_of_prompts_may_have_its_own_suffix(tmp_path, capsys):
+    rows = [{"prompt": [5, 6]}, {"prompt": [5, 6], "suffix": [40, 41, 42]}]
+    options = [
+        f"prompts={write_rows(tmp_path / 'in.jsonl', rows)}",
+        "temperature=0",
+        "max_tokens=8",
+    ]
+    mercury_cli("sample", f"checkpoint={STAND_INS / 'llada'}", *options, "suffix=[7,8]")
+    found = [json.loads(line)["token_ids"] for line in capsys.readouterr().out.splitlines()]
+    wanted = [
+        stand_in("llada").generate([5, 6], suffix=ids, temperature=0, max_tokens=8).token_ids
+        for ids in ([7, 8], [40, 41, 42])
+    ]
+    assert found == wanted and wanted[0] != wanted[1]
+
+
 def test_end_tokens_and_sampling_defaults_come_along():
     card = stand_in("sdar").card
     assert card.end_token_ids == (88, 90) and card.decoding == {"temperature": 0.6, "top_p": 0.95}

@@ -16,7 +16,7 @@ optimizer:
   ema_decay: 0
 
 trainer:
-  max_steps: 200
-  val_every_n_steps: 100
+  max_steps: 100
+  val_every_n_steps: 50
   val_rows: 16
   val_samples: 0

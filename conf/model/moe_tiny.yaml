@@ -10,3 +10,4 @@ moe:
   expert_width: 64
   shared: 1
   dense_layers: 1
+  router: sigmoid

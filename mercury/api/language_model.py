@@ -120,7 +120,7 @@ class LanguageModel:
         request = Request(
             self._encode(prompt),
             options,
-            self._text_tokenizer().encode(options.suffix) if options.suffix else (),
+            self._encode_suffix(options.suffix),
             (*self.card.end_token_ids, *(token for token in specials if token is not None)),
             None if self.tokenizer is None else self.tokenizer.decode,
         )
@@ -158,6 +158,11 @@ class LanguageModel:
             raise MercuryError("a prompt is text, a list of chat messages or a list of token ids")
         return tensor.tolist()
 
+    def _encode_suffix(self, suffix: object) -> list[int]:
+        if isinstance(suffix, str):
+            return self._text_tokenizer().encode(suffix) if suffix else []
+        return [] if suffix is None else self._ids(suffix).flatten().tolist()
+
     def _ids(self, values: Any) -> Tensor:
         try:
             ids = torch.as_tensor(values)
@@ -171,7 +176,7 @@ class LanguageModel:
     def _text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise MercuryError(
-                "this model has no tokenizer: give token ids, or name one as tokenizer="
+                "text needs a tokenizer, and this model has none; name one as tokenizer="
             )
         return self.tokenizer
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ def save_export(export: Export, folder: Path) -> None:
         scratch.mkdir()
         (scratch / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         save_file(weights, scratch / "model.safetensors", {"format": "pt"})
+        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else owner only
         if export.tokenizer is not None:
             export.tokenizer.save(scratch)
         if not (folder / "README.md").exists():  # its author may have added to it

@@ -91,9 +91,15 @@ def _shape(settings: Settings) -> ModelConfig:
 def _tokenizer(
     location: Location, family: Family | None, shape: ModelConfig, changes: Changes
 ) -> Tokenizer | None:
+    has_own = any(location.folder.glob("tokenizer*.json"))
     if changes.tokenizer:
-        return Tokenizer.load(changes.tokenizer)
-    if any(location.folder.glob("tokenizer*.json")):
+        named, own = Tokenizer.load(changes.tokenizer), None
+        with suppress(MercuryError):  # one that cannot be read may be replaced
+            own = Tokenizer.load(location.folder) if has_own else None
+        if own is not None and own.fingerprint() != named.fingerprint():
+            raise MercuryError(f"{location.name} has its own tokenizer; do not name another")
+        return named
+    if has_own:
         return Tokenizer.load(location.folder)
     if family is not None and (name := family.absent_tokenizer(shape)):
         with suppress(MercuryError):  # a local folder is opened without asking any service

@@ -50,6 +50,13 @@ class Location:
             if isinstance(shards, dict) and not (self.folder / single).exists():
                 names = sorted({Path(str(shard)).name for shard in shards.values()})
             self._fetch(names)
+            for path in (self.folder / name for name in names):
+                if (
+                    path.is_file()
+                    and path.stat().st_size < 1024
+                    and b"git-lfs" in path.read_bytes()
+                ):
+                    raise MercuryError(f"{path} is a Git LFS pointer; run git lfs pull")
             if shards or (self.folder / single).exists():
                 return [self.folder / name for name in names]
         raise MercuryError(f"{self.name} has no model.safetensors and no pytorch_model.bin")
@@ -68,7 +75,7 @@ class Location:
             )
         except Exception as error:  # the hub client has no common base for its errors
             raise MercuryError(
-                f"{self.name} is no folder, and the hub did not give it: {first_line(error):.160}"
+                f"{self.name} is no folder, and the hub did not give it ({type(error).__name__})"
             ) from error
         self.folder = Path(folder)
         self._revision = self.folder.name  # the commit, so that every file is of one version

@@ -39,6 +39,8 @@ class Job(NamedTuple):
     def run_dir(self) -> Path:
         if not isinstance(self.values["run_dir"], str):
             raise MercuryError(f"run_dir must be a path, got {self.values['run_dir']!r}")
+        if Path(self.values["run_dir"]).is_file():
+            raise MercuryError(f"run_dir={self.values['run_dir']} is a file; give a folder")
         return Path(self.values["run_dir"], self.swept)
 
 
@@ -107,7 +109,9 @@ def _prepared(argument: str, sweeping: bool, swept: set[str]) -> str:
         return quoted
     if override.is_sweep_override() and (sweeping or key not in _PATHS):
         if not sweeping:
-            raise MercuryError(f"{argument} is a sweep: add -m, or quote it as one value")
+            raise MercuryError(
+                f"{argument} has several values: give one, or sweep with -m in train and evaluate"
+            )
         swept.add(override.key_or_group)
     elif key in _PATHS and value != "null" and value[:1] not in ("'", '"'):
         return quoted  # a folder named 2024 is not a number

@@ -34,6 +34,8 @@ def main() -> None:
 def run(name: str, arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what a locale cannot
         sys.stdout.reconfigure(errors="replace")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)

@@ -17,7 +17,7 @@ from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
 from mercury.data.examples import Columns, prompt_of
 from mercury.data.files import find_files
-from mercury.data.rows import Fields, read_rows
+from mercury.data.rows import Fields, field, read_rows
 from mercury.errors import MercuryError
 from mercury.sampling.reply import Request
 from mercury.schema import Count
@@ -61,7 +61,9 @@ def write_replies(config: SampleConfig) -> None:
     def prepared(row: Fields) -> tuple[Fields, Request]:
         # A document of a text file has only `text`, where the reply is about to go.
         kept = {"prompt": row["text"]} if list(row) == ["text"] else row
-        return kept, lm.request(prompt_of(row, columns), options)
+        suffix = field(row, "suffix")
+        own = options if suffix is None else lm.options(**{**config.decoding, "suffix": suffix})
+        return kept, lm.request(prompt_of(row, columns), own)
 
     if config.prompts is None:
         rows = [prepared({"prompt": config.prompt})]

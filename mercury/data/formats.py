@@ -139,7 +139,8 @@ def _header(path: Path, top: list[str], names: Collection[str]) -> tuple[int, st
     if not known:
         widest = max(candidates[:5], key=lambda candidate: len(candidate[2]))
         raise MercuryError(
-            f"{path}:{widest[0]}: no column is a known one; found {widest[2]!r:.200}"
+            f"{path}:{widest[0]}: no column is a known one; found {widest[2]!r:.200}."
+            " Rename them, or name them in data.columns or prompt_column"
         )
     if repeated := [name for name in known if known.count(name) > 1]:
         raise MercuryError(f"{path}:{best[0]}: two columns are named '{repeated[0]}'")

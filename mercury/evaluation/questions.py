@@ -83,6 +83,9 @@ def grade_predictions(
         if (index := int(name)) in seen:
             raise MercuryError(f"id {index} appears twice")
         seen.add(index)
+        asked = field(row, "question")
+        if isinstance(asked, str) and items[index].question.strip() not in asked:
+            raise MercuryError(f"its question is not row {index} of task={task.name} as given")
         text = "" if field(row, "text") is None and "text" in row else text_field(row, "text")
         return _graded(task, index, items[index], text)
 

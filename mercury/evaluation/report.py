@@ -53,7 +53,7 @@ def _table(task: str, results: list[Results]) -> str:
     )
     rows = [["task", *varied, *(_FIGURES[name][0] for name in figures)]]
     for own, result in pairs:
-        cells = [str(own.get(name, "-")) for name in varied]
+        cells = ["-" if own.get(name) is None else str(own[name]) for name in varied]
         rows.append([task, *cells, *(_cell(result, name) for name in figures)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

@@ -19,18 +19,22 @@ class Outcome(NamedTuple):
     samples: list[dict[str, Any]]
 
 
-def claim_folder(folder: Path, settings: Mapping[str, Any]) -> None:
+def claim_folder(folder: Path, settings: Mapping[str, Any], context: Mapping[str, Any]) -> None:
     """A repeat may replace its own results, and nothing may replace another evaluation's."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / RESULTS).exists():
         return
     settings = json.loads(json.dumps(settings))
-    for name, value in read_results(folder / RESULTS)["settings"].items():
+    old = read_results(folder / RESULTS)
+    for name, value in old["settings"].items():
         if settings.get(name) != value:
             raise MercuryError(
                 f"{folder} holds results for {name}={value}, not {settings.get(name)};"
                 " give another run_dir"
             )
+    for name in ("data", "weights"):
+        if old.get(name) != context.get(name):
+            raise MercuryError(f"{folder} holds results for other {name}; give another run_dir")
 
 
 def write_results(

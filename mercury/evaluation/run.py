@@ -1,6 +1,7 @@
 """One evaluation, from its settings to its folder of results."""
 
 import dataclasses
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,12 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
     task, folder = task_from_dict(config.task), Path(config.run_dir)
     settings: dict[str, Any] = {"task": task.name, "limit": config.limit}
     settings |= {f"task.{name}": value for name, value in config.task.items() if name != "name"}
-    context: dict[str, Any] = {}
     model_options = given(config.load_options()).keys() - {"device", "dtype"}
     cache_options = model_options & {"kv_cache", "kv_budget"}
+    if isinstance(task, Perplexity) and config.checkpoint:
+        _refuse({*config.decoding, *cache_options} - {"seed", "block_size"}, "task=perplexity")
+    items: list[Any] = task.items()
+    context: dict[str, Any] = {"data": describe_data(items)}
 
     if config.predictions is not None:
         if isinstance(task, Perplexity):
@@ -46,40 +50,45 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
         _refuse({*config.decoding, *model_options}, "predictions")
         if Path(config.predictions).resolve() == (folder / SAMPLES).resolve():
             raise MercuryError("grading would overwrite the predictions; give another run_dir")
-        items: list[Any] = task.items()
         settings["predictions"] = config.predictions
         outcome = grade_predictions(task, items, Path(config.predictions), config.limit)
-        claim_folder(folder, settings)
+        claim_folder(folder, settings, context)
     else:
         assert config.checkpoint is not None
         lm = load(config.checkpoint, **config.load_options())
         settings |= {name: getattr(config, name) for name in ("checkpoint", "dtype", "batch_size")}
         settings |= {"quantize": lm.card.model.quantize or "none", "kv_cache": lm.cache.kv_cache}
         settings |= given({name: getattr(config, name) for name in ("tokenizer", "chat")})
+        context["weights"] = _describe_weights(lm.model)
         context["machine"] = _machine(lm.model.head.device)
         if isinstance(task, Perplexity):
-            _refuse({*config.decoding, *cache_options} - {"seed", "block_size"}, "task=perplexity")
             if "block_size" in config.decoding:
                 lm = with_block_size(lm, config.decoding["block_size"])
                 settings["block_size"] = lm.card.diffusion.block_size
             seed = settings["seed"] = check("seed", config.decoding.get("seed", 0), Seed)
-            items = task.items()
-            claim_folder(folder, settings)
+            claim_folder(folder, settings, context)
             outcome = measure_perplexity(
                 lm, items[: config.limit], task.window, seed, config.batch_size
             )
         else:
             options = task_options(lm, task, config.decoding)
             settings |= dataclasses.asdict(options)
-            items = task.items()
-            claim_folder(folder, settings)
+            claim_folder(folder, settings, context)
             outcome = answer_questions(lm, task, items[: config.limit], options, config.batch_size)
-    return write_results(folder, outcome, settings, {"data": describe_data(items), **context})
+    return write_results(folder, outcome, settings, context)
 
 
 def _refuse(options: set[str], mode: str) -> None:
     if options:
         raise MercuryError(f"{min(options)} has no effect with {mode}, which generates nothing")
+
+
+def _describe_weights(model: torch.nn.Module) -> dict[str, str]:
+    """A hash of the tensors as they were loaded."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+    return {"sha256": digest.hexdigest()}
 
 
 def _machine(device: torch.device) -> str:

@@ -22,7 +22,7 @@ class Options(Checked):
     seed: Seed | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
-    suffix: str | None = None
+    suffix: object = None  # text or token ids, which `LanguageModel.request` checks
     cache: Literal["exact", "none", "prefix", "dual"] = "exact"
 
 
@@ -39,6 +39,8 @@ def resolve_options(
 ) -> Options:
     """What the user has `chosen`, over a checkpoint's `defaults`. None is "not chosen"."""
     for name in chosen:
+        if name in ("kv_cache", "kv_budget", "quantize", "device", "dtype"):
+            raise MercuryError(f"{name} is an option of mercury.load")
         if name not in OPTION_NAMES:
             raise unknown("option", name, OPTION_NAMES)
     chosen = given(chosen)
@@ -47,6 +49,9 @@ def resolve_options(
         raise unknown("sampler", options.sampler, RULES)
     rule = RULES[options.sampler]
     canvas = diffusion.objective.whole_sequence and not rule.causal
+    has_suffix = not (
+        options.suffix is None or (isinstance(options.suffix, str) and not options.suffix)
+    )
     approximate = options.cache in ("prefix", "dual")
     sampler = f"sampler={options.sampler}"
     refusals = {
@@ -67,7 +72,7 @@ def resolve_options(
             "block_size" in chosen and canvas and diffusion.noise == "uniform"
         ),
         "suffix needs diffusion on a whole-sequence model; blocks see only what precedes them": (
-            bool(options.suffix) and not canvas
+            has_suffix and not canvas
         ),
         "cache=exact is impossible for a whole-sequence model; use none, prefix or dual": (
             chosen.get("cache") == "exact" and canvas

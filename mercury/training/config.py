@@ -57,7 +57,7 @@ class BalanceConfig(Checked):
 
 _BALANCE = {
     "softmax": {"loss_weight": 0.1, "z_weight": 0.001},
-    "sigmoid": {"loss_weight": 0.0, "bias_rate": 0.001},
+    "sigmoid": {"loss_weight": 0.1, "bias_rate": 0.001},
 }
 
 

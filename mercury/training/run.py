@@ -58,7 +58,11 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
             tokenizer.save(scratch)
     size = sum(parameter.numel() for parameter in start.model.parameters())
     _say(f"model: {size / 1e6:.2f}M parameters, {card.model.vocab_size} tokens in the vocabulary")
-    if step:
+    if not step:
+        _say(f"starting from {config.init_from or 'random weights'}")
+    elif step >= config.trainer.max_steps:
+        _say(f"{run_dir} has taken {step} steps already; raise trainer.max_steps to go on")
+    else:
         _say(f"resuming {run_dir} at step {step} of {config.trainer.max_steps}")
 
     trainer.callbacks += [  # type: ignore[attr-defined]
@@ -123,7 +127,8 @@ def _corpora(source: Source, packer: Packer) -> tuple[Corpus, Corpus]:
     if not corpus:
         cause = f"every row is {too_long}" if corpus.too_long else "it has no text"
         raise MercuryError(f"nothing to train on in {source.config.path or 'the data'}: {cause}")
-    _say(f"data: {len(corpus)} rows with {corpus.targets.sum()} targets, {len(held_out)} held out")
+    targets = corpus.targets.sum()
+    _say(f"data: {len(corpus):,} rows with {targets:,} targets, {len(held_out):,} held out")
     if dropped := corpus.too_long + held_out.too_long:
         _say(f"warning: left out {dropped} rows {too_long}")
     if not held_out:
