@@ -18,7 +18,6 @@ from mercury.model.transformer import Transformer
 LENGTH, NEW, VOCAB, BUDGET = 4096, 80, 50_258, 8 * 10**9
 ROWS = [
     ("none", "full"),
-    ("none", "fp8"),
     ("none", "int4"),
     ("fp8", "adaptive"),
 ]

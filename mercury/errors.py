@@ -11,7 +11,7 @@ class MercuryError(ValueError):
 def unknown(kind: str, name: object, valid: Iterable[str]) -> MercuryError:
     """An error for a name that is not in `valid`, pointing to the nearest one that is."""
     choices = sorted(valid)
-    nearest = [choice for choice in choices if choice.endswith(f".{name}")]
+    nearest = sorted((one for one in choices if one.endswith(f".{name}")), key=len)
     nearest += difflib.get_close_matches(str(name), choices, n=1)
     listing = (
         "the manual and --help list them"

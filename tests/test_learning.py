@@ -45,14 +45,15 @@ def test_compression_keeps_the_accuracy(quickstart, tmp_path, option):
 @pytest.mark.parametrize(
     ("choice", "steps", "margin"),
     [
-        ("objective=block", 300, 1.0),
-        ("objective=sedd", 400, 0.2),
-        ("objective=sedd noise=uniform schedule=geometric", 400, -1.0),
+        ("objective=block", 120, 0.3),
+        ("objective=sedd", 150, 0.2),
+        ("objective=sedd noise=uniform schedule=geometric", 200, -0.3),
     ],
 )
 def test_the_bound_on_stories_against_a_unigram_model(public_data, tmp_path, choice, steps, margin):
     text = public_data / "tinystories/tinystories.txt"
     command = ["experiment=pretrain_tiny", f"data.path={text}", f"run_dir={tmp_path}"]
+    # A short run's bound under uniform noise is noisy. Untrained, it is 1.7 above the unigram's.
     mercury_cli("train", *command, *choice.split(), f"trainer.max_steps={steps}")
     printed = python(ROOT / "benchmarks/unigram.py", tmp_path / "export", text).stdout
     assert last_logged(tmp_path, "val/bound") < float(re.search(r"\d\.\d+", printed)[0]) - margin

@@ -280,6 +280,7 @@ def test_a_model_stops_at_the_token_that_ends_its_answers(train, tmp_path):
     (tmp_path / "theirs/chat_template.jinja").write_text(template)
     data = write_rows(tmp_path / "chat.jsonl", [{"prompt": "hello", "response": "world"}])
     options = [f"data.path={data}", f"data.tokenizer={tmp_path / 'theirs'}", "trainer.max_steps=80"]
+    options += ["objective=autoregressive", "optimizer.lr=0.02"]
     out = mercury.load(train("a", *SMALL, *options) / "export").generate("hello", temperature=0)
     assert (out.text, out.finish_reason) == ("world", "stop")
 

@@ -65,11 +65,10 @@ class Pool:
                 self._idle[page] = None
 
     def wanted_capacity(self) -> int:
-        """The pages in use, with enough slack that resizing is rare."""
-        needed, capacity = len(self.held), self.capacity
-        if needed > capacity:
-            return max(needed, capacity + capacity // 16)
-        return capacity if capacity <= 2 * needed + 4 else needed
+        """The pages in use, with little slack: a resize copies no more than a pass reads."""
+        needed = len(self.held)
+        fits = needed <= self.capacity <= needed + needed // 4
+        return self.capacity if fits else needed + needed // 64
 
     def place(self, capacity: int) -> None:
         """Give every held page a slot among `capacity`."""

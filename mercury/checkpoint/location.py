@@ -49,7 +49,7 @@ class Location:
             names = [single]
             if isinstance(shards, dict) and not (self.folder / single).exists():
                 names = sorted({Path(str(shard)).name for shard in shards.values()})
-            self._fetch(names)
+            self._fetch(names, large=True)
             for path in (self.folder / name for name in names):
                 if (
                     path.is_file()
@@ -61,10 +61,15 @@ class Location:
                 return [self.folder / name for name in names]
         raise MercuryError(f"{self.name} has no model.safetensors and no pytorch_model.bin")
 
-    def _fetch(self, patterns: list[str]) -> None:
+    def _fetch(self, patterns: list[str], large: bool = False) -> None:
         if self.hub_id is None:
             return
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import tqdm
+
+        class Hidden(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **{**options, "disable": True})
 
         try:
             folder = snapshot_download(
@@ -72,6 +77,7 @@ class Location:
                 revision=self._revision or None,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"],
+                tqdm_class=None if large else Hidden,
             )
         except Exception as error:  # the hub client has no common base for its errors
             raise MercuryError(
