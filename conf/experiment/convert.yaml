@@ -3,6 +3,7 @@
 # data.path. The next-token loss keeps the clean stream. docs/models.md says what budget this takes.
 defaults:
   - override /model: inherit
+  - override /optimizer: adamw  # on a batch this small, a Muon step costs more than the gradient
 
 run_dir: runs/convert
 init_from: ''            # required
