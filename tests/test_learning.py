@@ -46,7 +46,7 @@ def test_compression_keeps_the_accuracy(quickstart, tmp_path, option):
     ("choice", "steps", "margin"),
     [
         ("objective=block", 120, 0.3),
-        ("objective=sedd", 150, 0.2),
+        ("objective=sedd", 300, 0.2),
         ("objective=sedd noise=uniform schedule=geometric", 200, -0.3),
     ],
 )
