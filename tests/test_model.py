@@ -46,9 +46,10 @@ def test_the_clean_stream_is_a_qwen3():
 
 @pytest.mark.parametrize("prompt_length", [1, 3, 4, 57, 63, 64, 65, 130])
 @pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize("moe", [None, {}])
 @torch.no_grad()
-def test_cached_decoding_sees_what_training_saw(prompt_length, timed):
-    model = random_model(time_conditioning=timed, stream_embedding=timed)
+def test_cached_decoding_sees_what_training_saw(prompt_length, timed, moe):
+    model = random_model(time_conditioning=timed, stream_embedding=timed, moe=moe)
     text = torch.randint(23, (prompt_length + 12,))
     row = Row([document(text[:prompt_length].tolist(), text[prompt_length:].tolist())], [0])
     batch = make_batch([row], diffusion_config())
