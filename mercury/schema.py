@@ -94,6 +94,17 @@ def build(cls: type[Record], values: Mapping[str, Any], prefix: str = "") -> Rec
     return cls(**{name: check(prefix + name, value, hints[name]) for name, value in values.items()})
 
 
+def build_named(
+    kind: str, classes: Mapping[str, type[Record]], values: Mapping[str, Any]
+) -> Record:
+    """Make the one of `classes` that `values["name"]` names, from the other values."""
+    settings = dict(values)
+    name = settings.pop("name", None)
+    if name not in classes:
+        raise unknown(kind, name, classes)
+    return build(classes[name], settings, f"{kind}.")
+
+
 def given(values: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that are set. None means "use the default" everywhere."""
     nested = {name: given(v) or None for name, v in values.items() if isinstance(v, Mapping)}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from mercury.cache.formats import PAGE, Precision
+from mercury.cache.formats import PAGE, Precision, pages_for
 from mercury.cache.tables import CacheConfig, KVCache
 from mercury.model.config import ModelConfig
 from mercury.model.experts import Router
@@ -45,5 +45,5 @@ def footprint(
         weight_bytes=sum(tensor.nbytes for tensor in tensors.values()),
         flops_per_token=2 * (multiplied - unused + attention),
         cache_bytes=cache,
-        cache_bytes_per_token=cache / (length + -length % PAGE),
+        cache_bytes_per_token=cache / (pages_for(length) * PAGE),
     )

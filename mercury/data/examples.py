@@ -1,6 +1,7 @@
 """What a row means: a text, a chat whose assistant turns are learnt, token ids, or a prompt."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,13 +51,17 @@ class Columns(Checked):
                 "name the columns of one shape: text, messages, or prompt and response"
             )
 
+    @functools.cached_property
+    def _named(self) -> dict[str, str]:
+        return given(dataclasses.asdict(self))
+
     def known(self) -> set[str]:
         usual = [name for names in (*_NAMES.values(), _DETAIL) for name in names]
-        return {*usual, *(name.lower() for name in given(vars(self)).values())}
+        return {*usual, *(name.lower() for name in self._named.values())}
 
     def find(self, row: Fields, part: str) -> str | None:
         """The column of `row` that holds `part`."""
-        named = given(vars(self))
+        named = self._named
         if part in named:
             if field(row, named[part]) is None:
                 raise missing(row, named[part])

@@ -101,6 +101,7 @@ def table_rows(path: Path, names: Collection[str]) -> Placed:
     padded = f"{delimiter} " in top[skipped - 1]  # else a cell's leading space is part of its text
     body = itertools.chain(top[skipped:], lines)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    headings = _names(header)
     while True:
         place = f"{path}:{skipped + reader.line_num + 1}"
         try:
@@ -111,7 +112,7 @@ def table_rows(path: Path, names: Collection[str]) -> Placed:
             raise MercuryError(f"{place}: a quote is out of place ({error})") from error
         if cells is None:
             return
-        if not any(map(str.strip, cells)) or _names(cells) == _names(header):
+        if not any(map(str.strip, cells)) or _names(cells) == headings:
             continue
         if any(map(str.strip, cells[len(header) :])):
             raise MercuryError(

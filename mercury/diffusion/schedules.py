@@ -13,8 +13,8 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from mercury.errors import MercuryError, unknown
-from mercury.schema import Checked, Positive, Range, build
+from mercury.errors import MercuryError
+from mercury.schema import Checked, Positive, Range, build_named
 
 MIN_TIME = 1e-3  # the loss weight diverges at t = 0, so training and sampling both stop here
 
@@ -98,11 +98,7 @@ SCHEDULES: dict[str, type[Schedule]] = {cls.name: cls for cls in (LogLinear, Cos
 
 
 def schedule_from_dict(values: Mapping[str, Any]) -> Schedule:
-    parameters = dict(values)
-    name = parameters.pop("name", None)
-    if name not in SCHEDULES:
-        raise unknown("schedule", name, SCHEDULES)
-    return build(SCHEDULES[name], parameters, "schedule.")
+    return build_named("schedule", SCHEDULES, values)
 
 
 def schedule_to_dict(schedule: Schedule) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from mercury.data.examples import Example, read_examples
 from mercury.data.hub import stream_rows
 from mercury.data.rows import Fields, read_rows, text_field
 from mercury.data.word_problems import WordProblems
-from mercury.errors import MercuryError, unknown
+from mercury.errors import MercuryError
 from mercury.evaluation.numbers import read_answer, read_gold
-from mercury.schema import Checked, Range, build
+from mercury.schema import Checked, Range, build_named
 
 
 class Item(NamedTuple):
@@ -85,11 +85,7 @@ TASKS: dict[str, Any] = {task.name: task for task in (WordProblemsTask, GSM8K, P
 
 
 def task_from_dict(values: Mapping[str, Any]) -> Task:
-    settings = dict(values)
-    name = settings.pop("name", None)
-    if name not in TASKS:
-        raise unknown("task", name, TASKS)
-    return build(TASKS[name], settings, "task.")
+    return build_named("task", TASKS, values)
 
 
 def describe_data(items: Sequence[Any]) -> dict[str, Any]:

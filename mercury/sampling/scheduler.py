@@ -20,7 +20,6 @@ class Scheduler:
         self._cache, self._batch_size = cache, batch_size
         self._waiting: deque[Reply] = deque()
         self._running: list[Reply] = []
-        self.swaps = 0
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -45,7 +44,6 @@ class Scheduler:
             if not self._reserve(self._running[len(spans)], spans):
                 self._waiting.appendleft(self._running.pop())
                 self._cache.swap_out(self._waiting[0].table)
-                self.swaps += bool(self._waiting[0].table.host)
         admitted = 0
         while self._waiting and len(spans) < self._batch_size and admitted < _PREFILL_TOKENS:
             if not self._reserve(self._waiting[0], spans):

@@ -92,9 +92,10 @@ def _with_decoding(card: Card, config: RunConfig) -> Card:
     """A whole-sequence model is trained on no blocks, so there `block_size` is for decoding."""
     size = config.block_size if card.diffusion.objective.whole_sequence else None
     chosen = given({**config.decoding, "block_size": size})
+    decoding = {**card.decoding, **chosen}
     # `threshold` is a default for that sampler, whichever one the run itself uses.
-    resolve_options(card.diffusion, {**card.decoding, **chosen}, {**chosen, "threshold": None})
-    return dataclasses.replace(card, decoding={**card.decoding, **chosen})
+    resolve_options(card.diffusion, decoding, {**chosen, "threshold": None})
+    return dataclasses.replace(card, decoding=decoding)
 
 
 def _trainer(config: RunConfig) -> lightning.Trainer:
