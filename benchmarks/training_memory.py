@@ -6,12 +6,10 @@ The 110M preset in float32 on 4 rows of 512 tokens. The peak is of what PyTorch 
 step, so it has the gradients in it and not the weights.
 """
 
-import itertools
 import time
 
 import torch
-from torch.profiler import ProfilerActivity, profile
-from workload import preset, random_batch
+from workload import peak_bytes, preset, random_batch
 
 from mercury.diffusion.objective import Objective
 from mercury.kernels.head_loss import CHUNK_LOGITS
@@ -31,12 +29,9 @@ def main() -> None:
     ):
         CHUNK_LOGITS["cpu"], model.gradient_checkpointing = logits, checkpointing
         model.zero_grad()
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-            began = time.perf_counter()
-            Objective(diffusion, VOCAB).loss(model, batch).total.sum().backward()
-            seconds = time.perf_counter() - began
-        events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        peak = max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+        began = time.perf_counter()
+        peak = peak_bytes(lambda: Objective(diffusion, VOCAB).loss(model, batch).total.backward())
+        seconds = time.perf_counter() - began
         first = first or (peak, seconds)
         print(
             f"{name:18} {peak / 1e9:.2f} GB ({peak / first[0]:.2f}x)"

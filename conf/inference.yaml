@@ -14,5 +14,5 @@ batch_size: 32           # requests in one pass
 seed: null
 stop: null               # text that ends a reply, or a list of such
 ignore_eos: null         # true runs on to max_tokens
-suffix: null             # text after the reply, for whole-sequence models
+suffix: null             # text after the reply, for models that fill a gap
 cache: null              # exact or none; for whole-sequence models none, prefix or dual

@@ -6,6 +6,7 @@ defaults:
   - optimizer: muon
   - trainer: default
   - logger: csv
+  - task: null           # scored at each validation
   - _self_
   - experiment: null
 
@@ -17,6 +18,7 @@ noise: null              # absorbing or uniform; null is as in init_from, else a
 data:
   path: null             # a file, a folder, a pattern or hf:owner/name; see docs/data.md
   limit: null            # only the first examples
+  fim_share: 0.0         # of the texts, learnt as a gap between a prefix and a suffix
   columns:               # if the rows have none of the usual names
     text: null
     prompt: null
@@ -32,6 +34,10 @@ data:
   workers: 0
   cache_dir: null        # for tokenised data; null is the cache of `datasets`
 
+lora:                    # train low-rank adapters on init_from; the export has them merged in
+  rank: null
+  alpha: null            # their effect is scaled by alpha / rank (the rank)
+
 balance:                 # of a model's experts; null is the router's default
   loss_weight: null      # (0.1)
   z_weight: null         # softmax only (0.001)
@@ -45,6 +51,7 @@ hydra:
         mercury train experiment=quickstart run_dir=runs/a
         mercury train experiment=pretrain_tiny data.path=text.txt trainer.max_steps=500
         mercury train experiment=finetune init_from=runs/a/export data.path=chat.jsonl
+        mercury train experiment=owt_block trainer=fsdp trainer.devices=8
 
       $APP_CONFIG_GROUPS
       Options, given as name=value:

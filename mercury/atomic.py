@@ -1,10 +1,13 @@
 """Write a file or a folder so that a crash leaves the old one or the new one, never half of one."""
 
+import glob
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock
 
 
 @contextmanager
@@ -21,6 +24,9 @@ def replacing(target: Path) -> Iterator[Path]:
     scratch = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         yield scratch
+        for file in filter(Path.is_file, [scratch, *scratch.rglob("*")]):
+            with file.open("rb") as written:  # or a power cut could keep the name and not the bytes
+                os.fsync(written.fileno())
         if scratch.is_dir() and target.is_dir():
             # A folder cannot be renamed over another, so the old one steps aside first.
             old = target.rename(scratch.with_suffix(".old"))
@@ -35,3 +41,21 @@ def replacing(target: Path) -> Iterator[Path]:
         if scratch.is_dir():
             shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
+
+
+def discard_partial(target: Path) -> None:
+    """Remove what killed writers of `target` left. The caller must be its only writer."""
+    for scratch in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+        shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+
+
+def made_once(target: Path, write: Callable[[Path], object]) -> Path:
+    """A file in a cache. Of the processes that want it, one writes it and the others wait."""
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{target}.lock"):
+            if not target.exists():
+                discard_partial(target)
+                with replacing(target) as scratch:
+                    write(scratch)
+    return target

@@ -42,3 +42,31 @@ def export(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("run")
     mercury_cli("train", *QUICK, f"run_dir={run_dir}", "trainer.max_steps=30")
     return run_dir / "export"
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    """Run the train command into a named folder, with a Lightning callback if one is given."""
+    from helpers import mercury_cli
+
+    from mercury.training import run
+
+    real = run.train
+
+    def command(name, *arguments, callback=None):
+        monkeypatch.setattr(
+            run, "train", lambda config: real(config, [callback] if callback else [])
+        )
+        mercury_cli("train", *arguments, f"run_dir={tmp_path / name}")
+        return tmp_path / name
+
+    return command
+
+
+@pytest.fixture
+def text(tmp_path):
+    from helpers import SMALL
+
+    path = tmp_path / "text.txt"
+    path.write_text("\n\n".join(f"the cat sat on mat {n}. the dog sat too." for n in range(100)))
+    return ["experiment=pretrain_tiny", f"data.path={path}", "data.max_length=32", *SMALL]

@@ -1,11 +1,13 @@
 """Small models and shortcuts that several test files use."""
 
+import csv
 import functools
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -27,6 +29,7 @@ SMALL = [
     *["data.batch_size=4", "trainer.val_rows=4", "max_tokens=16", "device=cpu"],
 ]
 QUICK = ["experiment=quickstart", "data.word_problems.count=200", *SMALL]
+EXPERTS = ["model.moe.router=sigmoid", "model.moe.expert_width=8", "balance.loss_weight=1"]
 
 
 def diffusion_config(vocab=24, noise="absorbing", block_size=4, schedule=None, **objective):
@@ -60,7 +63,7 @@ class Scripted:
         )
         self.head, self.logits, self.selected = torch.eye(vocab), logits, []
 
-    def __call__(self, tokens, layout, sigma, select, attend=None, routes=None):
+    def __call__(self, tokens, layout, sigma, select, attend=None, report=None):
         layout = type(layout)(*(field.flatten() for field in layout))
         self.selected.append(layout.position[select].tolist())
         sigma = None if sigma is None else sigma.flatten()
@@ -113,3 +116,21 @@ def python(*arguments, timeout=300, **options):
     """Run Python in a process of its own."""
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def logged(run_dir, name):
+    files = sorted(run_dir.glob("logs/*/metrics.csv"))
+    rows = [row for path in files for row in csv.DictReader(path.read_text().splitlines())]
+    return {int(row["step"]): float(row[name]) for row in rows if row.get(name)}
+
+
+def state_of(run_dir):
+    return torch.load(run_dir / "checkpoints/last.ckpt")["state_dict"]
+
+
+class AfterStep(lightning.Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.action(trainer, module)

@@ -60,7 +60,7 @@ def test_the_layer_is_a_loop_over_tokens_in_value_and_gradient(kind, width):
         layer.router.bias.normal_(std=0.2)
     x = torch.randn(3, 11, width, requires_grad=True)
     naive, exact = copy.deepcopy(layer).double(), x.detach().double().requires_grad_()
-    ours = layer(x, [])
+    ours = layer(x, [].append)
     theirs = torch.stack([one_token(naive, token) for token in exact.flatten(0, 1)]).view_as(x)
     push = torch.randn_like(ours)
     found = ours, *torch.autograd.grad(ours, [x, *layer.parameters()], push)
@@ -71,13 +71,15 @@ def test_the_layer_is_a_loop_over_tokens_in_value_and_gradient(kind, width):
 def test_no_token_is_dropped_when_all_want_the_same_experts():
     layer = random_model(moe=MoEConfig()).layers[0].mlp.body
     x = torch.randn(32)
-    torch.testing.assert_close(layer(x.expand(500, 32), []), layer(x[None], []).expand(500, 32))
+    torch.testing.assert_close(
+        layer(x.expand(500, 32), [].append), layer(x[None], [].append).expand(500, 32)
+    )
 
 
 def test_leading_layers_stay_dense():
     model, routes = random_model(layers=3, moe=MoEConfig(4, dense_layers=1)), []
     batch = batch_of(5)
-    model(batch.tokens, batch.layout, routes=routes)
+    model(batch.tokens, batch.layout, report=routes.append)
     assert [layer.routed for layer in model.layers] == [False, True, True] and len(routes) == 2
 
 
@@ -105,7 +107,7 @@ def test_the_routers_loss_is_the_switch_loss_and_the_z_loss():
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
     model, batch, routes = random_model(layers=1, moe=MoEConfig(8)), batch_of(40), []
-    model(batch.tokens, batch.layout, routes=routes)
+    model(batch.tokens, batch.layout, report=routes.append)
     balancer, sigma = Balancer(model.config, BalanceConfig(3, 0.5)), batch.chance[..., 0]
     balancer(routes, batch, sigma)
     balancer.finish_step(model, lambda tensor: tensor, 1)
@@ -123,7 +125,7 @@ def test_padding_and_neighbours_do_not_count():
         balancer = Balancer(model.config, BalanceConfig(1, 1))
         balancer.load.copy_(load)
         totals = [Objective(CONFIG, 24).loss(model, batch, balancer).total for batch in batches]
-        return torch.cat(totals), balancer.finish_step(model, lambda x: x, 1), balancer.load
+        return sum(totals), balancer.finish_step(model, lambda x: x, 1), balancer.load
 
     padded, apart = observed(batch_of(6, 16)), observed(batch_of(6), batch_of(16))
     torch.testing.assert_close(padded, apart, rtol=1e-5, atol=1e-5)
@@ -151,7 +153,7 @@ def test_balancing_evens_the_load(router, balance):
 def test_the_tally_sorts_tokens_by_noise_level():
     model, batch, routes = random_model(layers=1, moe=MoEConfig(4)), batch_of(8), []
     model.layers[0].mlp.body.router.weight.data.zero_()
-    model(batch.tokens, batch.layout, routes=routes)
+    model(batch.tokens, batch.layout, report=routes.append)
     tally = Tally(model.config, torch.device("cpu"))
     tally.add(routes, batch, torch.where(batch.layout.block < 5, 0.1, 30.0))
     assert tally.load[0].sum(1).tolist() == [2 * 9, 2 * 4, 0, 0, 2 * 4]

@@ -1,6 +1,8 @@
 """What saves memory: FP8 weights, checkpointing and the chunked loss. And what counts it."""
 
+import functools
 import re
+import weakref
 
 import pytest
 import torch
@@ -84,10 +86,16 @@ def test_an_export_never_replaces_a_folder(folder):
 
 def gradients(model, config):
     rows = [Row([document([1, 2], [n % 23 for n in range(size)])], [size]) for size in (40, 45)]
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+    alive = weakref.WeakSet()
+
+    def pack(x):
+        alive.add(holder := functools.partial(torch.clone, x.detach()))
+        return holder
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda holder: holder()):
         loss = Objective(config, 301).loss(model, make_batch(rows, config)).total
-    return (loss, *torch.autograd.grad(loss.sum(), list(model.parameters()))), kept
+    kept = [holder() for holder in alive]
+    return (loss, *torch.autograd.grad(loss / 2, list(model.parameters()))), kept
 
 
 @pytest.mark.parametrize("moe", [None, MOE])
@@ -102,11 +110,18 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradients(moe):
 
 @pytest.mark.parametrize("noise", ["absorbing", "uniform"])
 @pytest.mark.parametrize("scores", ["normalised", "free"])
-def test_the_chunked_loss_keeps_no_logits_and_gives_the_same_gradients(monkeypatch, noise, scores):
-    model, config = random_model(301), diffusion_config(301, noise, scores=scores)
-    wanted, plain = gradients(model, config)
+def test_the_chunked_loss_keeps_no_logits_and_gives_autograds_gradients(monkeypatch, noise, scores):
+    def whole_logits(hidden, head, terms):
+        logits = (hidden @ head.T).split([len(term.weight) for term in terms])
+        losses = [term.loss(x, *term.known).double() for term, x in zip(terms, logits, strict=True)]
+        return sum(term.weight @ x for term, x in zip(terms, losses, strict=True)), losses
+
+    model = random_model(301)
+    config = diffusion_config(301, noise, scores=scores, next_token_weight=0.3)
     monkeypatch.setitem(head_loss.CHUNK_LOGITS, "cpu", 7 * 301)
     found, kept = gradients(model, config)
+    monkeypatch.setattr("mercury.diffusion.objective.head_loss", whole_logits)
+    wanted, plain = gradients(model, config)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
     assert [any(x.shape[-1:] == (301,) for x in saved) for saved in (plain, kept)] == [True, False]
 

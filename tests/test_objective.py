@@ -81,7 +81,9 @@ def test_a_row_has_the_same_loss_alone_and_beside_a_long_one(whole_sequence, noi
     rows = rows_of(document([1, 2], [3, 4, 5, 6, 0], canvas=12), document([1], [7] * 500))
     alone, together = (objective.loss(model, make_batch(some, config)) for some in (rows[:1], rows))
     assert alone.targets[0] == together.targets[0] == 5
-    torch.testing.assert_close(alone.total[0], together.total[0], rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        alone.total[0], together.score_entropy[0] + together.next_token[0], rtol=1e-5, atol=1e-5
+    )
 
 
 def test_a_block_sees_only_the_clean_past_of_its_own_document():
@@ -116,4 +118,6 @@ def test_the_weights_mix_the_two_losses():
     batch = make_batch(rows_of(document([1], range(2, 18))), config)
     loss = Objective(config, 24).loss(random_model(), batch)
     assert loss.score_entropy > 0 and loss.next_token > 0
-    torch.testing.assert_close(loss.total, 0.5 * loss.score_entropy + 2 * loss.next_token)
+    torch.testing.assert_close(
+        loss.total[0], (0.5 * loss.score_entropy + 2 * loss.next_token).sum()
+    )

@@ -1,71 +1,30 @@
 """Whole runs at a small size."""
 
 import copy
-import csv
 import json
 import math
 
-import lightning
 import pytest
 import torch
 from helpers import (
+    EXPERTS,
     QUICK,
     ROOT,
     SMALL,
+    AfterStep,
     byte_tokenizer,
     load_rows,
-    mercury_cli,
+    logged,
     python,
     refusal,
+    state_of,
     write_rows,
 )
 from safetensors.torch import load_file
 
 import mercury
-from mercury.training import run
+from mercury.training.config import OptimizerConfig
 from mercury.training.optimizer import MuonAdamW
-
-EXPERTS = ["model.moe.router=sigmoid", "model.moe.expert_width=8", "balance.loss_weight=1"]
-
-
-@pytest.fixture
-def train(tmp_path, monkeypatch):
-    """Run the train command into a named folder, with a Lightning callback if one is given."""
-    real = run.train
-
-    def command(name, *arguments, callback=None):
-        monkeypatch.setattr(
-            run, "train", lambda config: real(config, [callback] if callback else [])
-        )
-        mercury_cli("train", *arguments, f"run_dir={tmp_path / name}")
-        return tmp_path / name
-
-    return command
-
-
-@pytest.fixture
-def text(tmp_path):
-    path = tmp_path / "text.txt"
-    path.write_text("\n\n".join(f"the cat sat on mat {n}. the dog sat too." for n in range(100)))
-    return ["experiment=pretrain_tiny", f"data.path={path}", "data.max_length=32", *SMALL]
-
-
-def logged(run_dir, name):
-    files = sorted(run_dir.glob("logs/*/metrics.csv"))
-    rows = [row for path in files for row in csv.DictReader(path.read_text().splitlines())]
-    return {int(row["step"]): float(row[name]) for row in rows if row.get(name)}
-
-
-def state_of(run_dir):
-    return torch.load(run_dir / "checkpoints/last.ckpt")["state_dict"]
-
-
-class AfterStep(lightning.Callback):
-    def __init__(self, action):
-        self.action = action
-
-    def on_train_batch_end(self, trainer, module, *_):
-        self.action(trainer, module)
 
 
 @pytest.mark.parametrize(
@@ -172,19 +131,6 @@ def test_accumulation_does_not_change_a_run(train, extra):
     torch.testing.assert_close(state_of(four), state_of(one), atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("extra", [[], EXPERTS])
-def test_two_ranks_do_not_change_a_run(train, tmp_path, extra):
-    command = [*QUICK, *extra, "trainer.max_steps=3", "optimizer=adamw"]
-    done = python(ROOT / "train.py", *command, "trainer.devices=2", f"run_dir={tmp_path / 'two'}")
-    assert done.returncode == 0, done.stderr
-    one = train("one", *command)
-    for name in ("train/loss", "train/grad_norm", "val/bound"):
-        assert logged(tmp_path / "two", name) == pytest.approx(logged(one, name), rel=1e-4)
-    exports = (load_file(d / "export/model.safetensors") for d in (tmp_path / "two", one))
-    torch.testing.assert_close(*exports, atol=1e-4, rtol=0)
-
-
 def poisoner(steps, states):
     def action(trainer, module):
         states.append(
@@ -207,7 +153,7 @@ def test_a_nan_step_changes_nothing_and_is_reported(train, capsys, extra):
     states = []
     run_dir = train("a", *QUICK, *extra, "trainer.max_steps=4", callback=poisoner({3}, states))
     torch.testing.assert_close(states[2], states[1], rtol=0, atol=0)
-    assert not states[3][0]["ema.embedding"].equal(states[2][0]["ema.embedding"])
+    assert not states[3][1][0]["average"].equal(states[2][1][0]["average"])
     assert "step 3 was skipped" in capsys.readouterr().err
     assert logged(run_dir, "train/skipped_steps") == {4: 1}
 
@@ -295,7 +241,7 @@ def test_a_sweep_gives_each_job_a_folder_and_refuses_ddp(train, text, tmp_path):
     assert "launcher" in message
 
 
-def test_wandb_logs_offline(text, tmp_path):
+def test_wandb_logs_offline_and_resumes_its_run(text, tmp_path):
     pytest.importorskip("wandb")
     options = [
         "logger=wandb",
@@ -310,6 +256,10 @@ def test_wandb_logs_offline(text, tmp_path):
     (table,) = record.parent.rglob("samples*.table.json")
     assert len(json.loads(table.read_text())["data"]) == 2
 
+    assert python(ROOT / "train.py", *text, *options, "trainer.max_steps=3").returncode == 0
+    first, second = (path.name for path in tmp_path.glob("a/wandb/offline-run-*/*.wandb"))
+    assert first == second  # the name holds the run's id
+
 
 @pytest.mark.parametrize("shape", [(24, 16), (16, 40)])
 @pytest.mark.parametrize(("muon", "tolerance"), [(True, 0.05), (False, 1e-5)])
@@ -317,11 +267,14 @@ def test_the_optimizer_is_pytorchs(shape, muon, tolerance):
     torch.manual_seed(0)
     start = torch.randn(shape)
     ours, theirs = (start.clone().requires_grad_() for _ in range(2))
+    group = {"params": [ours], "muon": muon, "peak_lr": 0.02, "decay": 0.1}
     optimizers = [
-        MuonAdamW([{"params": [ours], "muon": muon}], lr=0.02, weight_decay=0.1),
+        MuonAdamW([group], OptimizerConfig(betas=(0.9, 0.999))),
         (torch.optim.Muon if muon else torch.optim.AdamW)([theirs], lr=0.02, weight_decay=0.1),
     ]
-    for _ in range(5):
+    optimizers[0].start_state(ours, group)
+    for step in range(5):
+        optimizers[0].prepare(step, 1.0)
         ours.grad = torch.randn(shape)
         theirs.grad = ours.grad.clone()
         for optimizer in optimizers:

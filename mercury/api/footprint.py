@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from mercury.cache.formats import PAGE, Precision, pages_for
 from mercury.cache.tables import CacheConfig, KVCache
 from mercury.model.config import ModelConfig
 from mercury.model.experts import Router
 from mercury.model.projection import Projection
-from mercury.model.transformer import skeleton
+from mercury.model.transformer import Transformer, skeleton
 
 
 class Footprint(NamedTuple):
@@ -25,25 +26,31 @@ class Footprint(NamedTuple):
         return max(memory - self.weight_bytes, 0) // self.cache_bytes
 
 
+def multiplied_weights(model: Transformer) -> list[tuple[Tensor, int]]:
+    """Each matrix inside the layers, and how many of its values one token meets."""
+    active = model.config.moe.active if model.config.moe else 0
+    weights = (m.weight for m in model.modules() if isinstance(m, Projection | Router))
+    return [
+        (weight, (weight[:active] if weight.ndim == 3 else weight).numel()) for weight in weights
+    ]
+
+
 def footprint(
     config: ModelConfig, dtype: torch.dtype, kv_cache: Precision, length: int
 ) -> Footprint:
     model = skeleton(config, dtype)
     tensors = model.state_dict()
     total = sum(tensor.numel() for name, tensor in tensors.items() if not name.endswith(".scale"))
-    multiplied, unused = model.head.numel(), 0
-    for module in model.modules():
-        if isinstance(module, Projection | Router):
-            multiplied += module.weight.numel()
-            if config.moe is not None and module.weight.ndim == 3:
-                unused += module.weight[config.moe.active :].numel()
+    matrices = multiplied_weights(model)
+    multiplied = model.head.numel() + sum(used for _, used in matrices)
+    unused = sum(weight.numel() - used for weight, used in matrices)
     attention = 2 * config.layers * config.heads * config.head_width * length
     cache = KVCache(config, CacheConfig(kv_cache), torch.device("meta"), dtype).bytes_for(length)
     return Footprint(
         parameters=total,
         active_parameters=total - unused,
         weight_bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        flops_per_token=2 * (multiplied - unused + attention),
+        flops_per_token=2 * (multiplied + attention),
         cache_bytes=cache,
         cache_bytes_per_token=cache / (pages_for(length) * PAGE),
     )

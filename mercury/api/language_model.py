@@ -108,7 +108,8 @@ class LanguageModel:
         save_export(Export(self.card, self.model, self.tokenizer), target)
 
     def options(self, **chosen: Any) -> Options:
-        return resolve_options(self.card.diffusion, self.card.decoding, chosen, self.cache.kv_cache)
+        card, kv_cache = self.card, self.cache.kv_cache
+        return resolve_options(card.diffusion, card.decoding, chosen, kv_cache, bool(card.fill_in))
 
     def engine(self, batch_size: int) -> Engine:
         size = check("batch_size", batch_size, Count)
@@ -117,10 +118,15 @@ class LanguageModel:
     def request(self, prompt: Prompt, options: Options) -> Request:
         # Decoded text has no special tokens, so those are looked for by id.
         specials = (self._text_tokenizer().special_id(stop) for stop in options.stop)
+        suffix = self._encode_plain(options.suffix)
+        if self.card.fill_in and options.suffix is not None:
+            ids, suffix = self._encode_gap(prompt, suffix), []
+        else:
+            ids = self._encode(prompt)
         request = Request(
-            self._encode(prompt),
+            ids,
             options,
-            self._encode_suffix(options.suffix),
+            suffix,
             (*self.card.end_token_ids, *(token for token in specials if token is not None)),
             None if self.tokenizer is None else self.tokenizer.decode,
         )
@@ -158,10 +164,17 @@ class LanguageModel:
             raise MercuryError("a prompt is text, a list of chat messages or a list of token ids")
         return tensor.tolist()
 
-    def _encode_suffix(self, suffix: object) -> list[int]:
-        if isinstance(suffix, str):
-            return self._text_tokenizer().encode(suffix) if suffix else []
-        return [] if suffix is None else self._ids(suffix).flatten().tolist()
+    def _encode_gap(self, prefix: Any, suffix: list[int]) -> list[int]:
+        assert self.card.fill_in is not None
+        if not isinstance(prefix, str) and len(prefix) and isinstance(prefix[0], Mapping):
+            raise MercuryError("suffix goes with the text before a gap, and not with chat messages")
+        start = [self._text_tokenizer().start_id] * self.card.start_token
+        return start + self.card.fill_in.prompt(self._encode_plain(prefix), suffix)
+
+    def _encode_plain(self, part: object) -> list[int]:
+        if isinstance(part, str):
+            return self._text_tokenizer().encode(part) if part else []
+        return [] if part is None else self._ids(part).flatten().tolist()
 
     def _ids(self, values: Any) -> Tensor:
         try:

@@ -9,6 +9,7 @@ from mercury.diffusion.schedules import schedule_from_dict, schedule_to_dict
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.schema import Checked, Index, build
+from mercury.text.fill_in import FillIn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Card(Checked):
     decoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # default options
     start_token: bool = True  # whether a text that is no chat follows the tokenizer's start token
     base_model: str | None = None  # the hub id that it descends from
+    fill_in: FillIn | None = None  # the markers with which it learnt to fill in the middle
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,5 +1,7 @@
 """`mercury train`."""
 
+import importlib.util
+import os
 from typing import TYPE_CHECKING
 
 from mercury.cli.launch import Job, launch
@@ -10,10 +12,33 @@ if TYPE_CHECKING:
     from mercury.training.config import RunConfig
 
 _DECODING = ("sampler", "refinement_steps", "temperature", "top_p", "threshold", "max_tokens")
+_MOST_REQUEUES = 1000
 
 
 def main(arguments: list[str]) -> None:
-    launch("train", arguments, _train)
+    launch("train", arguments + _submitit_defaults(arguments), _train)
+
+
+def _submitit_defaults(arguments: list[str]) -> list[str]:
+    """A process for each device, and on Slurm a job that outlives its time limit."""
+    typed = dict(argument.partition("=")[::2] for argument in arguments)
+    launcher = typed.get("hydra/launcher", "")
+    if not launcher.startswith("submitit"):
+        return []
+    if importlib.util.find_spec("submitit") is None:
+        raise MercuryError(f"hydra/launcher={launcher} needs its extra: pip install '.[slurm]'")
+    if {"-m", "--multirun"}.isdisjoint(arguments):
+        raise MercuryError(f"hydra/launcher={launcher} needs -m, even for a single run")
+    tasks = typed.get("hydra.launcher.tasks_per_node", "${trainer.devices}")
+    if "trainer" in typed and "trainer.devices" not in typed and tasks.startswith("$"):
+        raise MercuryError(f"hydra/launcher={launcher} needs trainer.devices, the count on a node")
+    defaults = {"tasks_per_node": tasks, "nodes": "${trainer.num_nodes}"}
+    if typed.get("device") != "cpu":
+        defaults["gpus_per_node"] = tasks
+    if launcher == "submitit_slurm":
+        defaults["max_num_timeout"] = str(_MOST_REQUEUES)
+    named = {f"hydra.launcher.{name}": value for name, value in defaults.items()}
+    return [f"{name}={value}" for name, value in named.items() if name not in typed]
 
 
 def run_config(job: Job) -> "RunConfig":
@@ -26,10 +51,11 @@ def run_config(job: Job) -> "RunConfig":
 
 def _train(job: Job) -> None:
     config = run_config(job)
-    if job.swept and config.trainer.devices > 1:
+    alone = config.trainer.devices == 1 and config.trainer.strategy == "ddp"
+    if job.swept and not alone and "SUBMITIT_EXECUTOR" not in os.environ:
         raise MercuryError(
-            "a sweep cannot start DDP twice in one process: run one command per value,"
-            " or use a launcher with a process per rank, such as hydra/launcher=submitit_slurm"
+            "a sweep on several devices needs new processes for each job:"
+            " add hydra/launcher=submitit_local or hydra/launcher=submitit_slurm"
         )
 
     from mercury.training.monitor import quieten_libraries

@@ -13,17 +13,18 @@ import torch
 
 from mercury.data.corpus import Corpus
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.streams import Batch, Row, make_batches
+from mercury.diffusion.streams import Batch, Row, make_batch, make_batches
 
 
 class Part(NamedTuple):
     """One device's micro-batch."""
 
     batches: list[Batch]
+    tokens: int  # of the data, each counted once
     step_targets: int  # in all of the step's parts: what every part's loss is divided by
 
     def to(self, device: torch.device) -> "Part":
-        return Part([batch.to(device) for batch in self.batches], self.step_targets)
+        return self._replace(batches=[batch.to(device) for batch in self.batches])
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class TrainingParts:
     batch_size: int
     parts: int
     seed: int
+    # Devices that share weights must make the same number of passes, whatever their rows' lengths.
+    one_pass: bool = False
 
     def __getitem__(self, index: int) -> Part:
         step, part = divmod(index, self.parts)
@@ -49,7 +52,10 @@ class TrainingParts:
         mine = slice(part, None, self.parts)
         seeds = [(self.seed, epoch, row) for epoch, row in zip(epochs, rows, strict=True)]
         own = list(map(Row, self.corpus.take(rows[mine]), seeds[mine]))
-        return Part(make_batches(own, self.diffusion), int(self.corpus.targets[rows].sum()))
+        diffusion = self.diffusion
+        batches = [make_batch(own, diffusion)] if self.one_pass else make_batches(own, diffusion)
+        tokens = sum(len(document.tokens) for row in own for document in row.documents)
+        return Part(batches, tokens, int(self.corpus.targets[rows].sum()))
 
 
 def validation_batches(

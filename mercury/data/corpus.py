@@ -3,7 +3,7 @@
 The table's name is a hash of the data, the tokenizer and the packing, so a stale one is never read.
 """
 
-import hashlib
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,11 +12,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from mercury.atomic import replacing
+from mercury.atomic import made_once
+from mercury.checkpoint.card import Card
+from mercury.data.files import cached
 from mercury.data.packing import Packer
 from mercury.data.source import Source, Split
 from mercury.data.tokenising import tokenised
 from mercury.diffusion.streams import Document
+from mercury.text.tokenizer import Tokenizer
 
 _LAYOUT_VERSION = 1  # raise it when the columns or the packing change
 _ROWS_PER_WRITE = 1024
@@ -24,10 +27,11 @@ _ROWS_PER_WRITE = 1024
 
 class Corpus:
     def __init__(self, source: Source, split: Split, packer: Packer) -> None:
-        identity = repr((_LAYOUT_VERSION, source.identity, split, packer.fingerprint()))
-        path = source.cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.arrow"
-        if not path.exists():
-            _write(path, packer.pack(tokenised(source.examples(split), packer)))
+        identity = _LAYOUT_VERSION, source.identity, split, packer.fingerprint()
+        path = made_once(
+            cached(source.cache, identity, ".arrow"),
+            lambda path: _write(path, packer.pack(tokenised(source.examples(split), packer))),
+        )
         self._table = datasets.Dataset.from_file(str(path))
         targets = self._table.data.column("targets").to_numpy()
         self._kept = np.flatnonzero(targets)
@@ -49,8 +53,15 @@ class Corpus:
         ]
 
 
+def both_splits(source: Source, card: Card, tokenizer: Tokenizer | None) -> tuple[Corpus, Corpus]:
+    """Held-out texts are never rearranged, so their figures compare whatever the mix."""
+    packer = Packer.of(card, tokenizer, source.config.max_length)
+    mixed = dataclasses.replace(packer, fill_in=card.fill_in, fim_share=source.config.fim_share)
+    return Corpus(source, "train", mixed), Corpus(source, "validation", packer)
+
+
 def _write(path: Path, rows: Iterator[list[Document]]) -> None:
-    with replacing(path) as scratch, pa.ipc.new_stream(str(scratch), _batch([]).schema) as file:
+    with pa.ipc.new_stream(str(path), _batch([]).schema) as file:
         while some := list(itertools.islice(rows, _ROWS_PER_WRITE)):
             file.write_batch(_batch(some))
 

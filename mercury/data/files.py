@@ -114,3 +114,8 @@ def explained(path: Path) -> Iterator[None]:
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def cached(folder: Path, identity: object, suffix: str) -> Path:
+    """A file named after all that its content depends on, so that a stale one is never read."""
+    return folder / (hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + suffix)

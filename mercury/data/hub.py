@@ -1,14 +1,14 @@
 """Data sets on the Hugging Face hub. Their rows are streamed once into a local file."""
 
 import gzip
-import hashlib
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from mercury.atomic import replacing
+from mercury.atomic import made_once
+from mercury.data.files import cached
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError, first_line
 
@@ -42,14 +42,11 @@ def stream_rows(name: str) -> Iterator[Fields]:
 
 def local_copy(name: str, limit: int | None, folder: Path) -> Path:
     """Only the first `limit` rows are fetched. The copy stays, so a resume reads the same data."""
-    path = folder / f"{hashlib.sha256(repr((name, limit)).encode()).hexdigest()[:32]}.jsonl.gz"
-    if not path.exists():
+
+    def write(path: Path) -> None:
         # With no name and no time in its header, the same rows give the same file.
-        with (
-            replacing(path) as scratch,
-            scratch.open("wb") as raw,
-            gzip.GzipFile("", "wb", 1, raw, mtime=0) as file,
-        ):
+        with path.open("wb") as raw, gzip.GzipFile("", "wb", 1, raw, mtime=0) as file:
             for row in itertools.islice(stream_rows(name), limit):
                 file.write(json.dumps(row, default=lambda _: None).encode() + b"\n")
-    return path
+
+    return made_once(cached(folder, (name, limit), ".jsonl.gz"), write)

@@ -1,6 +1,8 @@
 """Turn examples into rows of token documents, none longer than `max_length`."""
 
 import dataclasses
+import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -9,6 +11,7 @@ from mercury.checkpoint.card import Card
 from mercury.data.examples import Example, Ids
 from mercury.diffusion.streams import Document
 from mercury.errors import MercuryError
+from mercury.text.fill_in import FillIn
 from mercury.text.tokenizer import Message, Tokenizer
 
 
@@ -20,6 +23,8 @@ class Packer:
     vocab_size: int | None = None
     end_ids: tuple[int, ...] = ()
     start_token: bool = True
+    fill_in: FillIn | None = None
+    fim_share: float = 0.0
 
     @classmethod
     def of(cls, card: Card, tokenizer: Tokenizer | None, max_length: int) -> "Packer":
@@ -67,10 +72,37 @@ class Packer:
         if self.tokenizer is None:
             raise MercuryError("the model has no tokenizer: name one, or give rows of input_ids")
         if not isinstance(example, str):
-            return self._chat(self.tokenizer, example)
+            answers = [turn["content"] for turn in example if turn["role"] == "assistant"]
+            return self._chat(self.tokenizer, example) + self._gapped(answers[-1])
+        if gapped := self._gapped(example):
+            return gapped
         start = [self.tokenizer.start_id] * self.start_token
         tokens = [*start, *self.tokenizer.encode(example), self.tokenizer.end_id]
         return [Document(np.array(tokens, np.int32), np.arange(len(tokens)) > 0)]
+
+    def _gapped(self, text: str) -> list[Document]:
+        """For `fim_share` of all texts, chosen by their content: the text with a gap to fill."""
+        if not self.fim_share:
+            return []
+        rng = np.random.default_rng(zlib.crc32(text.encode(errors="replace")))
+        return list(self._fill_in(text, rng)) if text and rng.random() < self.fim_share else []
+
+    def _fill_in(self, text: str, rng: np.random.Generator) -> Iterator[Document]:
+        """Cut between characters, since a user's gap may begin inside a token."""
+        assert self.tokenizer is not None and self.fill_in is not None
+        left, right = np.sort(rng.integers(len(text) + 1, size=2))
+        parts = text[:left], text[left:right], text[right:]
+        prefix, middle, suffix = map(self.tokenizer.encode, parts)
+        prompt = [self.tokenizer.start_id] * self.start_token + self.fill_in.prompt(prefix, suffix)
+        tokens = np.array([*prompt, *middle, self.tokenizer.end_id], np.int32)
+        if len(tokens) <= self.max_length:
+            yield Document(tokens, np.arange(len(tokens)) >= len(prompt), canvas=self.max_length)
+            return
+        if len(text) < 2:
+            raise MercuryError(f"data.max_length={self.max_length} is too short for data.fim_share")
+        edges = np.linspace(0, len(text), min(len(tokens) // self.max_length + 1, len(text)) + 1)
+        for start, end in itertools.pairwise(edges.round().astype(int)):
+            yield from self._fill_in(text[start:end], rng)
 
     def _ids(self, example: Ids) -> Document:
         if self.vocab_size and (greatest := max(example.tokens)) >= self.vocab_size:

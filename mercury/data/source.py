@@ -4,15 +4,18 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
+import mercury
+from mercury.atomic import made_once
 from mercury.data.examples import Columns, Example, exchange, read_examples, texts_of
-from mercury.data.files import file_hash, find_files, kind_of
+from mercury.data.files import cached, file_hash, find_files, kind_of
 from mercury.data.hub import local_copy, on_hub
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
@@ -33,6 +36,7 @@ class DataConfig(Checked):
     separator: str | None = None
     columns: Columns = dataclasses.field(default_factory=Columns)
     limit: Count | None = None
+    fim_share: Annotated[float, Range(0, 1)] = 0.0
     tokenizer: str | None = None
     vocab_size: Annotated[int, Range(MIN_VOCAB_SIZE)] | None = None
     max_length: Annotated[int, Range(2)] = 1024
@@ -65,8 +69,12 @@ class Source:
     def examples(self, split: Split) -> Iterator[Example]:
         if split == "validation" and self._validation_path:
             return self._read(self._validation_path)
-        held_out = split == "validation"
-        return (example for example in self._all() if (_key(example) < self._cut) == held_out)
+        held_out, cut = split == "validation", self._survey["cut"]
+        return (example for example in self._all() if (_key(example) < cut) == held_out)
+
+    @property
+    def has_chats(self) -> bool:
+        return self._survey["chats"]
 
     def _local(self, name: str | None, limit: int | None) -> str | None:
         return str(local_copy(name, limit, self.cache)) if name and on_hub(name) else name
@@ -84,11 +92,23 @@ class Source:
         return [exchange(*problem) for problem in self.config.word_problems.generate("train")]
 
     @functools.cached_property
-    def _cut(self) -> int:
+    def _survey(self) -> dict[str, Any]:
+        """What takes a pass over all the data to know."""
+
+        def write(path: Path) -> None:
+            facts = ((_key(example), isinstance(example, list)) for example in self._all())
+            table = np.fromiter(facts, [("key", np.uint32), ("chat", bool)])
+            cut = self._cut(np.unique(table["key"]))
+            chats = table["chat"][table["key"] >= cut].any()
+            path.write_text(json.dumps({"cut": cut, "chats": bool(chats)}))
+
+        identity = mercury.__version__, self.identity
+        return json.loads(made_once(cached(self.cache, identity, ".json"), write).read_text())
+
+    def _cut(self, keys: np.ndarray) -> int:
         """Examples whose key is below this are held out, so repeats all fall on one side."""
         if self.config.validation_path or not self.config.validation_share:
             return 0
-        keys = np.unique(np.fromiter(map(_key, self._all()), np.uint32))
         wanted = max(1, round(len(keys) * self.config.validation_share))
         return int(keys[min(wanted, _MOST_HELD_OUT, len(keys) - 1)]) if len(keys) else 0
 

@@ -11,25 +11,41 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.processes import Absorbing
 from mercury.diffusion.schedules import MIN_TIME
 from mercury.diffusion.streams import NO_TARGET, Batch
-from mercury.kernels.head_loss import head_loss
+from mercury.kernels.head_loss import Term, head_loss
 from mercury.model.experts import Route
 from mercury.model.transformer import Transformer
 
 # Sees the experts' routes, the batch and its noise levels. It may return a further loss per row.
 Watch = Callable[[list[Route], Batch, Tensor], Tensor | None]
 
+# Noise is reported by the percentage of tokens that it hits.
+NOISE_LEVELS = ("noise_0-25", "noise_25-50", "noise_50-75", "noise_75-100")
+
+
+def noise_level(sigma: Tensor) -> Tensor:
+    """An index into `NOISE_LEVELS`."""
+    return (-len(NOISE_LEVELS) * torch.expm1(-sigma)).long().clamp(max=len(NOISE_LEVELS) - 1)
+
 
 class Loss(NamedTuple):
     """Nats summed over each row, [B]. Divide only once all of a step's rows are counted."""
 
-    total: Tensor  # the weighted sum that is trained
+    total: Tensor  # [1]: the weighted sum over the batch, and the one field with a gradient
     score_entropy: Tensor
     next_token: Tensor
     targets: Tensor
+    predictions: Tensor  # slots that met the head
+    level_nats: Tensor  # [B, levels]: score entropy
+    level_slots: Tensor  # [B, levels]: the slots that noise of that level may hit
 
     @classmethod
     def join(cls, losses: Iterable["Loss"]) -> "Loss":
         return cls(*map(torch.cat, zip(*losses, strict=True)))
+
+    def by_level(self) -> dict[str, float]:
+        """Score entropy per token at each noise level that occurred."""
+        pairs = zip(self.level_nats.sum(0).tolist(), self.level_slots.sum(0).tolist(), strict=True)
+        return {name: a / b for name, (a, b) in zip(NOISE_LEVELS, pairs, strict=True) if b}
 
 
 class Noised(NamedTuple):
@@ -72,19 +88,30 @@ class Objective:
         predicts = (batch.next_token != NO_TARGET) & self.config.predicts_next_token
         noisy, clean = (slots.flatten().nonzero()[:, 0] for slots in (noised.scored, predicts))
         select, routes = torch.cat([noisy, clean]), list[Route]()
-        hidden = model(noised.tokens, batch.layout, noised.sigma, select, routes=routes)
-        of_noisy, of_clean = hidden.split([len(noisy), len(clean)])
+        hidden = model(noised.tokens, batch.layout, noised.sigma, select, report=routes.append)
 
-        known = (x.take(noisy) for x in (noised.tokens, batch.tokens, noised.sigma))
-        entropy = head_loss(self.process.score_entropy, of_noisy, model.head, *known)
-        entropy = batch.row_sums(noisy, entropy * noised.weight.take(noisy))
-        next_token = head_loss(self._next_token, of_clean, model.head, batch.next_token.take(clean))
-        next_token = batch.row_sums(clean, next_token.double())
-        weights = self.config.objective
-        total = weights.score_entropy_weight * entropy + weights.next_token_weight * next_token
+        weights, rate = self.config.objective, noised.weight.take(noisy)
+        known = tuple(x.take(noisy) for x in (noised.tokens, batch.tokens, noised.sigma))
+        even = rate.new_full(clean.shape, weights.next_token_weight)
+        terms = [
+            Term(self.process.score_entropy, weights.score_entropy_weight * rate, known),
+            Term(self._next_token, even, (batch.next_token.take(clean),)),
+        ]
+        total, (entropy, next_token) = head_loss(hidden, model.head, terms)
         if watch is not None and (extra := watch(routes, batch, noised.sigma)) is not None:
-            total = total + extra
-        return Loss(total, entropy, next_token, batch.targets)
+            total = total + extra.sum()
+
+        nats = torch.zeros_like(noised.sigma).put_(noisy, entropy * rate)
+        level = F.one_hot(noise_level(noised.sigma), len(NOISE_LEVELS)) * batch.noised[..., None]
+        return Loss(
+            total=total[None],
+            score_entropy=nats.sum(1),
+            next_token=batch.row_sums(clean, next_token),
+            targets=batch.targets,
+            predictions=noised.scored.sum(1) + predicts.sum(1),
+            level_nats=(level * nats[..., None]).sum(1) / (1 - min_time),
+            level_slots=level.sum(1),
+        )
 
     def _next_token(self, logits: Tensor, target: Tensor) -> Tensor:
         if isinstance(self.process, Absorbing):

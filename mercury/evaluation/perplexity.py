@@ -11,7 +11,6 @@ from mercury.api import LanguageModel
 from mercury.checkpoint.export import Export
 from mercury.data.examples import Example
 from mercury.data.packing import Packer
-from mercury.diffusion.objective import Loss
 from mercury.diffusion.streams import Row, make_batch
 from mercury.errors import MercuryError
 from mercury.evaluation.likelihood import row_losses, summarise
@@ -46,9 +45,12 @@ def measure_perplexity(
     )
     by_window = row_losses(lm.model, diffusion, batches)
     ids, owner = torch.tensor([index for index, _ in windows]).unique(return_inverse=True)
-    loss = Loss(
-        *(x.new_zeros(len(ids), device="cpu").index_add(0, owner, x.cpu()) for x in by_window)
-    )
+    sums = {
+        name: x.new_zeros(len(ids), device="cpu").index_add(0, owner, x.cpu())
+        for name, x in by_window._asdict().items()
+        if name in ("score_entropy", "next_token", "targets")
+    }
+    loss = by_window._replace(**sums)
 
     figures: dict[str, Any] = {"n": len(ids), "rows_too_long": len(examples) - len(ids)}
     figures |= {"tokens": int(loss.targets.sum()), **summarise(loss, diffusion)}

@@ -16,12 +16,13 @@ from mercury.evaluation.results import Outcome
 from mercury.evaluation.tasks import Item, QuestionTask
 from mercury.sampling.options import Options
 from mercury.sampling.reply import PromptTooLongError
+from mercury.schema import given
 
 
 def task_options(lm: LanguageModel, task: QuestionTask, chosen: Mapping[str, Any]) -> Options:
     """Greedy, seeded and with the task's own limits, unless `chosen` says otherwise."""
     protocol = {"temperature": 0.0, "seed": 0, "max_tokens": task.max_tokens}
-    return lm.options(**{**protocol, "stop": task.stop(lm.card.chat), **chosen})
+    return lm.options(**{**protocol, "stop": task.stop(lm.card.chat), **given(chosen)})
 
 
 def answer_questions(

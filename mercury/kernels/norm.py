@@ -13,7 +13,8 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.is_cpu and x.requires_grad and x.dtype == weight.dtype:
+    eager = not torch.compiler.is_compiling()
+    if eager and x.is_cpu and x.requires_grad and x.dtype == weight.dtype:
         return _RMSNorm.apply(x, weight, eps)
     return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 

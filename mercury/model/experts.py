@@ -1,5 +1,6 @@
 """Mixture of experts. A token is routed on its own and never dropped, whatever its batch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -61,11 +62,10 @@ class MixtureOfExperts(nn.Module):
         self.experts = MLP(config, moe.expert_width, moe.experts)
         self.shared = MLP(config, moe.shared * moe.expert_width) if moe.shared else None
 
-    def forward(self, x: Tensor, routes: list[Route]) -> Tensor:
-        """Appends its route to `routes`."""
+    def forward(self, x: Tensor, report: Callable[[Route], None]) -> Tensor:
         tokens = x.flatten(0, -2)
         route, share = self.router(tokens)
-        routes.append(route)
+        report(route)
         expert, order = route.chosen.flatten().sort(stable=True)
         counts = expert.new_zeros(self.router.config.experts)
         counts.index_add_(0, expert, torch.ones_like(expert))  # `bincount` waits for the device

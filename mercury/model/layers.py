@@ -108,12 +108,17 @@ class Layer(nn.Module):
         mlp = MixtureOfExperts(config, moe) if moe else MLP(config, config.mlp_width)
         self.mlp = Branch(config, mlp)
 
+    def compile_branches(self) -> None:
+        """Experts stay eager: their grouped product compiles in bfloat16 alone."""
+        for branch in (self.attention,) if self.routed else (self.attention, self.mlp):
+            branch.compile(dynamic=True)
+
     def forward(
         self, x: Tensor, time: Tensor | None, rope: Rotate, attend: Attend, select: Tensor | None
-    ) -> tuple[Tensor, list[Route]]:
+    ) -> tuple[Tensor, Route | None]:
         x = self.attention(x, time, rope, attend)
         if select is not None:
             x, time = selected(x, select), None if time is None else selected(time, select)
         routes: list[Route] = []
-        x = self.mlp(x, time, routes) if self.routed else self.mlp(x, time)
-        return x, [route._replace(slots=select) for route in routes]
+        x = self.mlp(x, time, routes.append) if self.routed else self.mlp(x, time)
+        return x, routes[0]._replace(slots=select) if routes else None

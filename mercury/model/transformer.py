@@ -1,5 +1,8 @@
 """The one backbone. It returns hidden states, so that the head can be fused with what follows."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,7 +32,7 @@ class Transformer(nn.Module):
             nn.Parameter(torch.empty(config.width)) if config.stream_embedding else None
         )
         self.time = TimeEmbedding(config.time_width) if config.time_conditioning else None
-        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
+        self.layers: Any = nn.ModuleList(Layer(config, index) for index in range(config.layers))
         self.norm = Norm(config, config.width)
         self.modulation = Modulation(config, gated=False) if config.output_modulation else None
         if not self.embedding.is_meta:
@@ -58,14 +61,14 @@ class Transformer(nn.Module):
         sigma: Tensor | None = None,
         select: Tensor | None = None,
         attend: Attend | None = None,
-        routes: list[Route] | None = None,
+        report: Callable[[Route], None] | None = None,
     ) -> Tensor:
         """Hidden states [B, T, width] for `tokens` [B, T].
 
         `sigma` [B, T] is the noise level of noisy tokens. Clean ones are always read at zero, which
         keeps their cached keys exact. Given `select`, indices into the flattened batch, the result
         is [len(select), width] and the last MLP runs on those slots alone. Each layer of experts
-        adds its route to `routes`.
+        calls `report` with its route.
         """
         x = F.embedding(tokens, self.embedding)
         if self.noisy_offset is not None:
@@ -84,11 +87,11 @@ class Transformer(nn.Module):
         for depth, layer in enumerate(self.layers, 1):
             inputs = x, time, rope, attend, select if depth == self.config.layers else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
-                x, own = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
+                x, route = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
-                x, own = layer(*inputs)
-            if routes is not None:
-                routes += own
+                x, route = layer(*inputs)
+            if report is not None and route is not None:
+                report(route)
         x = self.norm(x)
         if self.modulation is not None and time is not None:
             (x,) = self.modulation(time if select is None else selected(time, select), x)
@@ -104,3 +107,10 @@ def skeleton(config: ModelConfig, dtype: torch.dtype) -> Transformer:
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model
+
+
+def holding(config: ModelConfig, weights: Mapping[str, Tensor]) -> Transformer:
+    """A model that uses these very tensors."""
+    model = skeleton(config, torch.float32)
+    model.load_state_dict(weights, assign=True)
+    return model.eval()

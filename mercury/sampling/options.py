@@ -36,6 +36,7 @@ def resolve_options(
     defaults: Mapping[str, Any],
     chosen: Mapping[str, Any],
     kv_cache: str = "full",
+    fills_in: bool = False,
 ) -> Options:
     """What the user has `chosen`, over a checkpoint's `defaults`. None is "not chosen"."""
     for name in chosen:
@@ -71,8 +72,8 @@ def resolve_options(
         "block_size cannot cut a whole-sequence model with uniform noise into blocks": (
             "block_size" in chosen and canvas and diffusion.noise == "uniform"
         ),
-        "suffix needs diffusion on a whole-sequence model; blocks see only what precedes them": (
-            has_suffix and not canvas
+        "suffix needs diffusion on a whole-sequence model, or one trained with data.fim_share": (
+            has_suffix and not (canvas or fills_in)
         ),
         "cache=exact is impossible for a whole-sequence model; use none, prefix or dual": (
             chosen.get("cache") == "exact" and canvas

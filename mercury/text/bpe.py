@@ -4,7 +4,7 @@ Every byte is in the vocabulary, so any text is valid input. Digits never merge,
 a small model learn arithmetic.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tokenizers import Tokenizer as Rules
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -21,7 +21,7 @@ _TEMPLATE = (
 MIN_VOCAB_SIZE = 256 + len(_SPECIALS)
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def train_bpe(texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()) -> Tokenizer:
     """At most `vocab_size` tokens: fewer if `texts` runs out of pairs to merge."""
     from transformers import PreTrainedTokenizerFast
 
@@ -36,7 +36,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
-        special_tokens=_SPECIALS,
+        special_tokens=[*_SPECIALS, *markers],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )

@@ -72,18 +72,62 @@ def balance_for(moe: MoEConfig | None, chosen: Mapping[str, Any]) -> BalanceConf
 
 
 @dataclass(frozen=True)
+class LoraConfig(Checked):
+    rank: Count | None = None  # None trains every weight
+    alpha: Positive | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.alpha and not self.rank:
+            raise MercuryError("lora.alpha has no effect without lora.rank")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 1.0
+
+
+@dataclass(frozen=True)
 class TrainerConfig(Checked):
     max_steps: Count
-    devices: Count = 1
+    strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    devices: Count | None = 1  # on each node; `cluster.placed` replaces None
+    num_nodes: Count = 1
+    zero_stage: Annotated[int, Range(1, 3)] | None = None
+    expert_parallel: Count = 1
+    compile: bool = False
     accumulate_grad_batches: Count = 1
     precision: Literal["32-true", "bf16-mixed"] = "32-true"
     gradient_checkpointing: bool = False
     log_every_n_steps: Count = 10
     val_every_n_steps: Count = 500
     checkpoint_every_n_steps: Count = 100
-    val_rows: Count = 256
+    val_rows: Index = 256
     val_samples: Index = 2
+    val_questions: Count = 100
     enable_progress_bar: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refusals = {
+            "trainer.zero_stage goes with trainer=deepspeed, which needs one": (
+                (self.strategy == "deepspeed") != (self.zero_stage is not None)
+            ),
+            "trainer.expert_parallel needs trainer=fsdp": (
+                self.expert_parallel > 1 and self.strategy != "fsdp"
+            ),
+            f"trainer.expert_parallel ({self.expert_parallel}) must divide the run's"
+            f" {self.world_size} devices": self.devices and self.world_size % self.expert_parallel,
+            "trainer.compile cannot trace ZeRO-3's gathering; use zero_stage=2 or trainer=fsdp": (
+                self.compile and self.zero_stage == 3
+            ),
+        }
+        for message, refused in refusals.items():
+            if refused:
+                raise MercuryError(message)
+
+    @property
+    def world_size(self) -> int:
+        return (self.devices or 1) * self.num_nodes
 
 
 @dataclass(frozen=True)
@@ -101,6 +145,8 @@ class RunConfig(Checked):
     optimizer: OptimizerConfig
     trainer: TrainerConfig
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    task: dict[str, Any] | None = None  # scored at each validation
     seed: Annotated[int, Range(0, 2**32, "[)")] = 0
     device: str = "auto"
     init_from: str | None = None
@@ -119,10 +165,12 @@ class RunConfig(Checked):
         if self.data.batch_size % self.parts:
             raise MercuryError(
                 f"data.batch_size ({self.data.batch_size}) must be a multiple of trainer.devices"
-                f" x trainer.accumulate_grad_batches ({self.parts})"
+                f" x trainer.num_nodes x trainer.accumulate_grad_batches ({self.parts})"
             )
         if self.init_from == "":
             raise MercuryError("init_from is required: give a folder or a hub id")
+        if self.lora.rank and not self.init_from:
+            raise MercuryError("lora.rank adapts a trained model; give one as init_from")
         if self.init_from and self.data.vocab_size:
             raise MercuryError(
                 "data.vocab_size sizes a new tokenizer, and init_from brings its own"
@@ -133,4 +181,4 @@ class RunConfig(Checked):
     @property
     def parts(self) -> int:
         """The micro-batches in one step."""
-        return self.trainer.devices * self.trainer.accumulate_grad_batches
+        return self.trainer.world_size * self.trainer.accumulate_grad_batches

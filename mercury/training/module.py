@@ -1,9 +1,8 @@
-"""The one Lightning module. It does not know which objective it trains."""
+"""The one Lightning module. It knows neither its objective nor how its weights are held."""
 
-import copy
 import math
 import sys
-from typing import Any
+from typing import Any, cast
 
 import lightning
 import torch
@@ -14,80 +13,93 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.objective import Loss, Objective
 from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
-from mercury.training.config import BalanceConfig, OptimizerConfig
-from mercury.training.optimizer import learning_rate_factor, make_optimizer
+from mercury.training.config import RunConfig, balance_for
+from mercury.training.meter import Meter, peak_flops
+from mercury.training.optimizer import MuonAdamW, learning_rate_factor, parameter_groups
 from mercury.training.routing import Balancer
+from mercury.training.strategies import Holding
 
 _MOST_BAD_STEPS_IN_A_ROW = 10
 
 
 class DiffusionModule(lightning.LightningModule):
-    def __init__(
-        self,
-        model: Transformer,
-        diffusion: DiffusionConfig,
-        optimizer: OptimizerConfig,
-        balance: BalanceConfig,
-    ) -> None:
+    def __init__(self, model: Transformer, diffusion: DiffusionConfig, config: RunConfig) -> None:
         super().__init__()
-        self.model, self.settings = model.train(), optimizer
+        self.model, self.config = model.train(), config
         self.objective = Objective(diffusion, model.config.vocab_size)
-        self.ema = copy.deepcopy(model).requires_grad_(False) if optimizer.ema_decay else None
+        balance = balance_for(model.config.moe, config.balance)
         self.balancer = Balancer(model.config, balance) if model.config.moe else None
+        self.groups = parameter_groups(model, config.optimizer)
+        self.buffer_averages: dict[str, Tensor] = {}  # those of parameters are in the optimizer
         self.figures: dict[str, float] = {}  # of the latest step
         self.skipped_steps = 0
+        self.compute_dtype = (
+            torch.bfloat16 if config.trainer.precision == "bf16-mixed" else torch.float32
+        )
         self._bad_in_a_row = 0
-        self._losses: list[Tensor] = []  # of this step's parts so far
+        self._meter = Meter(model)
+        model.gradient_checkpointing = config.trainer.gradient_checkpointing
+        for layer in model.layers if config.trainer.compile else ():
+            layer.compile_branches()
 
     @property
-    def final_model(self) -> Transformer:
-        """The weights that are validated and exported."""
-        return self.model if self.ema is None else self.ema
+    def holding(self) -> Holding:
+        return cast(Holding, self.trainer.strategy)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return make_optimizer(self.model, self.settings)
+        groups = [
+            {**group, "params": list(map(self.model.get_parameter, group["names"]))}
+            for group in self.groups
+        ]
+        return MuonAdamW(groups, self.config.optimizer)
+
+    def on_fit_start(self) -> None:
+        self.buffer_averages = {name: x.clone() for name, x in self.model.named_buffers()}
+        self._peak = peak_flops(self.holding.root_device, self.compute_dtype)
+
+    def forward(self, part: Part) -> Tensor:
+        """Sharded weights are gathered around this call, so the head and the loss are inside it."""
+        mixed = self.compute_dtype != torch.float32
+        with torch.autocast(self.holding.root_device.type, torch.bfloat16, enabled=mixed):
+            loss = Loss.join(
+                self.objective.loss(self.model, batch, self.balancer) for batch in part.batches
+            )
+        self._meter.add(part, loss)
+        return loss.total.sum()
 
     def training_step(self, part: Part) -> Tensor:
-        loss = Loss.join(
-            self.objective.loss(self.model, batch, self.balancer) for batch in part.batches
-        )
-        losses = torch.stack([loss.total, loss.score_entropy, loss.next_token]).sum(1)
-        losses = losses / max(part.step_targets, 1)
-        self._losses.append(losses.detach())
+        assert self.holding.model is not None
         # The parts of a step must add up, but Lightning averages them.
-        return losses[0] * self.trainer.world_size * self.trainer.accumulate_grad_batches
+        return self.holding.model(part) * self.config.parts / max(part.step_targets, 1)
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        factor = learning_rate_factor(self.global_step, self.trainer.max_steps, self.settings)
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
-        limit = self.settings.clip_norm or math.inf
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit).item()
-        if math.isfinite(norm):
-            self._bad_in_a_row = 0
-        else:
-            self._skip(optimizer)
-        losses = self._add_up(torch.stack(self._losses).sum(0))
-        self._losses.clear()
+    def optimizer_step(self, *arguments: Any, **options: Any) -> None:
+        optimizer, step = self.holding.optimizer, self.global_step
+        factor = learning_rate_factor(step, self.trainer.max_steps, self.config.optimizer)
+        optimizer.prepare(step - self.skipped_steps, factor)
+        super().optimizer_step(*arguments, **options)
+        applied = math.isfinite(self.holding.grad_norm)
+        self._count(applied, step + 1)
         self.figures = {
-            **dict(zip(("loss", "score_entropy", "next_token"), losses.tolist(), strict=True)),
-            "grad_norm": norm,
+            **self._meter.finish_step(self.add_up, self._peak * self.trainer.world_size),
+            "grad_norm": self.holding.grad_norm,
             "lr": optimizer.param_groups[0]["lr"],
             "skipped_steps": self.skipped_steps,
         }
         if self.balancer is not None:
-            rate = None if self._bad_in_a_row else factor
-            self.figures |= self.balancer.finish_step(self.model, self._add_up, rate)
+            rate = factor if applied else None
+            self.figures |= self.balancer.finish_step(self.model, self.add_up, rate)
+        for name, buffer in self.model.named_buffers() if applied else ():
+            self.buffer_averages[name].lerp_(buffer, 1 - optimizer.average_decay)
 
-    def _add_up(self, tensor: Tensor) -> Tensor:
+    def add_up(self, tensor: Tensor) -> Tensor:
         """Over the devices."""
-        return self.trainer.strategy.reduce(tensor, reduce_op="sum")
+        return self.holding.reduce(tensor, reduce_op="sum")
 
-    def _skip(self, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.zero_grad()  # without gradients, the optimizer touches neither weights nor state
+    def _count(self, applied: bool, step: int) -> None:
+        self._bad_in_a_row = 0 if applied else self._bad_in_a_row + 1
+        if applied:
+            return
         self.skipped_steps += 1
-        self._bad_in_a_row += 1
-        step = self.global_step + 1
         if self._bad_in_a_row >= _MOST_BAD_STEPS_IN_A_ROW:
             raise MercuryError(
                 f"training diverged: no finite gradient in the {self._bad_in_a_row} steps up to"
@@ -95,14 +107,12 @@ class DiffusionModule(lightning.LightningModule):
             )
         self.print(f"warning: step {step} was skipped: its gradient is not finite", file=sys.stderr)
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        taken = self.global_step
-        super().optimizer_step(*args, **kwargs)
-        if self.ema is not None and not self._bad_in_a_row:
-            # A short memory at first, or the average would be mostly the random start.
-            decay = min(self.settings.ema_decay, taken / (taken + 9))
-            average, weights = (list(m.state_dict().values()) for m in (self.ema, self.model))
-            torch._foreach_lerp_(average, weights, 1 - decay)
+    def on_train_start(self) -> None:
+        self._meter.restart()
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:  # after the callbacks
+            self._meter.restart()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["skipped_steps"] = self.skipped_steps

@@ -1,5 +1,6 @@
 """What a run reports as it goes: logged figures and a progress bar."""
 
+import dataclasses
 import importlib.util
 import logging
 import sys
@@ -16,7 +17,7 @@ from rich import progress
 from rich.console import Console
 
 from mercury.errors import MercuryError
-from mercury.training.config import LoggerConfig
+from mercury.training.config import RunConfig
 from mercury.training.module import DiffusionModule
 from mercury.training.periodic import Periodic
 
@@ -27,34 +28,10 @@ def quieten_libraries() -> None:
     """Advice on loaders and hardware that does not apply here would bury the run's own lines."""
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", module="lightning.pytorch.utilities._pytree")
+    warnings.filterwarnings("ignore", ".*torch.distributed.*is deprecated")  # DeepSpeed's calls
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     datasets.disable_progress_bars()
-
-
-def make_loggers(config: LoggerConfig, run_dir: Path) -> list[Logger]:
-    """The CSV file is always written, so that a run folder is whole without any service."""
-    loggers: list[Logger] = [CSVLogger(run_dir, "logs")]
-    if config.name == "wandb":
-        if importlib.util.find_spec("wandb") is None:
-            raise MercuryError("logger=wandb needs the wandb package: pip install wandb")
-        loggers.append(
-            WandbLogger(
-                run_dir.name,
-                run_dir,
-                project=config.project,
-                entity=config.entity,
-                offline=config.offline,
-            )
-        )
-    return loggers
-
-
-def close_loggers(trainer: lightning.Trainer) -> None:
-    """Lightning leaves a wandb run open, and the next job of a sweep would log into it."""
-    for logger in trainer.loggers:
-        if isinstance(logger, WandbLogger):
-            logger.experiment.finish()
 
 
 def log_figures(trainer: lightning.Trainer, stage: str, figures: dict[str, float]) -> None:
@@ -63,9 +40,45 @@ def log_figures(trainer: lightning.Trainer, stage: str, figures: dict[str, float
         logger.save()
 
 
+def log_table(trainer: lightning.Trainer, name: str, rows: list[dict[str, Any]]) -> None:
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLogger):
+            table = [list(row.values()) for row in rows]
+            logger.log_text(name, list(rows[0]), table, step=trainer.global_step)
+
+
 class StepLog(Periodic):
+    """Opens the loggers. The CSV file is always written, so a run folder needs no service."""
+
+    def __init__(self, config: RunConfig, run_id: str) -> None:
+        super().__init__(config.trainer.log_every_n_steps)
+        self._config, self._run_id = config, run_id
+        if config.logger.name == "wandb" and importlib.util.find_spec("wandb") is None:
+            raise MercuryError("logger=wandb needs the wandb package: pip install wandb")
+
+    def on_fit_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        folder, chosen = Path(self._config.run_dir), self._config.logger
+        loggers: list[Logger] = [CSVLogger(folder, "logs")]
+        if chosen.name == "wandb":
+            place: dict[str, Any] = {"project": chosen.project, "entity": chosen.entity}
+            # Given an id, it continues that run.
+            loggers.append(
+                WandbLogger(folder.name, folder, offline=chosen.offline, id=self._run_id, **place)
+            )
+        trainer.loggers = loggers
+        for logger in loggers:
+            logger.log_hyperparams(dataclasses.asdict(self._config))
+
     def act(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
         log_figures(trainer, "train", module.figures)
+
+    def on_fit_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        """Lightning leaves a wandb run open, and the next job of a sweep would log into it."""
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.experiment.finish()
 
 
 class Progress(Periodic):
@@ -92,7 +105,7 @@ class Progress(Periodic):
             self._bar.start()
 
     def act(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
-        loss = f"loss {module.figures['loss']:.4f}"
+        loss = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s".format(**module.figures)
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=trainer.global_step, description=loss)
         elif time.monotonic() > self._last_line + _SECONDS_BETWEEN_LINES:

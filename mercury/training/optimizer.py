@@ -1,7 +1,10 @@
 """AdamW, with Muon (Jordan et al., 2024) for the matrices inside the layers.
 
-PyTorch's own Muon would be a second optimizer to schedule and save, and it works in bfloat16, which
-most CPUs multiply several times slower than float32.
+The moving average of the weights is part of its state. Everything here but Muon's orthogonalising
+is then element by element, and works on whatever share of a parameter a device holds.
+
+PyTorch's own Muon would be a second optimizer, takes no sharded or stacked weights, and works in
+bfloat16, which most CPUs multiply several times slower than float32.
 """
 
 from collections import defaultdict
@@ -15,24 +18,24 @@ from mercury.model.projection import Projection
 from mercury.model.transformer import Transformer
 from mercury.training.config import OptimizerConfig
 
+AVERAGE = "average"
 _MOMENTUM = 0.95
+_EPS = 1e-8
+
+Group = dict[str, Any]
 
 
-def make_optimizer(model: Transformer, config: OptimizerConfig) -> torch.optim.Optimizer:
-    matrices = [module.weight for module in model.modules() if isinstance(module, Projection)]
-    inner = set(map(id, matrices))
-    others = [parameter for parameter in model.parameters() if id(parameter) not in inner]
-    lr, inner_lr = config.rates(sum(parameter.numel() for parameter in model.parameters()))
-    groups: list[dict[str, Any]] = [
-        {"params": matrices, "lr": inner_lr, "muon": config.name == "muon"},
-        {"params": others, "lr": lr, "muon": False, "weight_decay": 0.0},
+def parameter_groups(model: Transformer, config: OptimizerConfig) -> list[Group]:
+    """Of the model as one process holds it, since the default rate depends on its size."""
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    inner = {f"{name}.weight" for name, m in model.named_modules() if isinstance(m, Projection)}
+    lr, inner_lr = config.rates(sum(model.get_parameter(name).numel() for name in trained))
+    matrices = {"peak_lr": inner_lr, "muon": config.name == "muon", "decay": config.weight_decay}
+    groups: list[Group] = [
+        {"names": [name for name in trained if name in inner], **matrices},
+        {"names": [name for name in trained if name not in inner], "peak_lr": lr},
     ]
-    return MuonAdamW(
-        [{**group, "peak_lr": group["lr"]} for group in groups],
-        betas=(config.betas[0], config.betas[1]),
-        weight_decay=config.weight_decay,
-        fused=True,
-    )
+    return [group for group in groups if group["names"]]
 
 
 def learning_rate_factor(step: int, max_steps: int, config: OptimizerConfig) -> float:
@@ -42,48 +45,96 @@ def learning_rate_factor(step: int, max_steps: int, config: OptimizerConfig) -> 
     return min(warmup, 1.0, decay)
 
 
-class MuonAdamW(torch.optim.AdamW):
-    """Groups marked `muon` take Muon's step, and AdamW then finds them without gradients."""
+def local(tensor: Tensor) -> Tensor:
+    """This device's share of a tensor that may be sharded."""
+    return getattr(tensor, "_local_tensor", tensor)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
+
+class MuonAdamW(torch.optim.Optimizer):
+    """It counts no steps: `prepare` says which comes next, since ZeRO takes one in many calls."""
+
+    def __init__(self, groups: list[Group], config: OptimizerConfig) -> None:
+        super().__init__(groups, {"lr": 0.0, "muon": False, "decay": 0.0})
+        self.config, self._taken = config, 0
+        self.orthogonalise: Callable[[list[Tensor]], None] = orthogonalise
+
+    def prepare(self, taken: int, factor: float) -> None:
+        self._taken = taken
         for group in self.param_groups:
-            if group["muon"]:
-                self._muon_step(group)
-        super().step()
-        return loss
+            group["lr"] = group["peak_lr"] * factor
+
+    @property
+    def average_decay(self) -> float:
+        """A short memory at first, or the average would be mostly the random start."""
+        return min(self.config.ema_decay, self._taken / (self._taken + 9))
+
+    def state_keys(self, group: Group) -> list[str]:
+        moments = ["momentum"] if group["muon"] else ["exp_avg", "exp_avg_sq"]
+        return moments + [AVERAGE] * bool(self.config.ema_decay)
+
+    def start_state(self, parameter: Tensor, group: Group) -> None:
+        for key in self.state_keys(group):
+            start = parameter.detach().clone() if key == AVERAGE else torch.zeros_like(parameter)
+            self.state[parameter][key] = start
 
     @torch.no_grad()
-    def _muon_step(self, group: dict[str, Any]) -> None:
-        by_shape = defaultdict(list)
-        for parameter in group["params"]:
-            if parameter.grad is None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if not (parameters := [one for one in group["params"] if one.grad is not None]):
                 continue
-            state = self.state[parameter]
-            if not state:  # AdamW expects every state to have a step
-                state.update(step=torch.zeros(()), momentum=torch.zeros_like(parameter))
-            state["momentum"].lerp_(parameter.grad, 1 - _MOMENTUM)
-            nesterov = parameter.grad.lerp(state["momentum"], _MOMENTUM)
-            parameter.grad = None
-            if parameter.ndim == 3:  # a layer's experts are a batch already
-                self._move([(parameter, nesterov)], group)
-            else:
-                by_shape[parameter.shape].append((parameter, nesterov))
-        for matrices in by_shape.values():
-            self._move(matrices, group)
+            weights, grads = list(map(local, parameters)), [one.grad for one in parameters]
+            state = {
+                key: [local(self.state[one][key]) for one in parameters]
+                for key in self.state_keys(group)
+            }
+            (self._muon if group["muon"] else self._adamw)(weights, grads, state, group)
+            if AVERAGE in state:
+                torch._foreach_lerp_(state[AVERAGE], weights, 1 - self.average_decay)
 
-    @staticmethod
-    def _move(pairs: list[tuple[Tensor, Tensor]], group: dict[str, Any]) -> None:
-        """Step parameters of one shape, each along its direction made orthogonal."""
-        directions = torch.stack([direction for _, direction in pairs])
-        updates = orthogonalise(directions.flatten(0, -3)).unflatten(0, directions.shape[:-2])
-        size = group["lr"] * max(1, updates.shape[-2] / updates.shape[-1]) ** 0.5
-        for (parameter, _), update in zip(pairs, updates, strict=True):
-            parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=size)
+    def _muon(self, weights: list[Tensor], grads: list[Tensor], state: Group, group: Group) -> None:
+        directions = list(map(local, grads))  # the gradients are overwritten
+        torch._foreach_lerp_(state["momentum"], directions, 1 - _MOMENTUM)
+        torch._foreach_lerp_(directions, state["momentum"], _MOMENTUM)
+        self.orthogonalise(grads)
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["decay"])
+        torch._foreach_add_(weights, directions, alpha=-group["lr"])
+
+    def _adamw(
+        self, weights: list[Tensor], grads: list[Tensor], state: Group, group: Group
+    ) -> None:
+        step = torch.full((), self._taken + 1.0, device=weights[0].device)
+        torch._fused_adamw_(
+            weights,
+            [local(grad).contiguous() for grad in grads],
+            state["exp_avg"],
+            state["exp_avg_sq"],
+            [],
+            [step] * len(weights),
+            lr=group["lr"],
+            beta1=self.config.betas[0],
+            beta2=self.config.betas[1],
+            weight_decay=group["decay"],
+            eps=_EPS,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Move the singular values of each of [N, rows, columns] close to 1, by Newton-Schulz."""
+def orthogonalise(directions: list[Tensor]) -> None:
+    """Turn whole matrices into Muon's updates, in place."""
+    batches = defaultdict(list)
+    for index, direction in enumerate(directions):  # a layer's experts are a batch already
+        batches[direction.shape if direction.ndim == 2 else index].append(direction)
+    for batch in batches.values():
+        stack = torch.stack(batch)
+        updates = _newton_schulz(stack.flatten(0, -3)).unflatten(0, stack.shape[:-2])
+        size = max(1, stack.shape[-2] / stack.shape[-1]) ** 0.5
+        for direction, update in zip(batch, updates, strict=True):
+            direction.copy_(update).mul_(size)
+
+
+def _newton_schulz(matrices: Tensor) -> Tensor:
+    """Move the singular values of each of [N, rows, columns] close to 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)

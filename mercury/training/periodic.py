@@ -8,6 +8,10 @@ import lightning
 from mercury.training.module import DiffusionModule
 
 
+def is_due(trainer: lightning.Trainer, period: int) -> bool:
+    return trainer.global_step % period == 0 or trainer.global_step == trainer.max_steps
+
+
 class Periodic(lightning.Callback, ABC):
     """Calls `act` after every `period` steps, and after the last one."""
 
@@ -21,6 +25,5 @@ class Periodic(lightning.Callback, ABC):
         self, trainer: lightning.Trainer, module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
         stepped = (index + 1) % trainer.accumulate_grad_batches == 0
-        due = trainer.global_step % self._period == 0 or trainer.global_step == trainer.max_steps
-        if stepped and due:
+        if stepped and is_due(trainer, self._period):
             self.act(trainer, module)

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mercury.data.corpus import Corpus
-from mercury.data.packing import Packer
+from mercury.data.corpus import Corpus, both_splits
 from mercury.data.source import Source
 from mercury.diffusion.streams import Document
 from mercury.text.tokenizer import Tokenizer
@@ -18,8 +17,7 @@ from mercury.training.start import starting_model
 def preview(config: RunConfig, rows: int) -> str:
     source = Source(config.data)
     start = starting_model(config, source, weights=False)
-    packer = Packer.of(start.card, start.tokenizer, config.data.max_length)
-    corpus, held_out = Corpus(source, "train", packer), Corpus(source, "validation", packer)
+    corpus, held_out = both_splits(source, start.card, start.tokenizer)
     lines = []
     for number, row in enumerate(corpus.take(np.arange(min(rows, len(corpus)))), 1):
         for index, document in enumerate(row, 1):
@@ -34,7 +32,7 @@ def preview(config: RunConfig, rows: int) -> str:
         "held out": _counts(held_out),
         "truncated": "none: a text runs on into the next row, and an answer is never cut",
         "left out": f"{corpus.too_long + held_out.too_long:,} longer than"
-        f" data.max_length={packer.max_length}",
+        f" data.max_length={config.data.max_length}",
         "the run": f"{seen:,} rows, or {seen / max(len(corpus), 1):.2f} passes over the data",
     }
     return "\n".join([*lines, *(f"{name:11}{value}" for name, value in counts.items())])

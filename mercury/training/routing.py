@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from mercury.diffusion.objective import NOISE_LEVELS, noise_level
 from mercury.diffusion.streams import Batch
 from mercury.model.attention import PADDING
 from mercury.model.config import ModelConfig
@@ -16,8 +17,7 @@ from mercury.model.experts import Route, Router
 from mercury.model.transformer import Transformer
 from mercury.training.config import BalanceConfig
 
-# The clean stream, then the noisy one by the percentage of tokens that its noise hits.
-LEVELS = ("clean", "noise_0-25", "noise_25-50", "noise_50-75", "noise_75-100")
+LEVELS = ("clean", *NOISE_LEVELS)
 
 
 class Tally:
@@ -32,8 +32,7 @@ class Tally:
 
     @torch.no_grad()
     def add(self, routes: list[Route], batch: Batch, sigma: Tensor) -> None:
-        quarter = (-4 * torch.expm1(-sigma)).long().clamp(max=3)
-        levels = torch.where(batch.layout.clean, 0, 1 + quarter).flatten()
+        levels = torch.where(batch.layout.clean, 0, 1 + noise_level(sigma)).flatten()
         for load, entropy, route in zip(self.load, self._entropy, routes, strict=True):
             slots, real = _slots(route, batch)
             level, real = levels[slots], real.double()

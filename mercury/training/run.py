@@ -1,91 +1,101 @@
 """One training run, from its settings to its export."""
 
+import contextlib
 import dataclasses
 import itertools
+import secrets
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import lightning
+import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
-from mercury.api import LanguageModel
-from mercury.atomic import replacing
 from mercury.checkpoint.card import Card
 from mercury.checkpoint.export import Export, save_export
 from mercury.data.batches import TrainingParts
-from mercury.data.corpus import Corpus
-from mercury.data.packing import Packer
+from mercury.data.corpus import Corpus, both_splits
 from mercury.data.source import Source
 from mercury.errors import MercuryError
 from mercury.model.placement import choose_device
-from mercury.model.transformer import Transformer
+from mercury.model.transformer import holding, skeleton
 from mercury.sampling.options import resolve_options
 from mercury.schema import given
-from mercury.text.tokenizer import Tokenizer
-from mercury.training import monitor, resume
+from mercury.training import cluster, lora, monitor
 from mercury.training.config import RunConfig, balance_for
+from mercury.training.folder import RunFolder, Saved, recipe_of
 from mercury.training.module import DiffusionModule
+from mercury.training.saving import Saving, ignore_signals
 from mercury.training.start import starting_model
+from mercury.training.strategies import make_strategy
 from mercury.training.validation import Validation
 
 
 def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Path:
     """Train, or go on training, in `config.run_dir`. Returns the folder of the export."""
-    run_dir, checkpoint = Path(config.run_dir), resume.checkpoint_path(config)
+    config, folder = cluster.placed(config), RunFolder(config.run_dir)
     trainer = _trainer(config)
     source = Source(config.data)
-    recipe = resume.recipe_of(config, source)
-    if checkpoint.exists():
-        card, step = resume.saved_progress(checkpoint, recipe)
-        saved = Tokenizer.load(run_dir / "tokenizer") if (run_dir / "tokenizer").exists() else None
-        start = Export(card, Transformer(card.model), saved)
-    elif (run_dir / "export").exists():
-        raise MercuryError(f"{run_dir} has an export but no checkpoint; give another run_dir")
-    else:
-        start, step = starting_model(config, source), 0
-    card = _with_decoding(start.card, config)
-    tokenizer, balance = start.tokenizer, balance_for(card.model.moe, config.balance)
+    with folder.claimed() if trainer.is_global_zero else contextlib.nullcontext():
+        recipe = recipe_of(config, source)
+        saved = folder.saved(recipe)
+        start = _start(config, source, folder, saved, trainer.is_global_zero)
+        if saved is not None and saved.step >= config.trainer.max_steps:
+            _say(f"{folder.path} has taken {saved.step} steps; raise trainer.max_steps to go on")
+        else:
+            run_id = (saved and saved.run_id) or secrets.token_hex(6)
+            record = {"recipe": recipe, "card": start.card.to_dict(), "run_id": run_id}
+            saving = Saving(folder, config.trainer.checkpoint_every_n_steps, record)
+            trainer.strategy.checkpoint_io = saving.writer
+            corpus, held_out = _corpora(source, start)
+            trainer.callbacks += [  # type: ignore[attr-defined]
+                monitor.StepLog(config, run_id),
+                *([monitor.Progress()] if config.trainer.enable_progress_bar else []),
+                saving,
+                Validation(config, start, held_out, corpus),
+                *callbacks,
+            ]
+            if saved is None and trainer.is_global_zero:
+                folder.begin(start)
+            _announce(config, start, saved)
+            trainer.fit(
+                DiffusionModule(start.model, start.card.diffusion, config),
+                datamodule=_Feed(config, corpus, start.card),
+                ckpt_path=folder.checkpoint if saved else None,
+                weights_only=True,
+            )
+        if trainer.is_global_zero:
+            weights = folder.weights(averaged=True, frozen=bool(config.lora.rank))
+            model = holding(start.card.model, lora.merged(weights, config.lora))
+            save_export(Export(start.card, model, start.tokenizer), folder.export)
+    _say(f"exported {folder.export}")
+    return folder.export
 
-    packer = Packer.of(card, tokenizer, config.data.max_length)
-    corpus, held_out = _corpora(source, packer)
-    start.model.gradient_checkpointing = config.trainer.gradient_checkpointing
-    module = DiffusionModule(start.model, card.diffusion, config.optimizer, balance)
-    result = Export(card, module.final_model, tokenizer)
-    if trainer.is_global_zero and not step and tokenizer is not None:
-        with replacing(run_dir / "tokenizer") as scratch:
-            tokenizer.save(scratch)
-    size = sum(parameter.numel() for parameter in start.model.parameters())
-    _say(f"model: {size / 1e6:.2f}M parameters, {card.model.vocab_size} tokens in the vocabulary")
-    if not step:
-        _say(f"starting from {config.init_from or 'random weights'}")
-    elif step >= config.trainer.max_steps:
-        _say(f"{run_dir} has taken {step} steps already; raise trainer.max_steps to go on")
-    else:
-        _say(f"resuming {run_dir} at step {step} of {config.trainer.max_steps}")
 
-    trainer.callbacks += [  # type: ignore[attr-defined]
-        monitor.StepLog(config.trainer.log_every_n_steps),
-        *([monitor.Progress()] if config.trainer.enable_progress_bar else []),
-        resume.Checkpointing(config, recipe, card),
-        Validation(config, LanguageModel(result), held_out, corpus),
-        *callbacks,
-    ]
-    for logger in trainer.loggers:
-        logger.log_hyperparams(dataclasses.asdict(config))
-    parts = TrainingParts(corpus, card.diffusion, config.data.batch_size, config.parts, config.seed)
-    trainer.fit(
-        module,
-        datamodule=_Feed(parts, config.data.workers),
-        ckpt_path=checkpoint if step else None,
-        weights_only=True,
-    )
-    if trainer.is_global_zero:
-        save_export(result, run_dir / "export")
-        monitor.close_loggers(trainer)
-    _say(f"exported {run_dir / 'export'}")
-    return run_dir / "export"
+def _start(
+    config: RunConfig, source: Source, folder: RunFolder, saved: Saved | None, first: bool
+) -> Export:
+    """Only the first rank has weights. The others get theirs from it."""
+    if saved is None:
+        start = starting_model(config, source, weights=first)
+    else:
+        start = Export(saved.card, skeleton(saved.card.model, torch.float32), folder.tokenizer())
+    model, moe, devices = start.model, start.card.model.moe, config.trainer.expert_parallel
+    balance_for(moe, config.balance)  # refused now, before the data is tokenised
+    if devices > 1 and (moe is None or moe.experts % devices):
+        raise MercuryError(
+            f"trainer.expert_parallel ({devices}) must divide the model's experts"
+            f" ({moe.experts if moe else 'none'})"
+        )
+    if config.lora.rank:
+        lora.adapt(model, config.lora, config.seed)
+    if model.embedding.is_meta:
+        model.to_empty(device="cpu")
+    if saved is not None and first:
+        model.load_state_dict(folder.weights(averaged=False, frozen=bool(config.lora.rank)))
+    return dataclasses.replace(start, card=_with_decoding(start.card, config))
 
 
 def _with_decoding(card: Card, config: RunConfig) -> Card:
@@ -99,20 +109,20 @@ def _with_decoding(card: Card, config: RunConfig) -> Card:
 
 
 def _trainer(config: RunConfig) -> lightning.Trainer:
-    device, count = choose_device(config.device), config.trainer.devices
+    device, count = choose_device(config.device), config.trainer.devices or 1
     first = device.index or 0
     if device.type == "cuda":
-        choose_device(f"cuda:{first + count - 1}")
+        device = torch.device("cuda", first)
     return lightning.Trainer(
         accelerator=device.type,
         devices=list(range(first, first + count)) if device.type == "cuda" else count,
-        strategy="ddp" if count > 1 else "auto",
-        precision=config.trainer.precision,
+        num_nodes=config.trainer.num_nodes,
+        strategy=make_strategy(config.trainer, device),
+        plugins=cluster.environment(),
         max_steps=config.trainer.max_steps,
         max_epochs=-1,
         accumulate_grad_batches=config.trainer.accumulate_grad_batches,
-        logger=monitor.make_loggers(config.logger, Path(config.run_dir)),
-        plugins=resume.AtomicCheckpointIO(),
+        logger=False,  # `monitor.StepLog` opens them
         default_root_dir=config.run_dir,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -122,9 +132,9 @@ def _trainer(config: RunConfig) -> lightning.Trainer:
     )
 
 
-def _corpora(source: Source, packer: Packer) -> tuple[Corpus, Corpus]:
-    corpus, held_out = Corpus(source, "train", packer), Corpus(source, "validation", packer)
-    too_long = f"longer than data.max_length={packer.max_length}"
+def _corpora(source: Source, start: Export) -> tuple[Corpus, Corpus]:
+    corpus, held_out = both_splits(source, start.card, start.tokenizer)
+    too_long = f"longer than data.max_length={source.config.max_length}"
     if not corpus:
         cause = f"every row is {too_long}" if corpus.too_long else "it has no text"
         raise MercuryError(f"nothing to train on in {source.config.path or 'the data'}: {cause}")
@@ -137,12 +147,28 @@ def _corpora(source: Source, packer: Packer) -> tuple[Corpus, Corpus]:
     return corpus, held_out
 
 
+def _announce(config: RunConfig, start: Export, saved: Saved | None) -> None:
+    parameters = list(start.model.parameters())
+    size, trained = (sum(x.numel() for x in parameters if x.requires_grad >= t) for t in (0, 1))
+    adapters = f", {trained / 1e6:.2f}M of them trained" * (trained < size)
+    vocabulary = f"{start.card.model.vocab_size} tokens in the vocabulary"
+    _say(f"model: {size / 1e6:.2f}M parameters{adapters}, {vocabulary}")
+    if saved is None:
+        _say(f"starting from {config.init_from or 'random weights'}")
+    else:
+        _say(f"resuming {config.run_dir} at step {saved.step} of {config.trainer.max_steps}")
+
+
 class _Feed(lightning.LightningDataModule):
     """This rank's parts, from the step that the trainer has reached. There are no epochs."""
 
-    def __init__(self, parts: TrainingParts, workers: int) -> None:
+    def __init__(self, config: RunConfig, corpus: Corpus, card: Card) -> None:
         super().__init__()
-        self._parts, self._workers = parts, workers
+        steps = config.data.batch_size, config.parts, config.seed
+        self._parts = TrainingParts(
+            corpus, card.diffusion, *steps, config.trainer.strategy != "ddp"
+        )
+        self._workers = config.data.workers
 
     def train_dataloader(self) -> DataLoader:
         assert self.trainer is not None
@@ -152,6 +178,7 @@ class _Feed(lightning.LightningDataModule):
             batch_size=None,
             sampler=itertools.count(first, self.trainer.world_size),
             num_workers=self._workers,
+            worker_init_fn=ignore_signals,
         )
 
 

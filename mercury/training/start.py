@@ -17,6 +17,7 @@ from mercury.model.config import ModelConfig
 from mercury.model.transformer import Transformer
 from mercury.schema import build, flatten, given
 from mercury.text.bpe import train_bpe
+from mercury.text.fill_in import MARKERS, FillIn
 from mercury.text.tokenizer import Tokenizer
 from mercury.training.config import RunConfig
 
@@ -34,8 +35,21 @@ def starting_model(config: RunConfig, source: Source, weights: bool = True) -> E
             f"data.max_length ({config.data.max_length}) exceeds model.context_length"
             f" ({start.card.model.context_length})"
         )
-    chat = start.card.chat or any(isinstance(one, list) for one in source.examples("train"))
-    return dataclasses.replace(start, card=dataclasses.replace(start.card, chat=chat))
+    chat, fill_in = start.card.chat or source.has_chats, _fill_in(config, start)
+    card = dataclasses.replace(start.card, chat=chat, fill_in=fill_in)
+    return dataclasses.replace(start, card=card)
+
+
+def _fill_in(config: RunConfig, start: Export) -> FillIn | None:
+    if start.card.diffusion.objective.whole_sequence:
+        if config.data.fim_share:
+            raise MercuryError("data.fim_share is not for whole-sequence models: they fill any gap")
+        return None
+    if not config.data.fim_share or start.card.fill_in:
+        return start.card.fill_in
+    if start.tokenizer is None:
+        raise MercuryError("data.fim_share needs text, and the model has no tokenizer")
+    return FillIn.of(start.tokenizer)
 
 
 def _new(config: RunConfig, source: Source) -> Export:
@@ -47,7 +61,8 @@ def _new(config: RunConfig, source: Source) -> Export:
             texts.append(text)
             if (size := size + len(text)) > _TOKENIZER_CHARACTERS:
                 break
-        tokenizer = train_bpe(texts, config.data.vocab_size or _DEFAULT_VOCAB_SIZE)
+        markers = MARKERS if config.data.fim_share else ()
+        tokenizer = train_bpe(texts, config.data.vocab_size or _DEFAULT_VOCAB_SIZE, markers)
     absorbing = config.noise != "uniform"
     base = DiffusionConfig(
         "absorbing" if absorbing else "uniform",

@@ -1,5 +1,9 @@
-"""Validation: the held-out likelihood, and samples drawn with the run's decoding options."""
+"""Validation: the held-out likelihood, samples, and a task's accuracy.
 
+Rank 0 does it alone, on a plain model with the averaged weights, as a user of the export would.
+"""
+
+import dataclasses
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,58 +12,80 @@ from typing import Any
 
 import lightning
 import numpy as np
-from lightning.pytorch.loggers import WandbLogger
+import torch
 
 from mercury.api import LanguageModel
+from mercury.checkpoint.export import Export
 from mercury.data.batches import validation_batches
 from mercury.data.corpus import Corpus
 from mercury.diffusion.streams import Document
+from mercury.errors import MercuryError
 from mercury.evaluation.likelihood import row_losses, summarise
+from mercury.evaluation.questions import answer_questions, task_options
+from mercury.evaluation.tasks import QuestionTask, task_from_dict
+from mercury.model.transformer import holding
 from mercury.training.config import RunConfig
+from mercury.training.lora import merged
 from mercury.training.module import DiffusionModule
-from mercury.training.monitor import log_figures
+from mercury.training.monitor import log_figures, log_table
 from mercury.training.periodic import Periodic
 from mercury.training.routing import LEVELS, Tally
+from mercury.training.snapshot import final_weights
 
 
 class Validation(Periodic):
-    def __init__(
-        self, config: RunConfig, lm: LanguageModel, held_out: Corpus, train: Corpus
-    ) -> None:
+    def __init__(self, config: RunConfig, start: Export, held_out: Corpus, train: Corpus) -> None:
         super().__init__(config.trainer.val_every_n_steps)
-        self._lm, self._seed, self._inherits = lm, config.seed, bool(config.init_from)
-        self._folder = Path(config.run_dir, "logs")
+        self._config, self._start = config, start
         self._batches = validation_batches(
             held_out,
-            lm.card.diffusion,
+            start.card.diffusion,
             config.data.batch_size // config.parts,
             config.trainer.val_rows,
         )
         corpus = held_out or train
         rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))
         self._prompts = [self._prompt(row[0]) for row in rows]
+        self._task = None
+        if config.task is not None:
+            if not isinstance(task := task_from_dict(config.task), QuestionTask):
+                raise MercuryError(f"task={task.name} asks no questions; see data.validation_path")
+            self._task, self._items = task, task.items()[: config.trainer.val_questions]
 
     def _prompt(self, document: Document) -> list[int]:
         """A chat up to its first answer, or the empty text."""
         given = int(document.target.argmax())
-        if given > 1 or self._lm.tokenizer is None:
+        if given > 1 or self._start.tokenizer is None:
             return document.tokens[:given].tolist()
-        return [self._lm.tokenizer.start_id]
+        return [self._start.tokenizer.start_id]
 
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        if self._inherits and self._batches and trainer.is_global_zero and not trainer.global_step:
-            self._log_likelihood(trainer)  # what training is to improve on
+        inherited = self._config.init_from and not trainer.global_step
+        if inherited and self._batches and (lm := self._gathered(module)):
+            self._log_likelihood(trainer, lm)  # what training is to improve on
 
     def act(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
-        if not trainer.is_global_zero:
+        if not (self._batches or self._prompts or self._task) or not (lm := self._gathered(module)):
             return
         if self._batches:
-            self._log_likelihood(trainer)
+            self._log_likelihood(trainer, lm)
         if self._prompts:
-            self._log_samples(trainer)
+            self._log_samples(trainer, lm)
+        if self._task:
+            self._log_accuracy(trainer, lm, self._task)
 
-    def _log_likelihood(self, trainer: lightning.Trainer) -> None:
-        model, diffusion = self._lm.model, self._lm.card.diffusion
+    def _gathered(self, module: DiffusionModule) -> LanguageModel | None:
+        weights, device = final_weights(module), module.holding.root_device
+        if not module.trainer.is_global_zero:
+            return None
+        model = holding(self._start.card.model, merged(weights, self._config.lora))
+        dtype = module.compute_dtype if device.type == "cuda" else torch.float32
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(device, dtype)
+        return LanguageModel(dataclasses.replace(self._start, model=model.to(device)))
+
+    def _log_likelihood(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
+        model, diffusion = lm.model, lm.card.diffusion
         tally = Tally(model.config, model.head.device) if model.config.moe else None
         losses = row_losses(model, diffusion, self._batches, tally.add if tally else None)
         figures = summarise(losses, diffusion)
@@ -70,34 +96,42 @@ class Validation(Periodic):
             busiest, idle = figures["experts/busiest"], figures["experts/idle"]
             message += f"; the busiest expert has {busiest:.2f}x the mean load, {idle:.0f} are idle"
             loads = dict(zip(LEVELS, tally.load.transpose(0, 1).long().tolist(), strict=True))
-            self._append("expert_load.jsonl", [{"step": trainer.global_step, **loads}])
-        log_figures(trainer, "val", figures)
+            self._append(trainer, "expert_load", [loads])
+        log_figures(trainer, "val", figures | losses.by_level())
         print(message, file=sys.stderr)
 
-    def _append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with (self._folder / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-    def _log_samples(self, trainer: lightning.Trainer) -> None:
-        tokenizer = self._lm.tokenizer
-        seeds = [self._seed + index for index in range(len(self._prompts))]
-        options = self._lm.options()
+    def _log_samples(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
+        seeds = [self._config.seed + index for index in range(len(self._prompts))]
+        tokenizer, options = lm.tokenizer, lm.options()
+        replies = lm.generate(self._prompts, seed=seeds)
         rows = [
             {
-                "step": trainer.global_step,
                 "refinement_steps": options.refinement_steps,
                 "temperature": options.temperature,
                 "prompt": str(prompt) if tokenizer is None else tokenizer.decode(prompt),
                 "text": str(out.token_ids) if tokenizer is None else out.text,
             }
-            for prompt, out in zip(
-                self._prompts, self._lm.generate(self._prompts, seed=seeds), strict=True
-            )
+            for prompt, out in zip(self._prompts, replies, strict=True)
         ]
-        self._append("samples.jsonl", rows)
+        log_table(trainer, "val/samples", self._append(trainer, "samples", rows))
         print(f"  sample: {rows[0]['text']!r:.160}", file=sys.stderr)
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                table: list[list[Any]] = [list(row.values()) for row in rows]
-                logger.log_text("val/samples", list(rows[0]), table, step=trainer.global_step)
+
+    def _log_accuracy(
+        self, trainer: lightning.Trainer, lm: LanguageModel, task: QuestionTask
+    ) -> None:
+        options = task_options(lm, task, {"max_tokens": lm.card.decoding.get("max_tokens")})
+        figures, samples = answer_questions(lm, task, self._items, options, 32)
+        kept = ("accuracy", "unparsed_rate", "tokens_per_forward")
+        log_figures(trainer, f"val/{task.name}", {name: figures[name] for name in kept})
+        log_table(trainer, "val/answers", self._append(trainer, "answers", samples))
+        print(f"  {task.name}: {figures['accuracy']:.1%} of {figures['n']}", file=sys.stderr)
+
+    def _append(
+        self, trainer: lightning.Trainer, name: str, rows: Sequence[Mapping[str, Any]]
+    ) -> list[dict[str, Any]]:
+        stepped = [{"step": trainer.global_step, **row} for row in rows]
+        path = Path(self._config.run_dir, "logs", f"{name}.jsonl")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in stepped)
+        return stepped

@@ -1,0 +1,36 @@
+"""One rank of `test_scale.py`: it runs many commands, since starting a process takes seconds.
+
+A command is a list of options, the step after which it is cut off, and a step to fill with NaN.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import sys
+
+from helpers import AfterStep, mercury_cli
+
+from mercury.training import run
+
+
+class CutOff(BaseException):
+    pass
+
+
+def meddle(last, poisoned, trainer, module):
+    if trainer.global_step == last:
+        raise CutOff
+    if trainer.global_step + 1 == poisoned and trainer.is_global_zero:
+        hook = module.model.norm.register_forward_hook(
+            lambda *call: (hook.remove(), call[2] * math.nan)[1]
+        )
+
+
+if __name__ == "__main__":
+    real = run.train
+    for options, last, poisoned in json.loads(sys.argv[1]):
+        callback = AfterStep(functools.partial(meddle, last, poisoned))
+        run.train = functools.partial(real, callbacks=[callback])
+        with contextlib.suppress(CutOff):
+            mercury_cli("train", *options)
