@@ -1,13 +1,13 @@
 """A training step against the same objective on transformers' Llama, with full logits.
 
-    python benchmarks/training_speed.py
+    python benchmarks/training_speed.py [SHAPE ...]
 
 Both have the same weights, batch and noise, 49,152 tokens in the vocabulary, and PyTorch's fused
 AdamW. The losses must agree. The peak is of all that the step holds: weights, optimizer state,
 gradients and activations.
 """
 
-import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ from mercury.diffusion.streams import NO_TARGET, Batch
 from mercury.model.attention import as_bias, visible
 from mercury.model.transformer import Transformer
 
-VOCAB, ROWS, LENGTH, REPEATS = 49_152, 4, 512, 3
+VOCAB, ROWS, LENGTH, REPEATS = 49_152, 4, 512, 2
 SHAPES = {
     "small": ("small",),
     "base": ("base",),
@@ -93,7 +93,7 @@ def compare(name: str, *choice: str) -> None:
             began = time.perf_counter()
             step()
             own.append(time.perf_counter() - began)
-    speeds = [ROWS * LENGTH / statistics.median(own) for own in times]
+    speeds = [ROWS * LENGTH / min(own) for own in times]
     print(
         f"{name:13} {speeds[0]:.0f} against {speeds[1]:.0f} tokens/s ({speeds[0] / speeds[1]:.2f}x)"
         f"   {peaks[0] / 1e9:.2f} against {peaks[1] / 1e9:.2f} GB ({peaks[0] / peaks[1]:.2f}x)",
@@ -103,5 +103,5 @@ def compare(name: str, *choice: str) -> None:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for name, choice in SHAPES.items():
-        compare(name, *choice)
+    for name in sys.argv[1:] or SHAPES:
+        compare(name, *SHAPES[name])

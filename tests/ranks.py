@@ -11,6 +11,7 @@ import sys
 
 from helpers import AfterStep, mercury_cli
 
+from mercury.model import projection
 from mercury.training import run
 
 
@@ -28,7 +29,7 @@ def meddle(last, poisoned, trainer, module):
 
 
 if __name__ == "__main__":
-    real = run.train
+    real, projection._WORTH_RECOMPUTING = run.train, 1  # as at full size
     for options, last, poisoned in json.loads(sys.argv[1]):
         callback = AfterStep(functools.partial(meddle, last, poisoned))
         run.train = functools.partial(real, callbacks=[callback])

@@ -155,3 +155,19 @@ def test_info_sizes_presets_that_would_not_fit_here(folder, capsys):
     small = figure("largest batch", *room, "quantize=fp8", "kv_cache=adaptive")
     assert small >= 3 * figure("largest batch", *room) > 0
     assert figure("largest batch", "moe_large", "memory=8GB") == 0
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_tiles_and_recomputed_activations_give_the_same_gradients(
+    monkeypatch, whole, checkpointing
+):
+    model, config = random_model(301), diffusion_config(301, whole_sequence=whole)
+    model.gradient_checkpointing = checkpointing
+    wanted, plain = gradients(model, config)
+    for name in ("kernels.attention.TILE", "model.attention.TILE"):
+        monkeypatch.setattr(f"mercury.{name}", 13)
+    monkeypatch.setattr("mercury.model.projection._WORTH_RECOMPUTING", 1)
+    found, kept = gradients(model, config)
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+    assert checkpointing or sum(x.numel() for x in kept) < 0.8 * sum(x.numel() for x in plain)

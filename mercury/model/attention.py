@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mercury.kernels.attention import TILE, tiled_attention, tiles_of
+
 # (layer, query [B, T, heads, D], key, value [B, T, kv_heads, D]) -> [B, T, heads, D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -49,4 +51,12 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor
 def within_batch(layout: Layout, dtype: torch.dtype) -> Attend:
     """Attention among the slots of a batch, with no cache."""
     bias = as_bias(visible(layout, layout), dtype)
-    return lambda layer, query, key, value: attention(query, key, value, bias)
+    tiled = bias.is_cpu and bias.shape[2] > 2 * TILE and not torch.is_autocast_enabled("cpu")
+    tiles = tiles_of(bias) if tiled else None
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if tiles is None or torch.compiler.is_compiling():
+            return attention(query, key, value, bias)
+        return tiled_attention(query, key, value, tiles)
+
+    return attend

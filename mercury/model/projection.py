@@ -2,10 +2,13 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mercury.kernels.fp8 import FP8
 from mercury.kernels.matmul import grouped_linear, linear
 from mercury.model.config import ModelConfig
+
+_WORTH_RECOMPUTING = 2**21  # values
 
 
 class Projection(nn.Module):
@@ -43,6 +46,12 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
         x = self.up(x, counts)
+        if x.requires_grad and x.numel() >= _WORTH_RECOMPUTING and counts is None:
+            # The activation is made again for the gradient. That stops short of the last product.
+            return checkpoint(self._activated, x, use_reentrant=False, preserve_rng_state=False)
+        return self._activated(x, counts)
+
+    def _activated(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
         if not self.gated:
             return self.out(nn.functional.gelu(x, approximate="tanh"), counts)
         gate, up = x.chunk(2, -1)
