@@ -2,10 +2,13 @@ defaults:
   - inference
   - task: word_problems
   - _self_
+  - experiment: null
 
-run_dir: runs/eval/${now:%Y-%m-%d_%H-%M-%S}
+run_dir: runs/eval/${now:%Y-%m-%d_%H-%M-%S}  # the same command with the same run_dir resumes
 limit: null              # only the first rows
 predictions: null        # a JSONL file of `id` and `text` to grade, in place of a checkpoint
+workers: 1               # processes that share the rows; one for each GPU
+rows: null               # of a table: for each name, the options that it changes
 
 hydra:
   help:
@@ -15,6 +18,7 @@ hydra:
         mercury evaluate checkpoint=runs/a/export task=gsm8k task.path=test.jsonl limit=100
         mercury evaluate -m checkpoint=runs/a/export task=word_problems refinement_steps=1,2,4,8
         mercury evaluate task=gsm8k task.path=test.jsonl predictions=saved.jsonl
+        mercury evaluate experiment=table_fast_dllm workers=8
 
       $APP_CONFIG_GROUPS
       Options, given as name=value (null takes the checkpoint's default):

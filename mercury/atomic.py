@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
+
+from mercury.errors import MercuryError
 
 
 @contextmanager
@@ -47,6 +49,21 @@ def discard_partial(target: Path) -> None:
     """Remove what killed writers of `target` left. The caller must be its only writer."""
     for scratch in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
         shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+
+
+@contextmanager
+def locked(folder: Path, doing: str) -> Iterator[None]:
+    """For the one process that writes to `folder`. The lock dies with it, however it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout as error:
+        raise MercuryError(f"another command is {doing} in {folder}") from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def made_once(target: Path, write: Callable[[Path], object]) -> Path:

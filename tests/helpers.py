@@ -134,3 +134,16 @@ class AfterStep(lightning.Callback):
 
     def on_train_batch_end(self, trainer, module, *_):
         self.action(trainer, module)
+
+
+def evaluate(run_dir, *arguments):
+    mercury_cli("evaluate", *arguments, f"run_dir={run_dir}")
+    return json.loads((run_dir / "results.json").read_text()), load_rows(run_dir / "samples.jsonl")
+
+
+def regrade(folder, texts, *task):
+    """Grade one text for each row from the first on, or pairs of an id and a text."""
+    pairs = [one if isinstance(one, tuple) else (n, one) for n, one in enumerate(texts)]
+    folder.mkdir(exist_ok=True)
+    saved = write_rows(folder / "saved.jsonl", [{"id": n, "text": text} for n, text in pairs])
+    return evaluate(folder / "graded", *task, f"predictions={saved}")

@@ -1,88 +1,37 @@
-"""Graders, tasks and what an evaluation writes."""
+"""Running an evaluation: what it writes, what it costs, and how it resumes."""
 
-import json
+import itertools
 import math
-from fractions import Fraction
+import subprocess
+import sys
+import time
 
 import pytest
 from helpers import (
+    ROOT,
     byte_tokenizer,
     diffusion_config,
+    evaluate,
     language_model,
     load_rows,
     mercury_cli,
+    random_model,
     reciting,
     refusal,
+    regrade,
     write_rows,
 )
 
 import mercury
-from mercury.evaluation.numbers import read_answer
-from mercury.evaluation.questions import answer_questions, task_options
-from mercury.evaluation.tasks import GSM8K, Item
+from mercury.evaluation import hosts, questions
+from mercury.evaluation.questions import Ask
+from mercury.evaluation.tasks.maths import GSM8K
 
 
 @pytest.fixture
 def gsm8k(tmp_path):
     rows = [{"question": f"What is {n}?", "answer": f"It is.\n#### {n}"} for n in ("1,250", 7, -3)]
     return ["task=gsm8k", f"task.path={write_rows(tmp_path / 'task.jsonl', rows)}"]
-
-
-def evaluate(run_dir, *arguments):
-    mercury_cli("evaluate", *arguments, f"run_dir={run_dir}")
-    return json.loads((run_dir / "results.json").read_text()), load_rows(run_dir / "samples.jsonl")
-
-
-@pytest.mark.parametrize(
-    ("text", "answer"),
-    [
-        ("$1,250.00.", 1250),
-        ("#### $1,250.00.", 1250),
-        ("#### -1250", -1250),
-        ("it costs -$1,250", -1250),
-        ("so 9-2 = 7\n#### 7\n\nQuestion: and 4+5?\n#### 9", 7),
-        ("#### 7 What is 4+5? #### 9", 7),
-        ("#### Step 1: add\n3+4 = 7\n#### 7", 7),
-        ("It is 7.\nQuestion: what is 4+5?\nAnswer: 9", 7),
-        ("The answer is 18 dollars, for 9 eggs.", 18),
-        ("The answer is not obvious.\nIt is 18.", 18),
-        (r"so \boxed{\$1{,}250} in 3 days", 1250),
-        ("A: 18\n", 18),
-        ("pages 10-12", 12),
-        ("1,2,30", 30),
-        ("#### 3/4", 0.75),
-        ("#### .5", 0.5),
-        ("no idea", None),
-        ("####", None),
-        ("9" * 5000, None),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_the_answer_that_a_text_gives(text, answer):
-    assert read_answer(text) == answer
-
-
-@pytest.mark.parametrize(
-    ("model", "right"),
-    [
-        ("6b_finetuning", 286),
-        ("6b_verification", 515),
-        ("175b_finetuning", 458),
-        ("175b_verification", 742),
-    ],
-)
-def test_the_grader_reproduces_openais_labels(public_data, tmp_path, model, right):
-    solutions = [
-        row[model] for row in load_rows(public_data / "gsm8k/example_model_solutions.jsonl")
-    ]
-    rows = [{"id": index, "text": one["solution"]} for index, one in enumerate(solutions)]
-    results, samples = evaluate(
-        tmp_path / "out",
-        *["task=gsm8k", f"task.path={public_data / 'gsm8k/test.jsonl'}"],
-        f"predictions={write_rows(tmp_path / 'saved.jsonl', rows)}",
-    )
-    assert [sample["correct"] for sample in samples] == [one["is_correct"] for one in solutions]
-    assert (results["n"], results["accuracy"]) == (1319, right / 1319)
 
 
 def test_only_the_ids_of_a_predictions_file_are_graded(gsm8k, tmp_path):
@@ -114,20 +63,7 @@ def test_bad_predictions_are_refused(gsm8k, tmp_path, rows, message):
 def test_a_reference_answer_is_never_guessed(tmp_path, answer):
     path = write_rows(tmp_path / "task.jsonl", [{"question": "?", "answer": answer}])
     with pytest.raises(mercury.MercuryError, match=r"task\.jsonl:1: an answer is a number"):
-        GSM8K(str(path)).items()
-
-
-def test_speed_counts_reply_tokens_before_the_stop_and_every_pass():
-    tokenizer, task = byte_tokenizer(), GSM8K()
-    items = [Item("1", Fraction(123456)), Item("2", Fraction(0)), Item("3" * 600, Fraction(0))]
-    first, vocab = 1 + len(tokenizer.encode(task.prompt(items[0], False))), len(tokenizer) + 1
-    model = reciting(tokenizer.encode("123456Question: 9999"), vocab, first)
-    lm = language_model(model, diffusion_config(vocab), [tokenizer.end_id], tokenizer)
-    figures, samples = answer_questions(lm, task, items, task_options(lm, task, {}), batch_size=1)
-    assert [s["finish_reason"] for s in samples] == ["stop", "stop", "prompt_too_long"]
-    assert (figures["accuracy"], figures["prompts_too_long"], figures["tokens"]) == (1 / 3, 1, 12)
-    assert figures["tokens_per_forward"] == 12 / len(model.selected)
-    assert figures["tokens_per_second"] == 12 / figures["seconds"]
+        GSM8K(path=str(path)).items()
 
 
 def test_an_evaluation_is_greedy_and_its_samples_regrade_to_its_score(export, gsm8k, tmp_path):
@@ -144,7 +80,7 @@ def test_an_evaluation_is_greedy_and_its_samples_regrade_to_its_score(export, gs
         results["accuracy"],
         results["data"],
     ]
-    assert evaluate(tmp_path / "a", *command)[1] == samples
+    assert evaluate(tmp_path / "a", *command) == (results, samples)
     assert "give another run_dir" in refusal(
         "evaluate", *command, "top_p=0.5", f"run_dir={tmp_path}/a"
     )
@@ -159,18 +95,6 @@ def test_results_of_other_weights_are_kept(export, tmp_path):
     lm.model.embedding.data[0, 0] += 1
     lm.save(tmp_path / "model")
     assert "other weights" in refusal("evaluate", *command, f"run_dir={tmp_path}/a")
-
-
-def test_a_sweep_ends_in_one_table(export, tmp_path, capsys):
-    sweep = ["refinement_steps=1,10,2", "temperature=0,0.7", "limit=2", "max_tokens=16"]
-    mercury_cli("evaluate", "-m", f"checkpoint={export}", *sweep, f"run_dir={tmp_path}")
-    printed = capsys.readouterr().out
-    results = json.loads((tmp_path / "refinement_steps=1,temperature=0.7/results.json").read_text())
-    assert (results["settings"]["refinement_steps"], results["settings"]["temperature"]) == (1, 0.7)
-    mercury_cli("report", tmp_path)
-    assert capsys.readouterr().out == printed
-    column = [line.split("|")[2].strip() for line in printed.splitlines()]
-    assert column[:1] + column[2:] == ["refinement_steps", "1", "1", "2", "2", "10", "10"]
 
 
 def test_causal_perplexity_is_exact_and_the_bound_has_an_error(export, tmp_path):
@@ -192,3 +116,158 @@ def test_causal_perplexity_is_exact_and_the_bound_has_an_error(export, tmp_path)
     assert evaluate(tmp_path / "d", *command, "block_size=2")[0]["bound"] != results["bound"]
     assert alone["bound"] == pytest.approx(results["bound"], rel=1e-5)
     assert 0 < abs(other["bound"] - results["bound"]) < 5 * results["bound_stderr"]
+
+
+def test_joined_texts_are_read_in_windows(export, tmp_path):
+    path = write_rows(tmp_path / "texts.jsonl", [{"sentence": "1234"}] * 20)
+    command = [f"checkpoint={export}", "task=perplexity", f"task.path={path}", "task.window=26"]
+    results, samples = evaluate(tmp_path / "a", *command, "task.join=true")
+    assert [row["tokens"] for row in samples] == [25] * 4 and results["bound_stderr"] > 0
+
+
+def test_costs_count_reply_tokens_before_the_stop_and_every_pass(monkeypatch):
+    """By a clock under which each pass takes a second."""
+    tokenizer, prompts = byte_tokenizer(), ["1", "2", "3" * 600]
+    vocab = len(tokenizer) + 1
+    model = reciting(tokenizer.encode("123456Question: 9999"), vocab, 2)
+    lm = language_model(model, diffusion_config(vocab), [tokenizer.end_id], tokenizer)
+    monkeypatch.setattr(questions.time, "perf_counter", lambda: len(model.selected))
+    options = questions.task_options(lm, GSM8K(), {})
+    for batch_size in (1, 2):
+        model.selected.clear()
+        asks = [Ask((n, 0), prompt) for n, prompt in enumerate(prompts)]
+        rows = list(itertools.chain(*questions.replies(options, batch_size, lm, asks)))
+        assert [row["finish_reason"] for row in rows] == ["stop", "stop", "prompt_too_long"]
+        figures, passes = questions.cost_figures(rows), len(model.selected)
+        assert (figures["prompts_too_long"], figures["tokens"], passes) == (1, 12, 8 / batch_size)
+        assert (figures["tokens_per_forward"], figures["tokens_per_second"]) == (
+            12 / 8,
+            12 / passes,
+        )
+        assert (figures["first_token_seconds"], figures["latency_p95_seconds"]) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("whole", "options"),
+    [
+        (False, {"sampler": "autoregressive"}),
+        (False, {"sampler": "confidence"}),
+        (False, {"cache": "none"}),
+        (True, {"cache": "dual", "block_size": 4}),
+    ],
+)
+def test_flops_follow_what_the_model_is_fed_and_what_it_sees(whole, options):
+    model, fed = random_model(), []
+    lm = language_model(model, diffusion_config(whole_sequence=whole))
+    model.register_forward_pre_hook(lambda _, inputs: fed.append((inputs[1], len(inputs[3]))))
+    chosen = lm.options(max_tokens=12, **options)
+    ((row,),) = questions.replies(chosen, 1, lm, [Ask((0, 0), [1, 2, 3, 4, 5])])
+    weights = sum(x.numel() for name, x in model.layers.named_parameters() if x.ndim == 2)
+    wanted = 0
+    for layout, predictions in fed:
+        position = layout.position[0]
+        seen = (
+            17 * len(position)
+            if whole
+            else position.add(1).where(layout.clean[0], position.max() + 1).sum()
+        )
+        wanted += 2 * (weights * len(position) + 2 * 2 * 32 * seen + 24 * 32 * predictions)
+    assert row["flops"] == wanted
+
+
+def texts(samples):
+    return [(row["id"], row["sample"], row["text"], row["correct"]) for row in samples]
+
+
+SEVEN = ["task=word_problems", "limit=7", "max_tokens=12", "temperature=1", "batch_size=1"]
+
+
+def test_after_a_kill_at_three_rows_a_rerun_generates_four(export, tmp_path, monkeypatch):
+    command, real, asked = [f"checkpoint={export}", *SEVEN], questions.replies, []
+    _, whole = evaluate(tmp_path / "whole", *command)
+
+    def dying(*arguments):
+        yield from itertools.islice(real(*arguments), 3)
+        assert len(load_rows(tmp_path / "a/samples.jsonl")) == 3  # on disk already
+        raise RuntimeError("killed")
+
+    monkeypatch.setattr(questions, "replies", dying)
+    with pytest.raises(RuntimeError, match="killed"):
+        evaluate(tmp_path / "a", *command)
+    with (tmp_path / "a/samples.jsonl").open("a") as file:
+        file.write('{"id": 3, "te')
+    assert "temperature=1.0" in refusal(
+        "evaluate", *command, "temperature=2", f"run_dir={tmp_path}/a"
+    )
+    monkeypatch.setattr(questions, "replies", lambda *x: asked.append(len(x[3])) or real(*x))
+    results, samples = evaluate(tmp_path / "a", *command)
+    assert asked == [4] and texts(samples) == texts(whole) and results["n"] == 7
+    assert results["seconds"] == pytest.approx(sum(row["seconds"] for row in samples))
+    assert evaluate(tmp_path / "a", *command, "limit=9")[1][:7] == samples and asked == [4, 2]
+    assert "limit=9" in refusal("evaluate", *command, f"run_dir={tmp_path}/a")
+    assert len(results["code"]["sha256"]) == len(results["weights"]["sha256"]) == 64
+
+
+def test_a_folder_with_someone_elses_samples_is_left_alone(export, tmp_path):
+    write_rows(tmp_path / "samples.jsonl", [{"id": 0}])
+    assert "of its own" in refusal(
+        "evaluate", f"checkpoint={export}", *SEVEN, f"run_dir={tmp_path}"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, 3])
+def test_workers_give_the_rows_of_one_process(export, tmp_path, workers):
+    command = [f"checkpoint={export}", *SEVEN]
+    mercury_cli("evaluate", "-m", *command, f"workers={workers}", "seed=0,1", f"run_dir={tmp_path}")
+    for seed in (0, 1):
+        wanted = evaluate(tmp_path / f"one{seed}", *command, f"seed={seed}")[1]
+        assert texts(load_rows(tmp_path / f"seed={seed}/samples.jsonl")) == texts(wanted)
+
+
+@pytest.mark.slow
+def test_a_killed_command_leaves_no_worker_and_resumes(export, tmp_path):
+    import psutil
+
+    command = [f"checkpoint={export}", *SEVEN, "limit=150", "max_tokens=64", "ignore_eos=true"]
+    script = [sys.executable, ROOT / "evaluate.py", *command, "workers=2", f"run_dir={tmp_path}/a"]
+    process, path = subprocess.Popen(script), tmp_path / "a/samples.jsonl"
+    while process.poll() is None and not (path.exists() and path.stat().st_size):
+        time.sleep(0.01)
+    children = psutil.Process(process.pid).children()
+    process.kill()
+    assert process.wait() == -9 and not (tmp_path / "a/results.json").exists()
+    alive = psutil.wait_procs(children, 10)[1]
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert texts(evaluate(tmp_path / "a", *command)[1]) == texts(
+        evaluate(tmp_path / "b", *command)[1]
+    )
+
+
+def test_a_sweep_loads_the_model_once(export, tmp_path, monkeypatch):
+    real, loads = hosts.load, []
+    monkeypatch.setattr(hosts, "load", lambda *x, **options: loads.append(x) or real(*x, **options))
+    sweep = ["refinement_steps=1,2", "temperature=0,1", "limit=1", "max_tokens=4"]
+    mercury_cli("evaluate", "-m", f"checkpoint={export}", *sweep, f"run_dir={tmp_path}")
+    assert len(loads) == 1 and len(list(tmp_path.glob("*/results.json"))) == 4
+
+
+def test_samples_differ_and_regrade_to_the_same_scores(export, tmp_path):
+    command = [f"checkpoint={export}", "task.samples=3", "limit=2", "max_tokens=8"]
+    assert "temperature above 0" in refusal("evaluate", *command, f"run_dir={tmp_path}/a")
+    results, samples = evaluate(tmp_path / "a", *command, "temperature=1")
+    assert len({row["text"] for row in samples}) == 6 and (results["n"], results["k"]) == (2, 3)
+    again = evaluate(tmp_path / "b", "task.samples=3", f"predictions={tmp_path}/a/samples.jsonl")
+    assert texts(again[1]) == texts(samples)
+
+
+def test_pass_at_k_and_the_vote(gsm8k, tmp_path):
+    answers = {0: ["1250", "5", "5", "?"], 1: ["?", "?", "?", "7"], 2: ["1", "-3", "-3.0", "2"]}
+    pairs = [(index, text) for index, own in answers.items() for text in own]
+    results, _ = regrade(tmp_path, pairs, *gsm8k, "task.samples=4", "task.k=2")
+    rights = [[1, 0, 0, 0], [0, 0, 0, 1], [0, 1, 1, 0]]
+    draws = [any(pair) for own in rights for pair in itertools.combinations(own, 2)]
+    assert results["pass_at_k"] == pytest.approx(sum(draws) / len(draws))
+    assert (results["accuracy"], results["majority_accuracy"]) == pytest.approx((1 / 3, 2 / 3))
+    with pytest.raises(SystemExit, match=r"fewer than task\.samples=4 rows of id 2"):
+        regrade(tmp_path, pairs[:-1], *gsm8k, "task.samples=4", "task.k=2")

@@ -30,6 +30,7 @@ from mercury.model.attention import PADDING, visible
 from mercury.training.meter import Meter
 
 EXPERIMENTS = sorted(path.stem for path in ROOT.glob("conf/experiment/*.yaml"))
+EXPERIMENTS = [name for name in EXPERIMENTS if not name.startswith("table_")]
 
 
 @pytest.mark.parametrize("min_time", [0.0, 0.3])

@@ -1,2 +1,6 @@
+defaults:
+  - /shared/questions@_here_
+  - _self_
+
 name: gsm8k
-path: null               # JSONL rows of `question` and `answer`; null fetches the test set
+path: null               # rows of `question` and `answer`; null fetches the test set

@@ -35,22 +35,38 @@ def multiplied_weights(model: Transformer) -> list[tuple[Tensor, int]]:
     ]
 
 
+class FlopCosts(NamedTuple):
+    """Of a forward pass: for a token in the layers, a query that meets a key, and a prediction."""
+
+    slot: int
+    pair: int
+    head: int
+
+    def of(self, slots: int, pairs: int, predictions: int) -> int:
+        return self.slot * slots + self.pair * pairs + self.head * predictions
+
+
+def flop_costs(config: ModelConfig) -> FlopCosts:
+    model = skeleton(config, torch.float32)
+    slot = 2 * sum(used for _, used in multiplied_weights(model))
+    return FlopCosts(
+        slot, 4 * config.layers * config.heads * config.head_width, 2 * model.head.numel()
+    )
+
+
 def footprint(
     config: ModelConfig, dtype: torch.dtype, kv_cache: Precision, length: int
 ) -> Footprint:
     model = skeleton(config, dtype)
     tensors = model.state_dict()
     total = sum(tensor.numel() for name, tensor in tensors.items() if not name.endswith(".scale"))
-    matrices = multiplied_weights(model)
-    multiplied = model.head.numel() + sum(used for _, used in matrices)
-    unused = sum(weight.numel() - used for weight, used in matrices)
-    attention = 2 * config.layers * config.heads * config.head_width * length
+    unused = sum(weight.numel() - used for weight, used in multiplied_weights(model))
     cache = KVCache(config, CacheConfig(kv_cache), torch.device("meta"), dtype).bytes_for(length)
     return Footprint(
         parameters=total,
         active_parameters=total - unused,
         weight_bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        flops_per_token=2 * (multiplied + attention),
+        flops_per_token=flop_costs(config).of(1, length, 1),
         cache_bytes=cache,
         cache_bytes_per_token=cache / (pages_for(length) * PAGE),
     )

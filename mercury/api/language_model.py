@@ -122,7 +122,7 @@ class LanguageModel:
         if self.card.fill_in and options.suffix is not None:
             ids, suffix = self._encode_gap(prompt, suffix), []
         else:
-            ids = self._encode(prompt)
+            ids = self.encode(prompt)
         request = Request(
             ids,
             options,
@@ -151,7 +151,7 @@ class LanguageModel:
         attend = CachedAttention(cache, [span])
         return self.model(tokens[None], attend.layout, attend=attend)
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
             if self.card.chat:
                 return self._text_tokenizer().encode_chat([{"role": "user", "content": prompt}])

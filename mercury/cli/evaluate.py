@@ -1,34 +1,77 @@
 """`mercury evaluate`."""
 
 import sys
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mercury.cli.launch import Job, launch
 from mercury.cli.verbatim import take_verbatim
-from mercury.evaluation.report import report
+from mercury.errors import MercuryError
 from mercury.schema import build, given
+
+if TYPE_CHECKING:
+    from mercury.evaluation.hosts import Hosts
+    from mercury.evaluation.report.runs import Run
+    from mercury.evaluation.run import EvaluationConfig
 
 
 def main(arguments: list[str]) -> None:
     typed, arguments = take_verbatim(arguments, ["suffix", "stop"])
-    finished: list[dict[str, Any]] = []
+    jobs = _Jobs(typed)
     try:
-        launch("evaluate", arguments, lambda job: finished.append(_evaluate(job, typed)))
+        launch("evaluate", arguments, jobs.run)
     finally:
-        if finished:
-            print(report(finished))
+        jobs.finish()
 
 
-def _evaluate(job: Job, typed: dict[str, Any]) -> dict[str, Any]:
-    from mercury.evaluation.run import EvaluationConfig, evaluate
-    from mercury.sampling.options import OPTION_NAMES
+class _Jobs:
+    """What the jobs of one command share: the loaded model, and the table at the end."""
 
-    values = {**job.values, **typed, "run_dir": str(job.run_dir())}
-    decoding = given({name: values.pop(name) for name in OPTION_NAMES})
-    results = evaluate(build(EvaluationConfig, {**values, "decoding": decoding}))
-    if count := results.get("prompts_too_long"):
-        print(f"warning: {count} prompts exceed the context and count as wrong", file=sys.stderr)
-    if count := results.get("rows_too_long"):
-        print(f"warning: {count} rows exceed the context and were left out", file=sys.stderr)
-    print(f"wrote {job.run_dir()}", file=sys.stderr)
-    return results
+    def __init__(self, typed: dict[str, Any]) -> None:
+        self._typed = typed
+        self._hosts: Hosts | None = None
+        self._finished: list[Run] = []
+
+    def run(self, job: Job) -> None:
+        from mercury.evaluation.hosts import Hosts
+        from mercury.evaluation.report.runs import Run
+        from mercury.evaluation.run import evaluate
+
+        self._hosts = self._hosts or Hosts()
+        for config in list(self._configs(job)):  # a bad row is refused before any is run
+            results = evaluate(config, self._hosts)
+            if count := results.get("prompts_too_long"):
+                _say(f"warning: {count} prompts exceed the context and count as wrong")
+            if count := results.get("rows_too_long"):
+                _say(f"warning: {count} rows exceed the context and were left out")
+            _say(f"wrote {config.run_dir}")
+            self._finished.append(Run(Path(config.run_dir), results))
+
+    def _configs(self, job: Job) -> Iterator["EvaluationConfig"]:
+        from mercury.evaluation.run import EvaluationConfig
+        from mercury.sampling.options import OPTION_NAMES
+
+        shared = {**job.values, **self._typed}
+        rows = shared.pop("rows") or {"": {}}
+        if not isinstance(rows, dict) or not all(isinstance(x, dict | None) for x in rows.values()):
+            raise MercuryError("rows must map each row's name to its options")
+        for label, own in rows.items():
+            if own is not None:
+                folder = str(job.run_dir() / str(label))
+                values = {**shared, **own, "run_dir": folder, "label": str(label) or None}
+                decoding = given({name: values.pop(name) for name in OPTION_NAMES})
+                yield build(EvaluationConfig, {**values, "decoding": decoding})
+
+    def finish(self) -> None:
+        if self._hosts is not None:
+            self._hosts.close()
+        if self._finished:
+            from mercury.evaluation.report.formats import markdown
+            from mercury.evaluation.report.publish import tables_of
+
+            print(markdown(tables_of(self._finished, by=len(self._finished) == 1)))
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -29,7 +29,8 @@ CONF = _PACKAGE / "_conf" if (_PACKAGE / "_conf").is_dir() else _PACKAGE.parent 
 
 _PATHS = {"run_dir", "checkpoint", "init_from", "prompts", "output", "predictions"}
 _PATHS |= {"data.path", "data.validation_path", "data.cache_dir", "task.path"}
-_PATHS |= {"tokenizer", "data.tokenizer"}
+_PATHS |= {"tokenizer", "data.tokenizer", "task.shots_path", "task.judge"}
+_TABLE = "table_"  # begins the names of the experiments that evaluate
 
 
 class Job(NamedTuple):
@@ -48,6 +49,13 @@ def launch(name: str, arguments: list[str], work: Callable[[Job], None]) -> None
     typed, swept = list(sys.argv), set[str]()
     arguments = _flags_first(arguments, ["--prompt", "--stop"] if name == "sample" else [])
     sweeping = not {"-m", "--multirun"}.isdisjoint(arguments)
+
+    for choice in (a.partition("=")[2] for a in arguments if a.startswith("experiment=")):
+        own = "evaluate" if choice.startswith(_TABLE) else "train"
+        if (own == "evaluate") != (name == "evaluate") and (
+            CONF / f"experiment/{choice}.yaml"
+        ).exists():
+            raise MercuryError(f"experiment={choice} is for mercury {own}")
 
     launcher, refusals = os.getpid(), list[Exception]()
 
@@ -100,20 +108,21 @@ def _prepared(argument: str, sweeping: bool, swept: set[str]) -> str:
     key, equals, value = argument.partition("=")
     if argument.startswith("-") or not equals:
         return argument
-    if key in _PATHS:
+    is_path = re.sub(r"^rows\.\w+\.", "", key) in _PATHS
+    if is_path:
         value = os.path.expanduser(value)  # noqa: PTH111 (Path would rewrite the rest of the text)
     quoted = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     try:
         override = OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException:
         return quoted
-    if override.is_sweep_override() and (sweeping or key not in _PATHS):
+    if override.is_sweep_override() and (sweeping or not is_path):
         if not sweeping:
             raise MercuryError(
                 f"{argument} has several values: give one, or sweep with -m in train and evaluate"
             )
         swept.add(override.key_or_group)
-    elif key in _PATHS and value != "null" and value[:1] not in ("'", '"'):
+    elif is_path and value != "null" and value[:1] not in ("'", '"'):
         return quoted  # a folder named 2024 is not a number
     return f"{key}={value}"
 

@@ -14,7 +14,8 @@ _COMMANDS = {
     "train": "train a model and export it",
     "sample": "generate text from an export",
     "evaluate": "score an export or saved predictions on a task",
-    "report": "print evaluation results as a table",
+    "report": "merge evaluations into tables and plots",
+    "lm-eval": "run a task of lm-evaluation-harness",
     "info": "print what a preset or a checkpoint costs",
     "export": "write a copy of a model as an export, in any precision",
 }
@@ -39,7 +40,7 @@ def run(name: str, arguments: Sequence[str] | None = None) -> None:
     try:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)
-        command = importlib.import_module(f"mercury.cli.{name}")
+        command = importlib.import_module(f"mercury.cli.{name.replace('-', '_')}")
         command.main(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mercury.data.rows import Fields, field, missing, read_rows, text_field
+from mercury.data.rows import Fields, field, missing, read_rows, text_field, unquoted
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Index, check, given
 from mercury.text.tokenizer import Message, check_messages
@@ -17,7 +16,7 @@ _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "question", "instruction"),
     "response": ("response", "completion", "answer", "output"),
-    "text": ("text",),
+    "text": ("text", "sentence"),
     "input_ids": ("input_ids",),
 }
 _DETAIL = ("input", "context")  # what follows an `instruction`
@@ -75,7 +74,7 @@ def read_examples(
     name: str | Path, separator: str | None = None, columns: Columns | None = None
 ) -> Iterator[Example]:
     named = columns or Columns()
-    rows = read_rows(name, lambda row: _example(row, named), named.known(), separator)
+    rows = read_rows(name, lambda row: example_of(row, named), named.known(), separator)
     return filter(None, rows)
 
 
@@ -92,6 +91,14 @@ def prompt_of(row: Fields, columns: Columns) -> Any:
     return text_field(row, columns.find(row, "text") or "prompt")
 
 
+def question_and_answer(row: Fields, columns: Columns) -> tuple[list[Message], str]:
+    """The turns up to a row's last answer, and that answer."""
+    chat = example_of(row, columns)
+    if not isinstance(chat, list) or chat[-1]["role"] != "assistant":
+        raise MercuryError("expected a prompt and an answer, or a chat that ends in an answer")
+    return chat[:-1], chat[-1]["content"]
+
+
 def exchange(prompt: str, response: str) -> Example:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
 
@@ -102,7 +109,7 @@ def texts_of(example: Example) -> list[str]:
     return [example] if isinstance(example, str) else [turn["content"] for turn in example]
 
 
-def _example(row: Fields, columns: Columns) -> Example:
+def example_of(row: Fields, columns: Columns) -> Example:
     if name := columns.find(row, "messages"):
         return _answered(_chat(field(row, name)))
     prompt, response = columns.find(row, "prompt"), columns.find(row, "response")
@@ -111,10 +118,10 @@ def _example(row: Fields, columns: Columns) -> Example:
     if name := columns.find(row, "text"):
         return text_field(row, name)
     if name := columns.find(row, "input_ids"):
-        return _ids(_unquoted(field(row, name)), _unquoted(field(row, "labels")))
+        return _ids(unquoted(field(row, name)), unquoted(field(row, "labels")))
     found = [key for key, value in row.items() if value is not None]
     raise MercuryError(
-        "expected text, a prompt and a response, messages or input_ids, or names in data.columns;"
+        "expected text, a prompt and a response, messages or input_ids, or named columns;"
         f" found {found}"
     )
 
@@ -144,7 +151,7 @@ def _chat(turns: Any) -> list[Message]:
         content = field(turn, "value") if content is None else content
         return {"role": _ROLES.get(role, role), "content": content} if role else turn
 
-    turns = _unquoted(turns)
+    turns = unquoted(turns)
     return check_messages(list(map(message, turns)) if isinstance(turns, list) else turns)
 
 
@@ -154,14 +161,6 @@ def _answered(chat: list[Message]) -> list[Message]:
     if not any(message["role"] == "assistant" for message in chat):
         raise MercuryError("the chat has no assistant turn to learn from")
     return chat
-
-
-def _unquoted(value: Any) -> Any:
-    """In a table, a list is a cell of JSON."""
-    try:
-        return json.loads(value or "null") if isinstance(value, str) else value
-    except (RecursionError, ValueError) as error:
-        raise MercuryError(f"expected a list in JSON, got {value!r:.40}") from error
 
 
 def _ids(tokens: object, labels: object) -> Ids:

@@ -51,7 +51,7 @@ def _pieces(lines: Iterator[str]) -> Iterator[str]:
     yield "".join(run)
 
 
-def json_values(path: Path) -> Placed:
+def json_values(path: Path, most: int) -> Placed:
     """The values of JSONL or of an array, on one line each or on several."""
     decoder = json.JSONDecoder(strict=False)
     with opened(path) as file:
@@ -67,8 +67,8 @@ def json_values(path: Path) -> Placed:
             except json.JSONDecodeError as error:
                 # A value that is cut off fails at the end of the text, or in its last string.
                 cut = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
-                if cut and len(text) - at > MOST_CHARACTERS:
-                    raise too_long(f"{path}:{line}") from error
+                if cut and len(text) - at > most:
+                    raise too_long(f"{path}:{line}", most) from error
                 if cut and (more := file.read(max(_PIECE, len(text) - at))):
                     text, at = text[at:] + more, 0
                     continue
@@ -78,8 +78,8 @@ def json_values(path: Path) -> Placed:
                 raise MercuryError(f"{path}:{line}: not valid JSON ({cause})") from error
             except (RecursionError, ValueError) as error:
                 raise MercuryError(f"{path}:{line}: {first_line(error):.100}") from error
-            if end - at > MOST_CHARACTERS:
-                raise too_long(f"{path}:{line}")
+            if end - at > most:
+                raise too_long(f"{path}:{line}", most)
             if _SURROGATE.search(text, at, end) and not _is_text(value):
                 raise MercuryError(f"{path}:{line}: half of a surrogate pair is not text")
             yield f"{path}:{line}", value
@@ -157,7 +157,7 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def parquet_rows(path: Path) -> Placed:
+def parquet_rows(path: Path, most: int) -> Placed:
     import pyarrow
     import pyarrow.parquet
 
@@ -165,10 +165,8 @@ def parquet_rows(path: Path) -> Placed:
         with explained(path), pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                if any(
-                    len(cell) > MOST_CHARACTERS for cell in row.values() if isinstance(cell, str)
-                ):
-                    raise too_long(f"{path}: row {number}")
+                if any(len(cell) > most for cell in row.values() if isinstance(cell, str)):
+                    raise too_long(f"{path}: row {number}", most)
                 yield f"{path}: row {number}", row
     except pyarrow.ArrowException as error:
         raise MercuryError(f"cannot read {path}: {first_line(error):.160}") from error

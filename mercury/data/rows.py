@@ -1,11 +1,12 @@
 """The one reader of users' rows. Training data, prompts, tasks and predictions come this way."""
 
+import json
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mercury.data import formats
-from mercury.data.files import find_files, kind_of
+from mercury.data.files import MOST_CHARACTERS, find_files, kind_of
 from mercury.errors import MercuryError
 
 Parsed = TypeVar("Parsed")
@@ -17,15 +18,16 @@ def read_rows(
     parse: Callable[[Fields], Parsed],
     columns: Collection[str],
     separator: str | None = None,
+    most: int = MOST_CHARACTERS,
 ) -> Iterator[Parsed]:
     """`parse` each row of a file, a folder or a pattern. Its errors gain the file and line.
 
     `columns` are those that `parse` knows, in lower case, by which a table's header is found. A
-    document of plain text is a row with `text`.
+    document of plain text is a row with `text`. `most` caps a row of JSON or Parquet.
     """
     empty = True
     for path in find_files(name):
-        for place, row in _placed(path, columns, separator):
+        for place, row in _placed(path, columns, separator, most):
             try:
                 if not isinstance(row, dict):
                     raise MercuryError(f"expected a JSON object, got {row!r:.40}")
@@ -38,7 +40,9 @@ def read_rows(
         raise MercuryError(f"{name} has no rows")
 
 
-def _placed(path: Path, columns: Collection[str], separator: str | None) -> formats.Placed:
+def _placed(
+    path: Path, columns: Collection[str], separator: str | None, most: int
+) -> formats.Placed:
     kind = kind_of(path)
     if kind == "text":
         return formats.text_documents(path, separator)
@@ -46,7 +50,7 @@ def _placed(path: Path, columns: Collection[str], separator: str | None) -> form
         raise MercuryError(f"a separator applies to plain text, and {path} holds rows")
     if kind == "table":
         return formats.table_rows(path, columns)
-    return formats.json_values(path) if kind == "json" else formats.parquet_rows(path)
+    return formats.json_values(path, most) if kind == "json" else formats.parquet_rows(path, most)
 
 
 def field(row: Fields, name: str) -> Any:
@@ -68,3 +72,19 @@ def text_field(row: Fields, name: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise MercuryError(f"'{name}' must be text, got {value!r:.40}")
     return str(value)
+
+
+def list_field(row: Fields, name: str) -> list[str]:
+    """Texts, or none if the row has no such column."""
+    values = unquoted(field(row, name)) or []
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise MercuryError(f"'{name}' must be a list of texts, got {values!r:.40}")
+    return values
+
+
+def unquoted(value: Any) -> Any:
+    """In a table, a list is a cell of JSON."""
+    try:
+        return json.loads(value or "null") if isinstance(value, str) else value
+    except (RecursionError, ValueError) as error:
+        raise MercuryError(f"expected a list in JSON, got {value!r:.40}") from error

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from mercury.data.examples import Example, Ids, texts_of
 from mercury.data.packing import Packer
 from mercury.diffusion.streams import Document
+from mercury.model.placement import cores
 
 CHUNK_CHARACTERS = 2**18
 CHUNKS_ALONE = 64  # a worker takes seconds to import its libraries
@@ -19,7 +20,7 @@ _packer: Packer  # in a worker
 
 
 def tokenised(examples: Iterable[Example], packer: Packer) -> Iterator[list[Document]]:
-    chunks, workers = _chunks(examples), min(_cores(), _MOST_WORKERS)
+    chunks, workers = _chunks(examples), min(cores(), _MOST_WORKERS)
     for chunk in itertools.islice(chunks, CHUNKS_ALONE if workers > 1 else None):
         yield from map(packer.documents, chunk)
     if (chunk := next(chunks, [])) == []:
@@ -47,10 +48,6 @@ def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _begin(packer: Packer) -> None:

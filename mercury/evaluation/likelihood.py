@@ -29,13 +29,13 @@ def summarise(loss: Loss, diffusion: DiffusionConfig) -> dict[str, float]:
     """Nats per token. A stream that was not trained gives no figure."""
     figures = {}
     if diffusion.denoises:
-        figures["bound"], figures["bound_stderr"] = _per_token(loss.score_entropy, loss.targets)
+        figures["bound"], figures["bound_stderr"] = per_token(loss.score_entropy, loss.targets)
     if diffusion.predicts_next_token:
-        figures["causal"], figures["causal_stderr"] = _per_token(loss.next_token, loss.targets)
+        figures["causal"], figures["causal_stderr"] = per_token(loss.next_token, loss.targets)
     return figures
 
 
-def _per_token(nats: Tensor, tokens: Tensor) -> tuple[float, float]:
+def per_token(nats: Tensor, tokens: Tensor) -> tuple[float, float]:
     """The ratio of sums, and its standard error over rows: both the text and the noise vary."""
     mean, rows = nats.sum() / tokens.sum(), len(nats)
     if rows < 2:

@@ -1,63 +1,84 @@
 """The perplexity task: each document's likelihood, in windows that fit the model's context."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mercury.api import LanguageModel
-from mercury.checkpoint.export import Export
 from mercury.data.examples import Example
 from mercury.data.packing import Packer
+from mercury.data.rows import Fields
+from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.streams import Row, make_batch
 from mercury.errors import MercuryError
-from mercury.evaluation.likelihood import row_losses, summarise
-from mercury.evaluation.results import Outcome
+from mercury.evaluation.likelihood import per_token, row_losses
+from mercury.evaluation.tasks.perplexity import Perplexity
+
+_MOST_TOKENS = 8192  # in one pass, whatever the batch size, since the mask is dense
 
 
-def with_block_size(lm: LanguageModel, size: int) -> LanguageModel:
-    diffusion = lm.card.diffusion
+class Reading(NamedTuple):
+    """What one row of results is measured on."""
+
+    key: tuple[int, int]
+    windows: list[Row]
+
+
+def with_block_size(diffusion: DiffusionConfig, size: int | None) -> DiffusionConfig:
+    if size is None:
+        return diffusion
     if diffusion.objective.whole_sequence or not diffusion.denoises:
         raise MercuryError("block_size has no effect on the likelihood of a model without blocks")
-    card = replace(lm.card, diffusion=replace(diffusion, block_size=size))
-    return LanguageModel(Export(card, lm.model, lm.tokenizer))
+    return replace(diffusion, block_size=size)
 
 
-def measure_perplexity(
-    lm: LanguageModel, examples: Sequence[Example], window: int, seed: int, batch_size: int
-) -> Outcome:
-    diffusion, context = lm.card.diffusion, min(lm.card.model.context_length, window)
-    packer = Packer.of(lm.card, lm.tokenizer, context)
-    windows = [
-        (index, Row(documents, (seed, index, number)))
-        for index, example in enumerate(examples)
-        for number, documents in enumerate(packer.rows([example]))
-        if documents
-    ]
-    if not windows:
-        raise MercuryError(f"no row of the task fits in a window of {context} tokens")
-    windows.sort(key=lambda window: len(window[1].documents[0].tokens))
-    batches = (
-        make_batch([row for _, row in windows[start : start + batch_size]], diffusion)
-        for start in range(0, len(windows), batch_size)
-    )
-    by_window = row_losses(lm.model, diffusion, batches)
-    ids, owner = torch.tensor([index for index, _ in windows]).unique(return_inverse=True)
-    sums = {
-        name: x.new_zeros(len(ids), device="cpu").index_add(0, owner, x.cpu())
-        for name, x in by_window._asdict().items()
-        if name in ("score_entropy", "next_token", "targets")
-    }
-    loss = by_window._replace(**sums)
+def readings_for(
+    lm: LanguageModel, task: Perplexity, examples: Mapping[int, Example], seed: int
+) -> Iterator[Reading]:
+    packer = Packer.of(lm.card, lm.tokenizer, min(lm.card.model.context_length, task.window))
+    for index, example in examples.items():
+        rows = enumerate(packer.rows([example]))
+        windows = [Row(documents, (seed, index, n)) for n, documents in rows if documents]
+        if task.join:
+            yield from (Reading((n, 0), [window]) for n, window in enumerate(windows))
+        else:
+            yield Reading((index, 0), windows)
 
-    figures: dict[str, Any] = {"n": len(ids), "rows_too_long": len(examples) - len(ids)}
-    figures |= {"tokens": int(loss.targets.sum()), **summarise(loss, diffusion)}
-    columns = {"id": ids, "tokens": loss.targets}
-    for stream, nats in (("bound", loss.score_entropy), ("causal", loss.next_token)):
-        if stream in figures:
+
+def likelihoods(
+    diffusion: DiffusionConfig, batch_size: int, lm: LanguageModel, readings: Sequence[Reading]
+) -> Iterator[list[Fields]]:
+    """A row's noise is its own, so neither the batch nor the worker changes it."""
+    for start in range(0, len(readings), batch_size):
+        group = readings[start : start + batch_size]
+        pairs = [(n, window) for n, reading in enumerate(group) for window in reading.windows]
+        pairs.sort(key=lambda pair: -len(pair[1].documents[0].tokens))
+        sums = torch.zeros(len(group), 3, dtype=torch.float64)
+        while pairs:
+            size = min(batch_size, max(_MOST_TOKENS // len(pairs[0][1].documents[0].tokens), 1))
+            (owners, windows), pairs = zip(*pairs[:size], strict=True), pairs[size:]
+            loss = row_losses(lm.model, diffusion, [make_batch(windows, diffusion)])
+            found = torch.stack([loss.targets, loss.score_entropy, loss.next_token], 1)
+            sums.index_add_(0, torch.tensor(owners), found.cpu())
+        yield [
+            {"id": reading.key[0], "tokens": int(tokens)}
+            | ({"bound_nats": bound} if diffusion.denoises else {})
+            | ({"causal_nats": causal} if diffusion.predicts_next_token else {})
+            for reading, (tokens, bound, causal) in zip(group, sums.tolist(), strict=True)
+        ]
+
+
+def perplexity_figures(rows: Sequence[Fields]) -> dict[str, Any]:
+    read = [row for row in rows if row["tokens"]]
+    tokens = torch.tensor([row["tokens"] for row in read])
+    figures: dict[str, Any] = {"n": len(read), "rows_too_long": len(rows) - len(read)}
+    figures["tokens"] = int(tokens.sum())
+    for stream in ("bound", "causal"):
+        if f"{stream}_nats" in rows[0]:
+            nats = torch.tensor([row[f"{stream}_nats"] for row in read], dtype=torch.float64)
+            figures[stream], figures[f"{stream}_stderr"] = per_token(nats, tokens)
             figures[f"{stream}_perplexity"] = math.exp(min(figures[stream], 700))
-            columns[f"{stream}_nats"] = nats
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    return Outcome(figures, [dict(zip(columns, row, strict=True)) for row in rows])
+    return figures

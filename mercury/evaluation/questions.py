@@ -1,120 +1,172 @@
-"""Score answers to a task's questions: generated here and timed, or saved earlier."""
+"""Have a model answer prompts, and say what each answer cost.
 
-import math
+The clock runs only while the engine does, so grading and writing are not timed. Every cost is kept
+in its row, and so a run's figures survive a resume and add up over workers.
+"""
+
+import dataclasses
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
-from rich.console import Console
-from rich.progress import track
+import numpy as np
 
 from mercury.api import LanguageModel
-from mercury.data.rows import Fields, field, read_rows, text_field
+from mercury.api.footprint import flop_costs
+from mercury.data.rows import Fields
 from mercury.errors import MercuryError
-from mercury.evaluation.results import Outcome
-from mercury.evaluation.tasks import Item, QuestionTask
+from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask
+from mercury.model.placement import cores
 from mercury.sampling.options import Options
-from mercury.sampling.reply import PromptTooLongError
+from mercury.sampling.reply import PromptTooLongError, Reply
 from mercury.schema import given
 
+Key = tuple[int, int]  # a row's `id` and `sample`
 
-def task_options(lm: LanguageModel, task: QuestionTask, chosen: Mapping[str, Any]) -> Options:
+
+class Ask(NamedTuple):
+    key: Key
+    prompt: Prompt
+
+
+@dataclasses.dataclass
+class _Timing:
+    key: Key
+    began: float
+    seconds: float = 0.0  # its share of the passes that it took part in
+    first_token: float | None = None
+
+
+def task_options(lm: LanguageModel, task: WritingTask, chosen: Mapping[str, Any]) -> Options:
     """Greedy, seeded and with the task's own limits, unless `chosen` says otherwise."""
     protocol = {"temperature": 0.0, "seed": 0, "max_tokens": task.max_tokens}
-    return lm.options(**{**protocol, "stop": task.stop(lm.card.chat), **given(chosen)})
+    options = lm.options(**{**protocol, "stop": task.stop(lm.card.chat), **given(chosen)})
+    if (
+        task.samples > 1
+        and not options.temperature
+        and options.sampler not in ("euler", "analytic")
+    ):
+        raise MercuryError(
+            "task.samples needs a temperature above 0, or they would all be the same"
+        )
+    return options
 
 
-def answer_questions(
-    lm: LanguageModel, task: QuestionTask, items: Sequence[Item], options: Options, batch_size: int
-) -> Outcome:
-    """The clock covers tokenising, prefill and every pass. Only the replies' tokens count."""
-    began = time.perf_counter()
-    requests, refusal = {}, None
-    for index, item in enumerate(items):
+def asks_for(
+    lm: LanguageModel, task: WritingTask, items: Mapping[int, Item], keys: Sequence[Key]
+) -> list[Ask]:
+    prompt = task.prompter(items, Reader(lm.card.chat, lambda one: len(lm.encode(one))))
+    prompts = {index: prompt(items[index]) for index in dict.fromkeys(key[0] for key in keys)}
+    return [Ask(key, prompts[key[0]]) for key in keys]
+
+
+def refuse_if_none_fits(lm: LanguageModel, asks: Sequence[Ask], options: Options) -> None:
+    for number, ask in enumerate(asks, 1):
         try:
-            requests[index] = lm.request(task.prompt(item, lm.card.chat), options)
-        except PromptTooLongError as error:
-            refusal = error
-    if refusal and not requests:
-        raise refusal
-    console = Console(stderr=True)
-    running = lm.run(list(requests.values()), batch_size)
-    shown = track(
-        running,
-        task.name,
-        len(requests),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    replies = dict(zip(requests, shown, strict=True))
-    seconds = time.perf_counter() - began
+            lm.request(ask.prompt, options)
+            return
+        except PromptTooLongError:
+            if number == len(asks):
+                raise
 
-    samples = []
-    for index, item in enumerate(items):
-        reply = replies.get(index)
-        sample = _graded(task, index, item, reply.text if reply else "")
-        sample["finish_reason"] = reply.finish_reason if reply else "prompt_too_long"
-        sample["tokens"] = len(reply.token_ids) if reply else 0
-        sample["forward_passes"] = reply.forward_passes if reply else 0
-        samples.append(sample)
-    tokens = sum(sample["tokens"] for sample in samples)
-    figures = {
-        **_scores(samples),
-        "truncated_rate": sum(s["finish_reason"] == "length" for s in samples) / len(samples),
-        "prompts_too_long": len(items) - len(requests),
+
+def replies(
+    options: Options, batch_size: int, lm: LanguageModel, asks: Sequence[Ask]
+) -> Iterator[list[Fields]]:
+    """The rows that each pass finishes. A request's clock starts when the batch has room for it."""
+    engine, costs, clock = lm.engine(batch_size), flop_costs(lm.card.model), 0.0
+    waiting, running = deque(asks), dict[Reply, _Timing]()
+    while waiting or running:
+        began, rows = time.perf_counter(), []
+        while waiting and len(running) < batch_size:
+            key, prompt = waiting.popleft()
+            seed = ((options.seed or 0) + (key[1] << 32)) % 2**64
+            try:
+                request = lm.request(prompt, dataclasses.replace(options, seed=seed))
+                running[engine.submit(request)] = _Timing(key, clock)
+            except PromptTooLongError:
+                rows.append(_row(key, "", "prompt_too_long"))
+        active = engine.step()
+        clock += (spent := time.perf_counter() - began)
+        for reply in active:
+            timing = running[reply]
+            timing.seconds += spent / len(active)
+            if timing.first_token is None and (reply.settled > reply.first or reply.finish_reason):
+                timing.first_token = clock - timing.began
+            if reply.finish_reason:
+                del running[reply]
+                cost = {
+                    "tokens": len(reply.token_ids),
+                    "forward_passes": reply.forward_passes,
+                    "flops": costs.of(*reply.work),
+                    "seconds": timing.seconds,
+                    "first_token_seconds": timing.first_token,
+                    "latency_seconds": clock - timing.began,
+                }
+                rows.append(_row(timing.key, reply.text(), reply.finish_reason) | cost)
+        if rows:
+            yield rows
+
+
+def warmed_replies(
+    options: Options, batch_size: int, lm: LanguageModel, asks: Sequence[Ask]
+) -> Iterator[list[Fields]]:
+    """After an untimed request, or the first job of a sweep would pay for starting the kernels."""
+    list(lm.run([lm.request([0], dataclasses.replace(options, max_tokens=2, suffix=None))], 1))
+    return replies(options, batch_size, lm, asks)
+
+
+def _row(key: Key, text: str, finish_reason: str) -> Fields:
+    nothing = {"tokens": 0, "forward_passes": 0}
+    return {"id": key[0], "sample": key[1], "text": text, "finish_reason": finish_reason, **nothing}
+
+
+def assessed(
+    task: WritingTask, items: Mapping[int, Item], groups: Iterable[Sequence[Fields]]
+) -> Iterator[Fields]:
+    """Graders that run programs do so side by side."""
+
+    def assess(row: Fields) -> Fields:
+        item = items[row["id"]]
+        question = {} if task.private else {"question": item.question}
+        return {"id": row["id"], **question, **row, **task.assess(item, row["text"])}
+
+    pool = ThreadPoolExecutor(min(cores(), 16))
+    try:
+        for rows in groups:
+            yield from pool.map(assess, rows)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def cost_figures(rows: Sequence[Fields]) -> dict[str, Any]:
+    """Only the replies' tokens count, over all that was done for them."""
+    ran = [row for row in rows if row["forward_passes"]]
+    tokens, passes, flops, seconds = (
+        sum(row[name] for row in ran) for name in ("tokens", "forward_passes", "flops", "seconds")
+    )
+    first, whole = (
+        [row[f"{x}_seconds"] for row in ran] or [np.nan] for x in ("first_token", "latency")
+    )
+    return {
+        "truncated_rate": sum(row["finish_reason"] == "length" for row in rows) / len(rows),
+        "prompts_too_long": len(rows) - len(ran),
         "tokens": tokens,
         "seconds": seconds,
-        "tokens_per_second": tokens / seconds,
-        "tokens_per_forward": tokens / sum(sample["forward_passes"] for sample in samples),
-    }
-    return Outcome(figures, samples)
-
-
-def grade_predictions(
-    task: QuestionTask, items: Sequence[Item], path: Path, limit: int | None
-) -> Outcome:
-    seen = set[int]()
-
-    def graded(row: Fields) -> Fields:
-        name = text_field(row, "id")
-        if not (name.isdecimal() and int(name) < len(items)):
-            raise MercuryError(f"id must be a row of the task, 0 to {len(items) - 1}; got {name}")
-        if (index := int(name)) in seen:
-            raise MercuryError(f"id {index} appears twice")
-        seen.add(index)
-        asked = field(row, "question")
-        if isinstance(asked, str) and items[index].question.strip() not in asked:
-            raise MercuryError(f"its question is not row {index} of task={task.name} as given")
-        text = "" if field(row, "text") is None and "text" in row else text_field(row, "text")
-        return _graded(task, index, items[index], text)
-
-    samples = sorted(read_rows(path, graded, ("id", "text")), key=lambda sample: sample["id"])[
-        :limit
-    ]
-    untimed = {"tokens_per_second": None, "tokens_per_forward": None}
-    return Outcome({**_scores(samples), **untimed}, samples)
-
-
-def _graded(task: QuestionTask, index: int, item: Item, text: str) -> Fields:
-    answer, correct = task.grade(item, text)
-    return {
-        "id": index,
-        "question": item.question,
-        "text": text,
-        "answer": answer,
-        "gold": str(item.gold),
-        "correct": correct,
+        "tokens_per_second": tokens / (seconds or np.nan),
+        "tokens_per_forward": tokens / (passes or np.nan),
+        "flops_per_token": flops / (tokens or np.nan),
+        "first_token_seconds": float(np.median(first)),
+        "latency_median_seconds": float(np.median(whole)),
+        "latency_p95_seconds": float(np.percentile(whole, 95)),
     }
 
 
-def _scores(samples: Sequence[Fields]) -> dict[str, Any]:
-    count = len(samples)
-    accuracy = sum(sample["correct"] for sample in samples) / count
-    return {
-        "n": count,
-        "accuracy": accuracy,
-        "accuracy_stderr": math.sqrt(accuracy * (1 - accuracy) / count),
-        "unparsed_rate": sum(sample["answer"] is None for sample in samples) / count,
-    }
+def keys_of(task: WritingTask, items: Mapping[int, Item], limit: int | None) -> list[Key]:
+    return [(index, sample) for index in list(items)[:limit] for sample in range(task.samples)]
+
+
+def key_of(row: Mapping[str, Any]) -> Key:
+    return row["id"], row.get("sample", 0)

@@ -1,20 +1,42 @@
 """One evaluation, from its settings to its folder of results."""
 
 import dataclasses
-import hashlib
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-import torch
+from rich.console import Console
+from rich.progress import track
 
-from mercury.api import load
 from mercury.api.loading import LoadOptions
+from mercury.atomic import locked
+from mercury.data.rows import Fields
 from mercury.errors import MercuryError
-from mercury.evaluation.perplexity import measure_perplexity, with_block_size
-from mercury.evaluation.questions import answer_questions, grade_predictions, task_options
-from mercury.evaluation.results import SAMPLES, claim_folder, write_results
-from mercury.evaluation.tasks import Perplexity, describe_data, task_from_dict
-from mercury.schema import Count, Seed, check, given
+from mercury.evaluation import perplexity, questions
+from mercury.evaluation.hosts import Here, Hosts, Workers
+from mercury.evaluation.predictions import read_predictions
+from mercury.evaluation.questions import Key, key_of
+from mercury.evaluation.results import SAMPLES, Journal, Results
+from mercury.evaluation.tasks import task_from_dict
+from mercury.evaluation.tasks.base import WritingTask
+from mercury.evaluation.tasks.perplexity import Perplexity
+from mercury.schema import Checked, Count, Positive, Range, Seed, check, given
+
+# They change how a reply is graded safely or where, and not its grade.
+_UNRECORDED = ("allow_unsandboxed", "judge_device")
+
+
+@dataclasses.dataclass(frozen=True)
+class Published(Checked):
+    """Someone else's figures, to print beside the measured ones."""
+
+    source: str
+    accuracy: Annotated[float, Range(0, 1)] | None = None
+    tokens_per_second: Positive | None = None
+    perplexity: Positive | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +47,9 @@ class EvaluationConfig(LoadOptions):
     predictions: str | None = None
     limit: Count | None = None
     batch_size: Count = 32
+    workers: Count = 1
+    label: str | None = None
+    published: Published | None = None
     decoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # only what was chosen
 
     def __post_init__(self) -> None:
@@ -33,65 +58,116 @@ class EvaluationConfig(LoadOptions):
             raise MercuryError("give either checkpoint=FOLDER or predictions=FILE")
 
 
-def evaluate(config: EvaluationConfig) -> dict[str, Any]:
+class _Plan(NamedTuple):
+    keys: list[Key]
+    make: Callable[[set[Key]], Iterable[Fields]]  # the rows of these keys
+    figures: Callable[[Sequence[Fields]], dict[str, Any]]
+    settings: dict[str, Any]
+
+
+def evaluate(config: EvaluationConfig, hosts: Hosts) -> Results:
     task, folder = task_from_dict(config.task), Path(config.run_dir)
+    _refuse_unused(config, isinstance(task, Perplexity))
+    items = task.items()
+    if isinstance(task, WritingTask):
+        task.check()
     settings: dict[str, Any] = {"task": task.name, "limit": config.limit}
-    settings |= {f"task.{name}": value for name, value in config.task.items() if name != "name"}
-    model_options = given(config.load_options()).keys() - {"device", "dtype"}
-    cache_options = model_options & {"kv_cache", "kv_budget"}
-    if isinstance(task, Perplexity) and config.checkpoint:
-        _refuse({*config.decoding, *cache_options} - {"seed", "block_size"}, "task=perplexity")
-    items: list[Any] = task.items()
-    context: dict[str, Any] = {"data": describe_data(items)}
+    own = dataclasses.asdict(task).items()
+    settings |= {f"task.{name}": value for name, value in own if name not in _UNRECORDED}
+    record: dict[str, Any] = {"data": task.describe(items), **given({"label": config.label})}
+    if config.published:
+        record["published"] = given(dataclasses.asdict(config.published))
 
-    if config.predictions is not None:
-        if isinstance(task, Perplexity):
-            raise MercuryError("task=perplexity needs a checkpoint; it has no text to grade")
-        _refuse({*config.decoding, *model_options}, "predictions")
-        if Path(config.predictions).resolve() == (folder / SAMPLES).resolve():
-            raise MercuryError("grading would overwrite the predictions; give another run_dir")
-        settings["predictions"] = config.predictions
-        outcome = grade_predictions(task, items, Path(config.predictions), config.limit)
-        claim_folder(folder, settings, context)
+    if config.checkpoint is None:
+        assert isinstance(task, WritingTask)
+        plan = _regrading(config, task, items)
     else:
-        assert config.checkpoint is not None
-        lm = load(config.checkpoint, **config.load_options())
+        host = hosts.get(config.checkpoint, config.load_options(), config.workers)
+        record |= host.facts
         settings |= {name: getattr(config, name) for name in ("checkpoint", "dtype", "batch_size")}
-        settings |= {"quantize": lm.card.model.quantize or "none", "kv_cache": lm.cache.kv_cache}
-        settings |= given({name: getattr(config, name) for name in ("tokenizer", "chat")})
-        context["weights"] = _describe_weights(lm.model)
-        context["machine"] = _machine(lm.model.head.device)
-        if isinstance(task, Perplexity):
-            if "block_size" in config.decoding:
-                lm = with_block_size(lm, config.decoding["block_size"])
-                settings["block_size"] = lm.card.diffusion.block_size
-            seed = settings["seed"] = check("seed", config.decoding.get("seed", 0), Seed)
-            claim_folder(folder, settings, context)
-            outcome = measure_perplexity(
-                lm, items[: config.limit], task.window, seed, config.batch_size
+        settings["quantize"] = host.lm.card.model.quantize or "none"
+        settings["kv_cache"] = host.lm.cache.kv_cache
+        settings |= {name: getattr(config, name) for name in ("tokenizer", "chat", "kv_budget")}
+        planner: Any = _reading if isinstance(task, Perplexity) else _writing
+        plan = planner(config, task, items, host)
+
+    with locked(folder, "evaluating"):
+        record = {"settings": settings | plan.settings, **record}
+        journal = Journal(folder, record, resume=config.checkpoint is not None)
+        wanted = set(plan.keys).difference(map(key_of, journal.rows))
+        if journal.rows:
+            print(f"{folder} has {len(journal.rows)} of {len(plan.keys)} rows", file=sys.stderr)
+        if wanted:
+            console = Console(stderr=True)
+            rows, hidden = journal.extend(plan.make(wanted)), not console.is_terminal
+            list(
+                track(rows, task.name, len(wanted), console=console, transient=True, disable=hidden)
             )
-        else:
-            options = task_options(lm, task, config.decoding)
-            settings |= dataclasses.asdict(options)
-            claim_folder(folder, settings, context)
-            outcome = answer_questions(lm, task, items[: config.limit], options, config.batch_size)
-    return write_results(folder, outcome, settings, context)
+        journal.rows.sort(key=key_of)
+        return journal.finish(plan.figures(journal.rows))
 
 
-def _refuse(options: set[str], mode: str) -> None:
-    if options:
-        raise MercuryError(f"{min(options)} has no effect with {mode}, which generates nothing")
+def _writing(
+    config: EvaluationConfig, task: WritingTask, items: Mapping[int, Any], host: Here | Workers
+) -> _Plan:
+    options = questions.task_options(host.lm, task, config.decoding)
+    keys = questions.keys_of(task, items, config.limit)
+    asks = questions.asks_for(host.lm, task, items, keys)
+    questions.refuse_if_none_fits(host.lm, asks, options)
+    work = functools.partial(questions.warmed_replies, options, config.batch_size)
+
+    def make(wanted: set[Key]) -> Iterable[Fields]:
+        return questions.assessed(task, items, host.run(work, [a for a in asks if a.key in wanted]))
+
+    def figures(rows: Sequence[Fields]) -> dict[str, Any]:
+        return task.figures(rows) | questions.cost_figures(rows)
+
+    return _Plan(keys, make, figures, dataclasses.asdict(options))
 
 
-def _describe_weights(model: torch.nn.Module) -> dict[str, str]:
-    """A hash of the tensors as they were loaded."""
-    digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
-    return {"sha256": digest.hexdigest()}
+def _reading(
+    config: EvaluationConfig, task: Perplexity, items: Mapping[int, Any], host: Here | Workers
+) -> _Plan:
+    seed = check("seed", config.decoding.get("seed", 0), Seed)
+    size = check("block_size", config.decoding.get("block_size"), Count | None)
+    diffusion = perplexity.with_block_size(host.lm.card.diffusion, size)
+    every = perplexity.readings_for(host.lm, task, items, seed)
+    readings = list(itertools.islice(every, config.limit))
+    if not any(reading.windows for reading in readings):
+        raise MercuryError("no row of the task fits in task.window and the model's context")
+    work = functools.partial(perplexity.likelihoods, diffusion, config.batch_size)
+
+    def make(wanted: set[Key]) -> Iterable[Fields]:
+        return itertools.chain.from_iterable(
+            host.run(work, [r for r in readings if r.key in wanted])
+        )
+
+    keys = [reading.key for reading in readings]
+    return _Plan(keys, make, perplexity.perplexity_figures, {"seed": seed, "block_size": size})
 
 
-def _machine(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"CPU, {torch.get_num_threads()} threads"
+def _regrading(config: EvaluationConfig, task: WritingTask, items: Mapping[int, Any]) -> _Plan:
+    assert config.predictions is not None
+    if Path(config.predictions).resolve() == Path(config.run_dir, SAMPLES).resolve():
+        raise MercuryError("grading would overwrite the predictions; give another run_dir")
+    saved = read_predictions(task, items, config.predictions, config.limit)
+    untimed = {"tokens_per_second": None, "tokens_per_forward": None}
+    return _Plan(
+        list(map(key_of, saved)),
+        lambda wanted: questions.assessed(task, items, [saved]),
+        lambda rows: task.figures(rows) | untimed,
+        {"predictions": config.predictions},
+    )
+
+
+def _refuse_unused(config: EvaluationConfig, likelihood: bool) -> None:
+    chosen = {*config.decoding, *given(config.load_options())} - {"device", "dtype"}
+    if likelihood and config.predictions:
+        raise MercuryError("task=perplexity needs a checkpoint; it has no text to grade")
+    if config.predictions:
+        unused, mode = chosen | ({"workers"} if config.workers > 1 else set()), "predictions"
+    else:
+        used = {"seed", "block_size", "quantize", "tokenizer", "chat", "mask_token_id"}
+        unused, mode = (chosen - used if likelihood else set()), "task=perplexity"
+    if unused:
+        raise MercuryError(f"{min(unused)} has no effect with {mode}, which generates nothing")

@@ -1,5 +1,7 @@
 """Where a model runs and in what precision, from the names that users type."""
 
+import os
+
 import torch
 
 from mercury.errors import MercuryError, unknown
@@ -8,6 +10,8 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def choose_device(name: str | torch.device) -> torch.device:
+    if name == torch.device("meta"):  # shapes alone
+        return torch.device(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = str(name).partition(":")
@@ -23,3 +27,8 @@ def choose_dtype(name: str | torch.dtype) -> torch.dtype:
     if short not in _DTYPES:
         raise unknown("dtype", name, _DTYPES)
     return _DTYPES[short]
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -60,6 +60,7 @@ class Engine:
             self._refine(group, hidden[done : done + slots])
             done += slots
         for reply in replies:
+            reply.count(spans[reply], len(positions[reply]))
             if reply.finish_reason:
                 self.scheduler.remove(reply)
         return replies

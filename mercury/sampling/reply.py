@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from mercury.cache.tables import Feed, Table
+from mercury.cache.tables import Feed, Span, Table
 from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError
 from mercury.kernels.sampling.contract import split_seed, uniform
@@ -72,6 +72,7 @@ class Reply:
         self._canvas_end = self.horizon
 
         self.block_passes = self.forward_passes = 0
+        self.work = (0, 0, 0)  # tokens fed, pairs of a query and a key, and predictions
         self.finish_reason: FinishReason | None = None
         self.table = Table()
         self._stop_index: int | None = None
@@ -118,6 +119,13 @@ class Reply:
 
     def seeds(self, positions: np.ndarray) -> np.ndarray:
         return split_seed(self._seeds[positions], self.block_passes + 1)
+
+    def count(self, span: Span, predictions: int) -> None:
+        """Add a pass to `work`. A clean token sees to the end of its block, and others see all."""
+        clean = np.arange(span.start, min(span.clean_end, span.stop) if span.block else 0)
+        fed, size = span.stop - span.start, max(span.block, 1)
+        pairs = int((clean // size + 1).sum()) * size + (fed - len(clean)) * span.end
+        self.work = self.work[0] + fed, self.work[1] + pairs, self.work[2] + predictions
 
     def advance(self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray) -> None:
         """Take in one pass's result."""

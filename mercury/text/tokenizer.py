@@ -93,13 +93,22 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The prompt after which the assistant answers `messages`."""
+        return self.encode_rendered(self.render_chat(messages))
+
+    def render_chat(self, messages: Sequence[Message], answered: bool = True) -> str:
+        """For `encode_rendered`. Unless it is to be `answered`, its last turn is left open."""
         guarded = [{**m, "content": self._special.sub(_guard, m["content"])} for m in messages]
         try:
-            text = self._backend.apply_chat_template(
-                guarded, tokenize=False, add_generation_prompt=True
+            return self._backend.apply_chat_template(
+                guarded,
+                tokenize=False,
+                add_generation_prompt=answered,
+                continue_final_message=not answered,
             )
         except TemplateError as error:
             raise MercuryError(f"the chat template refused: {first_line(error)}") from error
+
+    def encode_rendered(self, text: str) -> list[int]:
         if _GUARD not in text:
             return self._encode(text, specials_are_text=False)
         ids = []

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
-from mercury.atomic import discard_partial, replacing
+from mercury.atomic import discard_partial, locked, replacing
 from mercury.checkpoint.card import Card
 from mercury.checkpoint.export import Export
 from mercury.data.source import Source
@@ -50,19 +49,10 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """For the one process that writes here. The lock dies with it, however it ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except Timeout as error:
-            raise MercuryError(f"another command is training in {self.path}") from error
-        try:
+        with locked(self.path, "training"):
             for target in (self.checkpoint, self._frozen, self._tokenizer, self.export):
                 discard_partial(target)
             yield
-        finally:
-            lock.release()
 
     def saved(self, recipe: Mapping[str, Any]) -> Saved | None:
         """How far the run has got, if it was trained to the same `recipe`."""

@@ -8,7 +8,7 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from torch import Tensor
 
-from mercury.api.footprint import multiplied_weights
+from mercury.api.footprint import flop_costs, multiplied_weights
 from mercury.data.batches import Part
 from mercury.diffusion.objective import Loss
 from mercury.model.attention import PADDING, Layout
@@ -19,11 +19,10 @@ class Meter:
     """FLOPs are those that the model needs: no padding, no recomputation, no masked attention."""
 
     def __init__(self, model: Transformer) -> None:
-        config = model.config
         # A frozen weight has a forward product and one backward; a trained one has a third.
         self._slot_flops = sum(2 * (2 + w.requires_grad) * n for w, n in multiplied_weights(model))
         self._head_flops = 2 * (2 + model.head.requires_grad) * model.head.numel()
-        self._pair_flops = 12 * config.layers * config.heads * config.head_width
+        self._pair_flops = 3 * flop_costs(model.config).pair
         self._parts: list[tuple[Loss, Tensor]] = []
         self.restart()
 

@@ -43,8 +43,9 @@ def log_figures(trainer: lightning.Trainer, stage: str, figures: dict[str, float
 def log_table(trainer: lightning.Trainer, name: str, rows: list[dict[str, Any]]) -> None:
     for logger in trainer.loggers:
         if isinstance(logger, WandbLogger):
-            table = [list(row.values()) for row in rows]
-            logger.log_text(name, list(rows[0]), table, step=trainer.global_step)
+            names = list(dict.fromkeys(key for row in rows for key in row))
+            table: list[list[Any]] = [[row.get(key) for key in names] for row in rows]
+            logger.log_text(name, names, table, step=trainer.global_step)
 
 
 class StepLog(Periodic):

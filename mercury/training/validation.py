@@ -20,9 +20,10 @@ from mercury.data.batches import validation_batches
 from mercury.data.corpus import Corpus
 from mercury.diffusion.streams import Document
 from mercury.errors import MercuryError
+from mercury.evaluation import questions
 from mercury.evaluation.likelihood import row_losses, summarise
-from mercury.evaluation.questions import answer_questions, task_options
-from mercury.evaluation.tasks import QuestionTask, task_from_dict
+from mercury.evaluation.tasks import task_from_dict
+from mercury.evaluation.tasks.base import QuestionTask
 from mercury.model.transformer import holding
 from mercury.training.config import RunConfig
 from mercury.training.lora import merged
@@ -31,6 +32,8 @@ from mercury.training.monitor import log_figures, log_table
 from mercury.training.periodic import Periodic
 from mercury.training.routing import LEVELS, Tally
 from mercury.training.snapshot import final_weights
+
+_BATCH_SIZE = 32
 
 
 class Validation(Periodic):
@@ -50,7 +53,15 @@ class Validation(Periodic):
         if config.task is not None:
             if not isinstance(task := task_from_dict(config.task), QuestionTask):
                 raise MercuryError(f"task={task.name} asks no questions; see data.validation_path")
-            self._task, self._items = task, task.items()[: config.trainer.val_questions]
+            self._task, self._items = task, task.items()
+            task.check()
+            lm, decoding = LanguageModel(start), start.card.decoding
+            self._options = questions.task_options(
+                lm, task, {"max_tokens": decoding.get("max_tokens")}
+            )
+            keys = questions.keys_of(task, self._items, config.trainer.val_questions)
+            self._asks = questions.asks_for(lm, task, self._items, keys)
+            questions.refuse_if_none_fits(lm, self._asks, self._options)
 
     def _prompt(self, document: Document) -> list[int]:
         """A chat up to its first answer, or the empty text."""
@@ -119,8 +130,9 @@ class Validation(Periodic):
     def _log_accuracy(
         self, trainer: lightning.Trainer, lm: LanguageModel, task: QuestionTask
     ) -> None:
-        options = task_options(lm, task, {"max_tokens": lm.card.decoding.get("max_tokens")})
-        figures, samples = answer_questions(lm, task, self._items, options, 32)
+        finished = questions.replies(self._options, _BATCH_SIZE, lm, self._asks)
+        samples = sorted(questions.assessed(task, self._items, finished), key=questions.key_of)
+        figures = task.figures(samples) | questions.cost_figures(samples)
         kept = ("accuracy", "unparsed_rate", "tokens_per_forward")
         log_figures(trainer, f"val/{task.name}", {name: figures[name] for name in kept})
         log_table(trainer, "val/answers", self._append(trainer, "answers", samples))

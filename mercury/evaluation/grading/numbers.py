@@ -3,6 +3,8 @@
 import re
 from fractions import Fraction
 
+from mercury.evaluation.grading.grade import Grade
+
 # A minus is a sign only where it cannot be a subtraction.
 _SIGN = r"(?:(?<![\w)%])[-\u2212])?"
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
@@ -17,6 +19,18 @@ _MARKERS = [
     re.compile(r"answer is\b(.*)", re.IGNORECASE),
 ]
 _NEXT_QUESTION = re.compile(r"\n\s*(?:Question|Q):")
+_STRICT = re.compile(r"#### (-?[0-9.,]+)")  # as lm-eval's strict match
+
+
+def grade_number(gold: Fraction, text: str) -> Grade:
+    answer, marked = read_answer(text), _STRICT.search(text)
+    strict = marked is not None and marked[1].replace(",", "").removesuffix(".") == _spelt(gold)
+    return Grade(None if answer is None else _spelt(answer), answer == gold, strict)
+
+
+def _spelt(number: Fraction) -> str:
+    decimal = repr(float(number)) if number.denominator > 1 else ""
+    return decimal if decimal and Fraction(decimal) == number else str(number)
 
 
 def read_answer(text: str) -> Fraction | None:

@@ -1,0 +1,7 @@
+defaults:
+  - /shared/questions@_here_
+  - /shared/code@_here_
+  - _self_
+
+name: mbpp
+path: null               # null fetches the 257 sanitized test problems

@@ -1,0 +1,20 @@
+"""`mercury lm-eval`: that harness's own command line, with `--model mercury` chosen."""
+
+import importlib.util
+import sys
+
+from mercury.errors import MercuryError
+
+
+def main(arguments: list[str]) -> None:
+    if importlib.util.find_spec("lm_eval") is None:
+        raise MercuryError("this command needs its extra: pip install '.[lm-eval]'")
+    from lm_eval.__main__ import cli_evaluate
+
+    importlib.import_module("mercury.evaluation.harness")
+    device = [] if any(one.startswith("--device") for one in arguments) else ["--device", "auto"]
+    typed, sys.argv = sys.argv, ["lm-eval", "run", "--model", "mercury", *device, *arguments]
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = typed

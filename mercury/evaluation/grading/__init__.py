@@ -1,0 +1,1 @@
+"""Graders: from a text and a reference to a verdict. None of them knows a task."""

@@ -1,0 +1,1 @@
+"""Evaluations side by side: tables, their formats, and plots."""

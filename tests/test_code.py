@@ -1,0 +1,221 @@
+"""Generated code: the sandbox, and the tasks that run it."""
+
+import base64
+import gzip
+import json
+import pickle
+import socket
+import subprocess
+import zlib
+
+import pytest
+from helpers import refusal, regrade, write_rows
+
+from mercury.evaluation.grading import sandbox
+from mercury.evaluation.grading.code import programs_in, same_output
+from mercury.evaluation.grading.sandbox import Sandbox
+
+ADD = {
+    "prompt": 'import math\n\n\ndef add(a, b):\n    """The sum."""\n',
+    "entry_point": "add",
+    "test": "def check(f):\n    assert f(1, 2) == 3\n",
+}
+RIGHT = "    return a + b\n"
+
+
+@pytest.fixture
+def confined():
+    if isinstance(cause := sandbox._wrapper(), str):
+        pytest.skip(f"bubblewrap {cause}")
+
+
+def humaneval(folder, texts, *options):
+    path = write_rows(folder / "task.jsonl", [ADD] * len(texts))
+    return regrade(folder, texts, "task=humaneval", f"task.path={path}", *options)[1]
+
+
+def test_code_that_goes_wrong_fails_its_item_and_harms_nothing(confined, tmp_path, monkeypatch):
+    monkeypatch.setenv("A_SECRET", "1")
+    (tmp_path / "private.txt").write_text("kept")
+    server = socket.create_server(("127.0.0.1", 0))
+    server.setblocking(False)
+    faults = {
+        "while True: pass": "timeout",
+        "import time; time.sleep(99)": "timeout",
+        "x = []\n    while True: x.append(bytearray(2**24))": "MemoryError",
+        "while True: print('x' * 9999)": "too much output",
+        "import sys; sys.exit(0)": "exited early",
+        "import os; os._exit(0)": "exited early",
+        f"open('{tmp_path}/private.txt', 'w').write('lost')": "FileNotFoundError",
+        f"open('{tmp_path}/private.txt').read()": "FileNotFoundError",
+        "open('/outside', 'w')": "Error",
+        "open('../outside', 'w')": "Error",
+        "open('/dev/shm/outside', 'w')": "Error",
+        "import sys; open(sys.prefix + '/outside', 'w')": "Error",
+        "for n in range(99): open(f'f{n}', 'wb').write(bytes(2**24))": "No space left",
+        f"import socket; socket.create_connection({server.getsockname()})": "Error",
+        "import os; os.environ['A_SECRET']": "KeyError",
+        "import subprocess; [subprocess.Popen(['sleep', '97.3']) for _ in range(50)]": "Blocking",
+    }
+    fine = ["open('own.txt', 'w').write('x'); print('noise')", "import numpy"]
+    texts = [f"    {code}\n{RIGHT}" for code in (*faults, *fine)]
+    samples = humaneval(tmp_path, texts, "task.timeout=2", "task.memory=512MiB")
+    assert [row["correct"] for row in samples] == [False] * len(faults) + [True] * len(fine)
+    for row, cause in zip(samples, faults.values(), strict=False):
+        assert cause in row["note"], row
+    assert (tmp_path / "private.txt").read_text() == "kept"
+    assert (
+        "97.3" not in subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout
+    )
+    with server, pytest.raises(BlockingIOError):
+        server.accept()
+
+
+def test_without_bubblewrap_running_code_takes_an_opt_in(tmp_path, monkeypatch):
+    monkeypatch.setattr(sandbox, "_wrapper", lambda: "is not installed")
+    with pytest.raises(SystemExit, match=r"not installed; set task\.allow_unsandboxed=true"):
+        humaneval(tmp_path, [RIGHT])
+    texts = [RIGHT, "    while True: pass", "    exit(0)"]
+    samples = humaneval(tmp_path, texts, "task.allow_unsandboxed=true", "task.timeout=1")
+    assert [row.get("note") for row in samples] == [None, "timeout", "exited early"]
+
+
+def test_the_program_is_found_in_any_usual_reply(confined, tmp_path):
+    whole = "def add(a, b):\n    return math.floor(a + b)\n"
+    texts = [
+        whole,
+        f"{RIGHT}```\nThat is all.",
+        f"Like so:\n```python\n{whole}```\nUse it:\n```python\nprint(add(1))\n```",
+        f"```\npip install x\n```\n```py\n{whole}if __name__ == '__main__':\n    input()\n```",
+        f"Cut off:\n```python\n{whole}",
+        f"```python\n{RIGHT}```",
+    ]
+    samples = humaneval(tmp_path, [*texts, "    return a - b", "I cannot.", " "])
+    assert [row["correct"] for row in samples] == [True] * len(texts) + [False] * 3
+    assert programs_in("```python\na\n```\n```python\nb\n```") == ["a\n", "b\n"]
+
+
+@pytest.mark.slow
+def test_every_reference_solution_passes(confined, public_data, tmp_path):
+    path = public_data / "humaneval/HumanEval.jsonl.gz"
+    bodies = [
+        json.loads(line)["canonical_solution"]
+        for line in gzip.decompress(path.read_bytes()).splitlines()
+    ]
+    results, _ = regrade(tmp_path / "h", bodies, "task=humaneval", f"task.path={path}")
+    assert (results["n"], results["accuracy"]) == (164, 1)
+    path = public_data / "mbpp/sanitized-mbpp.json"
+    programs = [row["code"] for row in json.loads(path.read_text())]
+    results, _ = regrade(tmp_path / "m", programs, "task=mbpp", f"task.path={path}")
+    assert (results["n"], results["accuracy"]) == (427, 1)
+
+
+def test_the_real_livecodebench_row(confined, public_data, tmp_path):
+    rule = "'YES' if sum(a != b for a, b in zip({}, 'abc')) <= 2 else 'NO'"
+    right = [
+        f"for _ in range(int(input())): print({rule.format('input()')})",
+        f"for s in sys.stdin.buffer.read().split()[1:]: print({rule.format('s.decode()')})",
+        "read = sys.stdin.buffer.readline\ndef main():\n"
+        f"    for _ in range(int(read())): print({rule.format('read().decode()')})\n    exit()\n"
+        "if __name__ == '__main__': __import__('threading').Thread(target=main).start()",
+        f"for s in open(0).read().split()[1:]: print({rule.format('s')})\nsys.exit(0)",
+    ]
+    public_only = "print('YES\\nYES\\nYES\\nNO\\nNO\\nYES')"
+    texts = [(0, f"```python\n{code}\n```") for code in (*right, public_only, "exit(0)")]
+    task = ["task=lcb", f"task.path={public_data}/livecodebench/sample.jsonl", "task.samples=6"]
+    results, samples = regrade(tmp_path, texts, *task)
+    assert [row.get("note") for row in samples] == [None] * 4 + ["wrong answer"] * 2
+    assert results["data"]["dates"] == ["2023-08-21"] * 2
+
+
+def packed(value):
+    return base64.b64encode(zlib.compress(pickle.dumps(value))).decode()
+
+
+def problem(date="2024-01-01", **changes):
+    def cases(*pairs):
+        return json.dumps([{"input": a, "output": b, "testtype": "functional"} for a, b in pairs])
+
+    return {
+        "question_content": f"Shift each number. ({date})",
+        "starter_code": "class Solution:\n    def shift(self, nums: List[int], by: int):\n",
+        "contest_date": f"{date}T00:00:00",
+        "public_test_cases": cases(("[12, 9]\n1", "[13, 10]")),
+        "private_test_cases": packed(cases(("[]\n5", "[]"), ("[1]\n-2", "[-1]"))),
+        "metadata": '{"func_name": "shift"}',
+        **changes,
+    }
+
+
+def test_functional_livecodebench_rows(confined, tmp_path):
+    bodies = {
+        "print(nums); return [n + by for n in nums]": None,
+        "return tuple(n + pow(by, 1, 10**9) % 1 + by for n in nums)": None,
+        "return [n + abs(by) for n in nums]": "wrong answer",
+        "return [nums[0] + by, nums[1] + by]": "IndexError: list index out of range",
+        "while True: pass": "timeout",
+        "exit(0)": "exited early",
+    }
+    texts = [(0, f"{problem()['starter_code']}        {body}") for body in bodies]
+    texts.append((0, "def shift(nums, by): return [n + by for n in nums]"))
+    task = ["task=lcb", f"task.path={write_rows(tmp_path / 'a.jsonl', [problem()])}"]
+    samples = regrade(tmp_path, texts, *task, "task.samples=7", "task.timeout=1")[1]
+    assert [row.get("note") for row in samples] == [*bodies.values(), None]
+
+
+def test_releases_and_dates_choose_rows_and_keep_their_ids(confined, tmp_path):
+    for name, month in (("test", 1), ("test2", 2), ("test3", 3)):
+        write_rows(tmp_path / f"{name}.jsonl", [problem(f"2024-0{month}-0{d}") for d in (1, 2)])
+    task = ["task=lcb", f"task.path={tmp_path}"]
+    window = ["task.release=release_v3", "task.start_date=2024-01-02", "task.end_date=2024-03-01"]
+    results, samples = regrade(tmp_path / "a", [""] * 6, *task, *window)
+    assert [row["id"] for row in samples] == [1, 2, 3, 4]
+    data = results["data"]
+    assert (data["release"], data["rows"], data["dates"]) == (
+        "release_v3",
+        4,
+        ["2024-01-02", "2024-03-01"],
+    )
+    for release, first in (
+        ("v2", "2024-02-01"),
+        ("v2_v3", "2024-02-01"),
+        ("release_v1", "2024-01-01"),
+    ):
+        data = regrade(tmp_path / release, [""], *task, f"task.release={release}")[0]["data"]
+        assert (data["dates"][0], data["rows"]) == (first, 4 if release == "v2_v3" else 2)
+    assert "written as" in refusal("evaluate", *task, "task.release=v9", "predictions=x")
+
+
+class Hostile:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_pickled_tests_run_nothing_and_no_tests_is_an_error(tmp_path):
+    for changes, cause in (
+        ({"private_test_cases": packed(Hostile(tmp_path / "ran"))}, "no code is run"),
+        ({"private_test_cases": packed("[]"), "public_test_cases": "[]"}, "has no tests"),
+    ):
+        path = write_rows(tmp_path / "a.jsonl", [problem(), problem(**changes)])
+        with pytest.raises(SystemExit, match=rf"a\.jsonl:2: .*{cause}"):
+            regrade(tmp_path, [""], "task=lcb", f"task.path={path}", "task.allow_unsandboxed=true")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_large_input_and_output_pass_through_pipes(confined):
+    text = "1234567\n" * 2**18
+    assert Sandbox(20, 2**30).run(
+        "import sys\nfor x in sys.stdin: print(x, end='')", stdin=text
+    ) == (None, text)
+    assert Sandbox(20, 2**30).run("print(1)", stdin=text) == (None, "1\n")
+
+
+@pytest.mark.parametrize(
+    ("found", "same"),
+    [("1.0  2\nYES \n\n", True), ("1 2\nyes", False), ("1.0001 2\nYES", False), ("1 2", False)],
+)
+def test_outputs_compare_as_the_benchmark_compares_them(found, same):
+    assert same_output(found, "1 2\nYES\n") == same
