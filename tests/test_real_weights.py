@@ -1,11 +1,12 @@
 """SmolLM2-135M-Instruct from the hub, against transformers. Set MERCURY_TEST_HUB=1 to fetch it."""
 
 import os
+import shutil
 
 import pytest
 import torch
 from conftest import USERS_ENVIRONMENT
-from helpers import ROOT, python
+from helpers import ROOT, evaluate, python
 
 import mercury
 
@@ -57,3 +58,22 @@ def test_compression_keeps_next_token_accuracy(folder, public_data):
     done = python(ROOT / "benchmarks/compression.py", folder, text, "--windows=3", timeout=600)
     kept = [float(line.split("(")[1].split("%")[0]) for line in done.stdout.splitlines()]
     assert len(kept) == 5 and min(kept) > 97, done.stdout + done.stderr  # 3 windows are noisy
+
+
+@pytest.mark.parametrize(
+    ("task", "file"),
+    [
+        ("gsm8k", "gsm8k/test.jsonl"),
+        ("math", "math500/test.jsonl"),
+        ("aime", "aime25/test.jsonl"),
+        ("humaneval", "humaneval/HumanEval.jsonl.gz"),
+        ("mbpp", "mbpp/sanitized-mbpp.json"),
+        ("lcb", "livecodebench/sample.jsonl"),
+    ],
+)
+def test_it_is_asked_and_graded_on_a_real_row(folder, public_data, tmp_path, task, file):
+    if task in ("humaneval", "mbpp", "lcb") and not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed")
+    options = [f"task={task}", f"task.path={public_data / file}", "limit=1", "max_tokens=8"]
+    results, (row,) = evaluate(tmp_path, f"checkpoint={folder}", *options)
+    assert results["tokens"] == 8 and row["text"].strip() and row["correct"] is False

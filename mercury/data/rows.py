@@ -61,7 +61,7 @@ def field(row: Fields, name: str) -> Any:
 
 
 def missing(row: Fields, name: str) -> MercuryError:
-    filled = [key for key, value in row.items() if value is not None]
+    filled = [key for key, value in row.items() if value not in (None, "")]
     return MercuryError(f"the row has no '{name}'; it has {filled}")
 
 

@@ -45,8 +45,8 @@ class Custom(CodeTask):
 
     def item(self, row: Fields) -> Item:
         (*earlier, asked), answer = question_and_answer(row, self._columns())
-        if not answer.strip():
-            raise MercuryError("the answer is empty")
+        if not (asked["content"].strip() and answer.strip()):
+            raise MercuryError("the prompt or the answer is empty")
         gold = (last_box(answer) if self.grader == "math" else None) or answer.strip()
         if self.grader == "number":
             gold = numeric_item("", answer).gold
