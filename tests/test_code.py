@@ -87,6 +87,11 @@ def test_the_program_is_found_in_any_usual_reply(confined, tmp_path):
         f"{RIGHT}```\nThat is all.",
         f"Like so:\n```python\n{whole}```\nUse it:\n```python\nprint(add(1))\n```",
         f"```\npip install x\n```\n```py\n{whole}if __name__ == '__main__':\n    input()\n```",
+        f"{RIGHT}```\nUse it:\n```python\nadd(1, 2)\n```",
+        f"```python\nfrom __future__ import annotations\n{whole}```",
+        "1. So:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
+        "```py\ndef one(a): return a\n```\n```py\ndef add(a, b): return 0\n```\nNo:\n"
+        "```py\ndef add(a, b): return one(a) + b\n```\n```py\ndef test(): pass\n1 / 0\n```",
         f"Cut off:\n```python\n{whole}",
         f"```python\n{RIGHT}```",
     ]
@@ -118,7 +123,7 @@ def test_the_real_livecodebench_row(confined, public_data, tmp_path):
         "read = sys.stdin.buffer.readline\ndef main():\n"
         f"    for _ in range(int(read())): print({rule.format('read().decode()')})\n    exit()\n"
         "if __name__ == '__main__': __import__('threading').Thread(target=main).start()",
-        f"for s in open(0).read().split()[1:]: print({rule.format('s')})\nsys.exit(0)",
+        f"for s in open('/dev/stdin').read().split()[1:]: print({rule.format('s')})\nsys.exit(0)",
     ]
     public_only = "print('YES\\nYES\\nYES\\nNO\\nNO\\nYES')"
     texts = [(0, f"```python\n{code}\n```") for code in (*right, public_only, "exit(0)")]

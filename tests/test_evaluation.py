@@ -271,3 +271,26 @@ def test_pass_at_k_and_the_vote(gsm8k, tmp_path):
     assert (results["accuracy"], results["majority_accuracy"]) == pytest.approx((1 / 3, 2 / 3))
     with pytest.raises(SystemExit, match=r"fewer than task\.samples=4 rows of id 2"):
         regrade(tmp_path, pairs[:-1], *gsm8k, "task.samples=4", "task.k=2")
+
+
+@pytest.mark.slow
+def test_the_rows_of_a_failed_job_never_reach_the_next(export, tmp_path, monkeypatch):
+    real, faults = questions.assessed, [OSError("no space")]
+
+    def failing(*arguments):
+        for row in real(*arguments):
+            if faults:
+                raise faults.pop()
+            yield row
+
+    monkeypatch.setattr(questions, "assessed", failing)
+    sweep = [
+        "-m",
+        f"checkpoint={export}",
+        "limit=7",
+        "workers=2",
+        "ignore_eos=true",
+        "max_tokens=3,9",
+    ]
+    assert "no space" in refusal("evaluate", *sweep, f"run_dir={tmp_path}")
+    assert [row["tokens"] for row in load_rows(tmp_path / "max_tokens=9/samples.jsonl")] == [9] * 7

@@ -26,6 +26,9 @@ from mercury.evaluation.grading.words import grade_choice, grade_contains, grade
         ("The answer is not obvious.\nIt is 18.", 18),
         (r"so \boxed{\$1{,}250} in 3 days", 1250),
         ("A: 18\n", 18),
+        ("#### 1. Find the cost\nIt is \\boxed{3}.\n#### 2. Add\nSo \\boxed{18}", 18),
+        (r"\boxed{\frac{1}{2}}", 0.5),
+        (r"The answer is 3 \times 6 = 18, since 2 = 2", 18),
         ("pages 10-12", 12),
         ("1,2,30", 30),
         ("#### 3/4", 0.75),
@@ -109,6 +112,8 @@ def test_formulas_compare_by_value(gold, answer, correct, strict):
         (r"\fbox{\{1\}}", r"\{1\}"),
         ("\\boxed{4}\n\nProblem:\nWhy? \\boxed{5}", "4"),
         (r"Final Answer: The final answer is $\frac{1}{2}$. I hope it is correct.", r"\frac{1}{2}"),
+        ("Again:\nProblem: why?\nSo \\boxed{4}", "4"),
+        ("The answer is $x$ = $2$.", "x = 2"),
         ("So.\n**Answer:** 12", "12"),
         ("The answer is 1.5. That took 3 steps.", "1.5"),
         (r"\frac{1}{2}", r"\frac{1}{2}"),
@@ -168,11 +173,16 @@ def test_every_gold_answer_matches_itself(public_data, tmp_path, task, folder, c
         ("Not (A), which leaves (B).", "B", False),
         ("The answer is A molecule of water.", None, False),
         ("Answer: Carbon", None, False),
+        ("Find the answer: first, add.\nAnswer: B", "B", True),
+        ("Energy \\boxed{E}, so\nAnswer: B", "B", True),
+        ("Answer: A benzene ring", "A", False),
+        (r"Answer: $\text{B}$", "B", False),
+        (r"\boxed{\text{B. 10 eV}}", "B", False),
         ("A cell needs vitamin C", None, False),
     ],
 )
 def test_the_choice_that_a_text_makes(text, letter, strict):
-    assert grade_choice("B", text)[:3] == (letter, letter == "B", strict)
+    assert grade_choice("B", text, "D")[:3] == (letter, letter == "B", strict)
 
 
 def test_plain_answers():
@@ -180,3 +190,4 @@ def test_plain_answers():
     assert not grade_exact("York", "New York").correct
     found = [grade_contains("12", text).correct for text in ("It is 12.", "312", "12th", "是12个")]
     assert found == [True, False, False, True]
+    assert not any(grade_contains("5", text).correct for text in ("-5", "3.5", "5,000", "5.1"))

@@ -167,7 +167,8 @@ def test_tiles_and_recomputed_activations_give_the_same_gradients(
     wanted, plain = gradients(model, config)
     for name in ("kernels.attention.TILE", "model.attention.TILE"):
         monkeypatch.setattr(f"mercury.{name}", 13)
-    monkeypatch.setattr("mercury.model.projection._WORTH_RECOMPUTING", 1)
+    for layer in model.layers:
+        layer.mlp.body.recomputes = True
     found, kept = gradients(model, config)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
     assert checkpointing or sum(x.numel() for x in kept) < 0.8 * sum(x.numel() for x in plain)

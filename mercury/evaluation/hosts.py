@@ -23,6 +23,8 @@ Work = Callable[[LanguageModel, Sequence[Any]], Iterator[list[Fields]]]
 
 
 class Here:
+    busy = False
+
     def __init__(self, checkpoint: str, options: dict[str, Any]) -> None:
         self.lm = load(checkpoint, **options)
         self.facts = {
@@ -49,6 +51,7 @@ class Workers:
             choose_device(places[-1])
         context = multiprocessing.get_context("spawn")
         self._pipes, self._processes = [], []
+        self.busy: set[Connection] = set()  # with rows of the latest work still to come
         for place in places:
             ours, theirs = context.Pipe()
             arguments = theirs, checkpoint, {**options, "device": place}, threads
@@ -61,7 +64,7 @@ class Workers:
     def run(self, work: Work, jobs: Sequence[Any]) -> Iterator[list[Fields]]:
         for first, pipe in enumerate(self._pipes):
             pipe.send((work, jobs[first :: len(self._pipes)]))
-        busy = set(self._pipes)
+        self.busy = busy = set(self._pipes)
         while busy:
             for pipe in cast(list[Connection], wait(busy)):
                 if (rows := _received(pipe)) is None:
@@ -77,13 +80,13 @@ class Workers:
 
 @dataclasses.dataclass
 class Hosts:
-    """Keeps the last host."""
+    """Keeps the last host, unless a failed job left it at work."""
 
     _named: Any = None
     _host: Here | Workers | None = None
 
     def get(self, checkpoint: str, options: dict[str, Any], workers: int) -> Here | Workers:
-        if self._host is None or self._named != (checkpoint, options, workers):
+        if self._host is None or self._host.busy or self._named != (checkpoint, options, workers):
             self.close()
             self._host = (
                 Workers(checkpoint, options, workers) if workers > 1 else Here(checkpoint, options)

@@ -20,7 +20,8 @@ from mercury.errors import MercuryError, first_line
 
 FORMAT_VERSION = 1
 RESULTS, SAMPLES, UNFINISHED = "results.json", "samples.jsonl", "unfinished.json"
-SEVERAL_MACHINES = "several"
+SEVERAL = "several"  # for the machine or the code of a run that was resumed on another
+_ORIGINS = "machine", "code"
 
 Results = dict[str, Any]
 
@@ -30,6 +31,7 @@ class Journal:
 
     def __init__(self, folder: Path, record: Mapping[str, Any], resume: bool) -> None:
         self._folder, self.record = folder, json.loads(json.dumps(record))
+        self.record |= {"mercury_version": mercury.__version__, "code": _code()}
         self.rows: list[Fields] = []
         earlier = next((p for name in (UNFINISHED, RESULTS) if (p := folder / name).exists()), None)
         if earlier is None and (folder / SAMPLES).exists():
@@ -57,12 +59,13 @@ class Journal:
 
     def extend(self, rows: Iterable[Fields]) -> Iterator[Fields]:
         """Yields each row once it is written."""
-        if (
-            self.rows
-            and self._earlier
-            and self._earlier.get("machine") != self.record.get("machine")
-        ):
-            self.record["machine"] = SEVERAL_MACHINES
+        for name in _ORIGINS:
+            if (
+                self.rows
+                and self._earlier
+                and _origin(self._earlier, name) != _origin(self.record, name)
+            ):
+                self.record[name] = SEVERAL
         self._earlier = None
         self._write(UNFINISHED, {"format_version": FORMAT_VERSION, **self.record})
         self._write_rows()  # without a last line that a kill has torn
@@ -73,9 +76,9 @@ class Journal:
                 yield row
 
     def finish(self, figures: Mapping[str, Any]) -> Results:
-        record = {**self.record, "mercury_version": mercury.__version__, "code": _code()}
+        record = dict(self.record)
         if self._earlier is not None:  # which made every row
-            record |= {k: self._earlier[k] for k in ("machine", "code") if k in self._earlier}
+            record |= {k: self._earlier[k] for k in _ORIGINS if k in self._earlier}
         task = self.record["settings"]["task"]
         results = {"format_version": FORMAT_VERSION, "task": task, **_finite(figures), **record}
         self._write_rows()
@@ -117,6 +120,11 @@ def read_samples(folder: Path) -> list[Fields]:
             elif line.strip() and line.endswith(b"\n"):  # or else a kill has torn it
                 raise MercuryError(f"{folder / SAMPLES}:{number}: not a row of results")
     return rows
+
+
+def _origin(record: Results, name: str) -> Any:
+    value = record.get(name)
+    return value["sha256"] if isinstance(value, dict) else value
 
 
 def _finite(value: Any) -> Any:

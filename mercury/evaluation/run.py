@@ -87,7 +87,8 @@ def evaluate(config: EvaluationConfig, hosts: Hosts) -> Results:
         settings |= {name: getattr(config, name) for name in ("checkpoint", "dtype", "batch_size")}
         settings["quantize"] = host.lm.card.model.quantize or "none"
         settings["kv_cache"] = host.lm.cache.kv_cache
-        settings |= {name: getattr(config, name) for name in ("tokenizer", "chat", "kv_budget")}
+        settings["chat"] = host.lm.card.chat
+        settings |= {name: getattr(config, name) for name in ("tokenizer", "kv_budget")}
         planner: Any = _reading if isinstance(task, Perplexity) else _writing
         plan = planner(config, task, items, host)
 

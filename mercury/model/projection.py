@@ -8,7 +8,8 @@ from mercury.kernels.fp8 import FP8
 from mercury.kernels.matmul import grouped_linear, linear
 from mercury.model.config import ModelConfig
 
-_WORTH_RECOMPUTING = 2**21  # values
+# By the width and never by the batch: under ZeRO-3 every device must make the same calls.
+_WORTH_RECOMPUTING = 1024
 
 
 class Projection(nn.Module):
@@ -41,12 +42,13 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, inner: int, experts: int = 0) -> None:
         super().__init__()
         self.gated, bias = config.mlp == "swiglu", config.mlp_bias and not experts
+        self.recomputes = inner >= _WORTH_RECOMPUTING and not experts
         self.up = Projection(config, config.width, (1 + self.gated) * inner, experts, bias)
         self.out = Projection(config, inner, config.width, experts, bias)
 
     def forward(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
         x = self.up(x, counts)
-        if x.requires_grad and x.numel() >= _WORTH_RECOMPUTING and counts is None:
+        if self.recomputes and x.requires_grad:
             # The activation is made again for the gradient. That stops short of the last product.
             return checkpoint(self._activated, x, use_reentrant=False, preserve_rng_state=False)
         return self._activated(x, counts)

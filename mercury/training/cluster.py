@@ -45,6 +45,8 @@ def placed(config: RunConfig) -> RunConfig:
         raise MercuryError(
             "trainer.num_nodes needs Slurm, torchrun, or MASTER_ADDR, MASTER_PORT and NODE_RANK"
         )
+    if first and trainer.strategy == "deepspeed":
+        raise MercuryError("trainer=deepspeed starts at the first GPU; set CUDA_VISIBLE_DEVICES")
     if device.type == "cuda":
         choose_device(f"cuda:{first + count - 1}")
         if trainer.precision == "bf16-mixed" and torch.cuda.get_device_capability(first) < (8, 0):
@@ -58,7 +60,7 @@ def environment() -> ClusterEnvironment:
     if _is_submitit_local():
         port = 20_000 + int(os.environ["SUBMITIT_LOCAL_JOB_ID"]) % 10_000  # jobs run side by side
         os.environ.update(MASTER_PORT=str(port), LOCAL_RANK=os.environ["SUBMITIT_LOCAL_LOCALID"])
-    elif SLURMEnvironment.detect():
+    elif _is_slurm():
         return SLURMEnvironment(auto_requeue=False)  # `stopping` saves between steps instead
     return LightningEnvironment()
 
@@ -88,10 +90,16 @@ def _is_submitit_local() -> bool:
     return os.environ.get("SUBMITIT_EXECUTOR") == "local"
 
 
+def _is_slurm() -> bool:
+    """A script's lone task starts the ranks itself, as outside Slurm."""
+    lone = os.environ.get("SLURM_NTASKS") == "1" and "SUBMITIT_EXECUTOR" not in os.environ
+    return not lone and SLURMEnvironment.detect()
+
+
 def _started() -> int | None:
     """How many processes a launcher has started."""
     if TorchElasticEnvironment.detect():
         return int(os.environ["WORLD_SIZE"])
     if _is_submitit_local():
         return int(os.environ["SUBMITIT_LOCAL_NTASKS"])
-    return int(os.environ["SLURM_NTASKS"]) if SLURMEnvironment.detect() else None
+    return int(os.environ["SLURM_NTASKS"]) if _is_slurm() else None

@@ -153,6 +153,8 @@ def _announce(config: RunConfig, start: Export, saved: Saved | None) -> None:
     adapters = f", {trained / 1e6:.2f}M of them trained" * (trained < size)
     vocabulary = f"{start.card.model.vocab_size} tokens in the vocabulary"
     _say(f"model: {size / 1e6:.2f}M parameters{adapters}, {vocabulary}")
+    if (devices := config.trainer.world_size) > 1:
+        _say(f"devices: {devices}, under {config.trainer.strategy}")
     if saved is None:
         _say(f"starting from {config.init_from or 'random weights'}")
     else:

@@ -135,7 +135,9 @@ class Validation(Periodic):
         figures = task.figures(samples) | questions.cost_figures(samples)
         kept = ("accuracy", "unparsed_rate", "tokens_per_forward")
         log_figures(trainer, f"val/{task.name}", {name: figures[name] for name in kept})
-        log_table(trainer, "val/answers", self._append(trainer, "answers", samples))
+        answers = self._append(trainer, "answers", samples)
+        if not task.private:
+            log_table(trainer, "val/answers", answers)
         print(f"  {task.name}: {figures['accuracy']:.1%} of {figures['n']}", file=sys.stderr)
 
     def _append(

@@ -6,27 +6,43 @@ from decimal import Decimal, InvalidOperation
 from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.grading.sandbox import Sandbox
 
-_FENCED = re.compile(r"```[ \t]*(\w*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M)
+_FENCED = re.compile(
+    r"(^[ \t]*)?```[ \t]*(\w*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.S | re.M
+)
+_CODE = re.compile(r"\n*(?:[ \t]{2,}\S|def |import |from |class )")
+_DEFINED = re.compile(r"^(?:def|class) +(\w+)", re.M)
 
 
 def programs_in(text: str) -> list[str]:
-    """The fenced blocks of Python. With no fence, or only a closing one, the text itself."""
-    before = text.partition("```")[0]
-    if text.count("```") == 1 and re.match(r"\n*(?:[ \t]{2,}\S|def |import |from |class )", before):
+    """The fenced blocks of Python, or else the text, which a fence may close."""
+    before, _, after = text.partition("```")
+    if _CODE.match(before) and not after[:1].isalpha():
         return [before]
-    blocks = _FENCED.findall(text)
-    python = [code for language, code in blocks if language.lower().startswith("py")]
+    blocks = [
+        (language.lower(), re.sub(f"(?m)^{indent}", "", code))
+        for indent, language, code in _FENCED.findall(text)
+    ]
+    python = [code for language, code in blocks if language.startswith("py")]
     return python or [code for _, code in blocks] or [text]
 
 
 def grade_by_tests(sandbox: Sandbox, text: str, tests: str, opening: str = "") -> Grade:
-    """The first block that defines a function counts: a reply often goes on to show its use."""
-    programs = programs_in(text)
-    program = next((one for one in programs if re.search(r"^def ", one, re.M)), programs[0])
-    if not program.strip():
+    """A body continues `opening`. Whole definitions follow it, and so keep its imports."""
+    if not (program := _solution(programs_in(text), tests)).strip():
         return Grade(None, False)
-    failure = sandbox.run(opening + program, tests).failure
+    if program.lstrip("\n")[:1].isspace():
+        failure = sandbox.run(opening + program, tests).failure
+    else:
+        failure = sandbox.run(program, tests, preamble=opening).failure
     return Grade(program, failure is None, note=failure)
+
+
+def _solution(blocks: list[str], tests: str) -> str:
+    """The definitions up to the last that the tests name. A reply often goes on to show its use."""
+    named = set(re.findall(r"\w+", tests)) - set(_DEFINED.findall(tests))
+    defining = [block for block in blocks if _DEFINED.search(block)]
+    needed = [n for n, block in enumerate(defining) if named.intersection(_DEFINED.findall(block))]
+    return "\n".join(defining[: needed[-1] + 1]) if needed else blocks[0]
 
 
 def same_output(found: str, wanted: str) -> bool:

@@ -20,6 +20,8 @@ def _confine(job: dict[str, Any]) -> None:
         with contextlib.suppress(ValueError):  # the limit is lower already
             resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (value, value))
     if user := job["user"]:  # the limit on processes does not hold for root
+        for pipe in range(3):  # for programs that open /dev/stdin
+            os.fchown(pipe, user, user)
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)

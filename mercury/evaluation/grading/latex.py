@@ -8,6 +8,7 @@ from mercury.evaluation.grading.symbolic import equal
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # an escaped one does not count
 _STATED = re.compile(r"(?:answer is|answer\**\s*:)[\s:*]*(?!the final answer)(.+)", re.IGNORECASE)
+_ANSWERED = re.compile(f"{_BOX.pattern}|{_STATED.pattern}", re.IGNORECASE)
 _MATHS = re.compile(r"\$+((?:\\.|[^$\\])+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _PROSE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,} +[a-zA-Z]{2,}|^[a-zA-Z]{4,}\W*$")
 _NEXT_PROBLEM = re.compile(r"\n\s*(?:Problem|Question):")
@@ -38,7 +39,9 @@ def grade_latex(gold: str, text: str) -> Grade:
 
 def read_latex(text: str) -> str | None:
     """The last box; with no box, what is stated as the answer, or a text that is only a formula."""
-    text = _NEXT_PROBLEM.split(text.strip(), maxsplit=1)[0]
+    text = text.strip()
+    if given := _ANSWERED.search(text):  # an invented problem may follow
+        text = text[: given.start()] + _NEXT_PROBLEM.split(text[given.start() :], maxsplit=1)[0]
     if _BOX.search(text):
         answer = last_box(text)
     elif stated := _STATED.findall(text):
@@ -69,5 +72,5 @@ def tidied(answer: str) -> str:
 
 
 def _formula(words: str) -> str:
-    match = _MATHS.search(words[: 2 * _LONGEST])
+    match = _MATHS.search(re.sub(r"\$ *= *\$", " = ", words[: 2 * _LONGEST]))
     return next(filter(None, match.groups())).strip() if match else words.strip(" *.")

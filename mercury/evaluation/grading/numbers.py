@@ -11,13 +11,13 @@ _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"({_SIGN})\\?[$€£]?({_SIGN})({_DIGITS})(?:/(\d+))?", re.ASCII)
 _LONGEST = 200  # characters; Python refuses to parse a number with thousands of digits
 
-# In order of trust. The first answer under a marker counts, so what runs on after it does not.
-_MARKERS = [
-    re.compile(r"####\s*([^\w\n]*\d.*)"),  # with words first, it is a Markdown heading
-    re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
-    re.compile(r"^A:([^\d\n]*\d[\d,./]*[^\d\n]*)$", re.MULTILINE),
-    re.compile(r"answer is\b(.*)", re.IGNORECASE),
-]
+# With words first, or as the number of a section, it is a Markdown heading.
+_HASHES = re.compile(r"####\s*+(?!\**\d+[.)][ \t]+\S.*\n\s*\S)([^\w\n]*\d.*)")
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+_LABELLED = re.compile(r"^A:([^\d\n]*\d[\d,./]*[^\d\n]*)$", re.MULTILINE)
+_STATED = re.compile(r"answer is\b(.*)", re.IGNORECASE)
+_SUM = re.compile(r"^[^a-zA-Z=]*=")  # what leads up to a result
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _NEXT_QUESTION = re.compile(r"\n\s*(?:Question|Q):")
 _STRICT = re.compile(r"#### (-?[0-9.,]+)")  # as lm-eval's strict match
 
@@ -36,10 +36,12 @@ def _spelt(number: Fraction) -> str:
 def read_answer(text: str) -> Fraction | None:
     """The number that `text` gives as its answer: a marked one, or else the last."""
     text = _NEXT_QUESTION.split(text.strip(), maxsplit=1)[0]
-    for marker in _MARKERS:
-        for match in marker.finditer(text):
-            if numbers := _numbers(match[1]):
-                return numbers[0]
+    # In order of trust. What runs on after a marked answer does not count, but boxes also hold
+    # the results of steps.
+    marked = _HASHES.findall(text) + _BOXED.findall(text)[::-1]
+    for part in marked + _LABELLED.findall(text) + _STATED.findall(text):
+        if numbers := _numbers(_SUM.sub("", re.sub(r"\\(?:times|cdot|div)", "*", part))):
+            return numbers[0]
     numbers = _numbers(text)
     return numbers[-1] if numbers else None
 
@@ -51,8 +53,9 @@ def read_gold(text: str) -> Fraction | None:
 
 
 def _numbers(text: str) -> list[Fraction]:
+    plain = _FRACTION.sub(r"\1/\2", text.replace("{,}", ","))
     return [
         Fraction(digits.replace(",", "")) / (int(below or 1) or 1) * (-1 if outer or inner else 1)
-        for outer, inner, digits, below in _NUMBER.findall(text.replace("{,}", ","))
+        for outer, inner, digits, below in _NUMBER.findall(plain)
         if len(digits + below) <= _LONGEST
     ]

@@ -144,7 +144,7 @@ def _wrapper() -> list[str] | str:
     command = [program, "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     command += [f"--unshare-{space}" for space in ("ipc", "pid", "net", "uts")]
     if os.geteuid() == 0:  # to become another user with
-        command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+        command += [w for cap in ("SETUID", "SETGID", "CHOWN") for w in ("--cap-add", f"CAP_{cap}")]
     else:
         command += ["--unshare-user"]
     pythons = sys.base_prefix, sys.prefix, str(Path(sys.executable).resolve().parent.parent)

@@ -5,21 +5,26 @@ import re
 from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.grading.latex import last_box, tidied
 
-# A capital that stands alone. "A" before a word is the article.
-_LETTER = r"[\s*$(\[]*(?!A +(?!is\b|because\b|and\b)[a-z])([A-J])(?![\w'])"
+_DECORATION = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
+_ALONE = r"[\s*$(\[]*({0})(?![\w'])"
+_NO_WORD = r"(?!\s*[AI] +(?!is\b|because\b|since\b|and\b|as\b)[a-z])"  # the article, the pronoun
 # In order of trust. Under each, the last one counts.
 _CHOICES = [
-    re.compile(rf"(?i:answer)\**(?:\s*:|\s+(?i:is)\b:?)(?:\s*(?i:option|choice))?{_LETTER}"),
-    re.compile(r"\A[\s*(\[]*([A-J])(?:[).:\]*]|\s*\Z)"),
-    re.compile(r"(?<!\w)\(([A-J])\)"),
+    rf"(?i:answer)\**\s*:(?:\s*(?i:option|choice))?{_ALONE}|"
+    rf"(?i:answer is)\b:?(?:\s*(?i:option|choice))?{_NO_WORD}{_ALONE}",
+    r"\A[\s*(\[]*({0})(?:[).:\]*]|\s*\Z)",
+    r"(?<!\w)\(({0})\)",
 ]
-_STRICT = re.compile(r"Answer[ \t]*:[ \t]*\$?([A-J])", re.IGNORECASE)  # as simple-evals
+_STRICT = r"(?i)Answer[ \t]*:[ \t]*\$?({0})"  # as simple-evals
 
 
-def grade_choice(gold: str, text: str) -> Grade:
-    boxed = re.match(r"\(?([A-J])(?:\)|$)", tidied(last_box(text) or ""))
-    found = (letters[-1] for pattern in _CHOICES if (letters := pattern.findall(text)))
-    answer, strict = boxed[1] if boxed else next(found, None), _STRICT.search(text)
+def grade_choice(gold: str, text: str, last: str = "J") -> Grade:
+    """The options run from A to `last`."""
+    letter, plain = f"[A-{last}]", _DECORATION.sub(r"\1", text)
+    boxed = re.match(rf"\(?({letter})(?:[).:]|$)", tidied(last_box(plain) or ""))
+    found = (re.findall(pattern.format(letter), plain) for pattern in _CHOICES)
+    answer = boxed[1] if boxed else next(("".join(each[-1]) for each in found if each), None)
+    strict = re.search(_STRICT.format(letter), text)
     return Grade(answer, answer == gold, strict is not None and strict[1] == gold)
 
 
@@ -30,8 +35,10 @@ def grade_exact(gold: str, text: str) -> Grade:
 
 
 def grade_contains(gold: str, text: str) -> Grade:
-    """As whole words, so that 12 is not found in 312."""
+    """As whole words and numbers, so that 12 is not found in 312, -12 or 12.5."""
     whole = rf"(?<![0-9a-z]){re.escape(_folded(gold))}(?![0-9a-z])"
+    if re.search(r"^\d|\d$", _folded(gold)):
+        whole = rf"(?<!\d[.,])(?<!^-)(?<!\s-){whole}(?![.,]\d)"
     found = re.search(whole, _folded(text)) is not None
     return Grade(_folded(gold if found else text) or None, found)
 

@@ -11,7 +11,7 @@ from mercury.errors import MercuryError
 from mercury.evaluation.results import (
     RESULTS,
     SAMPLES,
-    SEVERAL_MACHINES,
+    SEVERAL,
     Results,
     read_results,
     read_samples,
@@ -50,12 +50,15 @@ class Run:
     def timed_unlike(self, other: "Run") -> str | None:
         """What keeps the two speeds from being a ratio."""
         ours, theirs = self.settings, other.settings
-        if ours.get("machine") != theirs.get("machine") or ours.get("machine") == SEVERAL_MACHINES:
+        if ours.get("machine") != theirs.get("machine") or ours.get("machine") == SEVERAL:
             return "on different hardware"
         if ours.get("batch_size") != theirs.get("batch_size"):
             return "at different batch sizes"
-        same = all(ours.get(name) == theirs.get(name) for name in ("task.shots", "task.samples"))
-        return None if same and self.results["n"] == other.results["n"] else "on different prompts"
+        return None if self._workload() == other._workload() else "on different prompts"
+
+    def _workload(self) -> tuple[Any, ...]:
+        names = "task.samples", "task.shots_as_turns", "chat"
+        return self.results["n"], self.results.get("data"), *map(self.settings.get, names)
 
 
 def find_runs(places: Iterable[Path]) -> list[Run]:

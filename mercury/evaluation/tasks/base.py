@@ -15,6 +15,8 @@ from mercury.evaluation.scores import score
 from mercury.schema import Checked, Count, Index
 from mercury.text.tokenizer import Message
 
+_SHORT = 40  # a reference that is a program's tests is not copied into the rows
+
 Prompt = str | list[Message]
 Parsed = TypeVar("Parsed")
 
@@ -154,7 +156,7 @@ class QuestionTask(WritingTask):
     def assess(self, item: Item, text: str) -> Fields:
         grade = self.grade(item, text)
         extra = {"strict": grade.strict, "note": grade.note, "groups": item.groups or None}
-        gold = {"gold": str(item.gold)} if self.votes else {}
+        gold = {"gold": str(item.gold)} if self.votes or len(str(item.gold)) <= _SHORT else {}
         kept = {name: value for name, value in extra.items() if value is not None}
         return {"answer": grade.answer, **gold, "correct": grade.correct, **kept}
 

@@ -54,7 +54,6 @@ class HumanEval(CodeTask):
         return () if chat else ("\nclass", "\ndef", "\n#", "\nif", "\nprint")
 
     def grade(self, item: Item, text: str) -> Grade:
-        """A body continues the prompt. A whole function replaces it, and keeps its imports."""
         return grade_by_tests(self.sandbox, text, item.gold, item.question.rstrip(" \n") + "\n")
 
 

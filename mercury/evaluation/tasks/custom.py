@@ -1,8 +1,8 @@
 """A user's own questions, with a choice of grader."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 from mercury.data.examples import Columns, question_and_answer
 from mercury.data.rows import Fields
@@ -17,7 +17,8 @@ from mercury.evaluation.tasks.code import CodeTask
 from mercury.evaluation.tasks.maths import numeric_item
 from mercury.text.tokenizer import Message
 
-_GRADERS = {"exact": grade_exact, "contains": grade_contains, "choice": grade_choice}
+_GRADERS: dict[str, Callable[[Any, str], Grade]] = {"number": grade_number}
+_GRADERS |= {"exact": grade_exact, "contains": grade_contains, "choice": grade_choice}
 _GRADERS |= {"math": grade_latex}
 
 
@@ -31,7 +32,7 @@ class Custom(CodeTask):
 
     @property
     def votes(self) -> bool:  # type: ignore[override]
-        return self.grader != "code"
+        return self.grader not in ("code", "contains")
 
     def check(self) -> None:
         if self.grader == "code":
@@ -71,4 +72,4 @@ class Custom(CodeTask):
     def grade(self, item: Item, text: str) -> Grade:
         if self.grader == "code":
             return grade_by_tests(self.sandbox, text, item.gold)
-        return (_GRADERS.get(self.grader) or grade_number)(item.gold, text)
+        return _GRADERS[self.grader](item.gold, text)

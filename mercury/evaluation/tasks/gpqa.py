@@ -56,4 +56,4 @@ class GPQA(FileTask):
         return f"Question: {item.question}\n{options}\nAnswer:"
 
     def grade(self, item: Item, text: str) -> Grade:
-        return grade_choice(item.gold, text)
+        return grade_choice(item.gold, text, "D")

@@ -7,13 +7,14 @@ import functools
 import hashlib
 import io
 import json
+import os
 import pickle
 import re
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 from mercury.data.rows import Fields, field, text_field
 from mercury.errors import MercuryError, first_line
@@ -59,16 +60,18 @@ class Tests:
 
     function: str | None
     sha256: str
+    place: tuple[int, int] = dataclasses.field(repr=False)  # a size and an offset
 
     @classmethod
     def of(cls, function: str | None, public: str, private: str) -> "Tests":
-        data = json.dumps([public, private]).encode()
-        tests = cls(function, hashlib.sha256(data).hexdigest())
-        Path(_waiting_room().name, tests.sha256).write_bytes(data)
-        return tests
+        data, file = json.dumps([public, private]).encode(), _waiting_room()
+        place = len(data), file.tell()
+        file.write(data)
+        file.flush()
+        return cls(function, hashlib.sha256(data).hexdigest(), place)
 
     def cases(self) -> list[tuple[str, str]]:
-        parts = json.loads(Path(_waiting_room().name, self.sha256).read_bytes())
+        parts = json.loads(os.pread(_waiting_room().fileno(), *self.place))
         return [case for part in parts for case in _cases(part)]
 
 
@@ -82,6 +85,12 @@ class LiveCodeBench(CodeTask):
     release: str | None = None
     start_date: str | None = None
     end_date: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("start_date", "end_date"):
+            if date := getattr(self, name):
+                object.__setattr__(self, name, _date(f"task.{name}", date))
 
     def sources(self) -> list[str]:
         if self.path and not self.release:
@@ -99,9 +108,7 @@ class LiveCodeBench(CodeTask):
         return rows_of(source, self.item, self.columns, most=_MOST_BYTES)
 
     def items(self) -> dict[int, Item]:
-        first = _date("task.start_date", self.start_date or "0001-01-01")
-        last = _date("task.end_date", self.end_date or "9999-12-31")
-        items = {n: one for n, one in super().items().items() if first <= one.context[1] <= last}
+        items = {index: item for index, item in super().items().items() if item.gold}
         if not items:
             raise MercuryError("no problem lies between task.start_date and task.end_date")
         return items
@@ -112,6 +119,10 @@ class LiveCodeBench(CodeTask):
         return {**super().describe(items), "release": release, "dates": [min(dates), max(dates)]}
 
     def item(self, row: Fields) -> Item:
+        """One outside the dates has no tests."""
+        date = _date("contest_date", str(field(row, "contest_date"))[:10])
+        if not (self.start_date or date) <= date <= (self.end_date or date):
+            return Item("")
         public, private = (_as_text(field(row, f"{kind}_test_cases")) for kind in _KINDS)
         if len(private) < _CHECKED_EARLY and not _cases(public) + _cases(private):
             raise MercuryError("the row has no tests")
@@ -119,7 +130,6 @@ class LiveCodeBench(CodeTask):
             function = json.loads(_as_text(field(row, "metadata")) or "{}").get("func_name")
         except (ValueError, AttributeError) as error:
             raise MercuryError("'metadata' must be a JSON object") from error
-        date = _date("contest_date", str(field(row, "contest_date"))[:10])
         groups = {name: text_field(row, name) for name in ("difficulty",) if field(row, name)}
         question, starter = first_of(row, "question_content"), field(row, "starter_code") or ""
         tests, solution = Tests.of(function, public, private), field(row, "solution") or ""
@@ -169,8 +179,8 @@ _KINDS = "public", "private"
 
 
 @functools.cache
-def _waiting_room() -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix="mercury-lcb-")
+def _waiting_room() -> IO[bytes]:
+    return tempfile.TemporaryFile()  # which has no name, so a kill leaves nothing behind
 
 
 def _files_of(release: str) -> list[str]:
