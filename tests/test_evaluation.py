@@ -123,6 +123,9 @@ def test_joined_texts_are_read_in_windows(export, tmp_path):
     command = [f"checkpoint={export}", "task=perplexity", f"task.path={path}", "task.window=26"]
     results, samples = evaluate(tmp_path / "a", *command, "task.join=true")
     assert [row["tokens"] for row in samples] == [25] * 4 and results["bound_stderr"] > 0
+    steadier, samples = evaluate(tmp_path / "b", *command, "task.join=true", "task.draws=64")
+    assert steadier["causal"] == pytest.approx(results["causal"]) and samples[0]["tokens"] == 25
+    assert steadier["bound_stderr"] < results["bound_stderr"] / 2
 
 
 def test_costs_count_reply_tokens_before_the_stop_and_every_pass(monkeypatch):

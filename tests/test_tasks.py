@@ -168,6 +168,9 @@ def test_judge_perplexity_stands_beside_entropy_and_repetition(judge, tmp_path):
     assert (last["n"], last["repetition"], last["entropy"]) == pytest.approx((1, 1, math.log(2)))
     nats = sum(window["judge_nats"] for window in (short, *long))
     assert results["judge_perplexity"] == pytest.approx(math.exp(nats / 10_010))
+    judge.save_pretrained(tmp_path / "bare")
+    with pytest.raises(SystemExit, match="has no tokenizer"):
+        regrade(tmp_path / "b", ["1"], *task, f"task.judge={tmp_path}/bare")
     mercury_cli("report", tmp_path / "graded", "--output", tmp_path / "report")
     assert (tmp_path / "report/generation-position.png").exists()
 
@@ -203,6 +206,7 @@ def test_every_published_table_runs_on_a_stand_in(text, export, tmp_path, capsys
         ],
         "table_sedd": [
             *(f"checkpoint={stand_ins}/sedd", named),
+            *(f"rows.{row}.task.draws=2" for row in ("wikitext2", "ptb")),
             *(f"rows.{row}.task.path={tmp_path}/text.txt" for row in ("wikitext2", "ptb")),
         ],
         "table_mercury2": [
@@ -214,7 +218,7 @@ def test_every_published_table_runs_on_a_stand_in(text, export, tmp_path, capsys
     }
     assert sorted(tables) == sorted(path.stem for path in ROOT.glob("conf/experiment/table_*"))
     shown = {
-        "table_fast_dllm": ["79.3%", "54.4", "Fast-dLLM", "tokens/s"],
+        "table_fast_dllm": ["79.3%", "54.4", "Fast-dLLM", "speed-up"],
         "table_sedd": ["41.84", "114.24", "perplexity at most"],
     }
     for name, options in tables.items():
@@ -227,6 +231,10 @@ def test_every_published_table_runs_on_a_stand_in(text, export, tmp_path, capsys
         assert f"experiment={name} is for mercury evaluate" in refusal(
             "train", f"experiment={name}"
         )
+    suite = ["experiment=table_mercury2", *tables["table_mercury2"], f"run_dir={tmp_path}/again"]
+    assert "write rows.gpqa.task.samples" in refusal("evaluate", *suite, "task.samples=2")
+    assert "row gpqa: task.samples needs" in refusal("evaluate", *suite, "rows.gpqa.task.samples=2")
+    assert (tmp_path / "again/aime25/results.json").exists()
     rows = {
         path.parent.name: read_results(path)["settings"]
         for path in tmp_path.glob("table_fast*/*/results.json")

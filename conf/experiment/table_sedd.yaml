@@ -6,11 +6,12 @@ batch_size: 8
 
 rows:
   wikitext2:
-    task: {name: perplexity, path: null, join: true}
+    task: {name: perplexity, path: null, join: true, draws: 32}
     published: {perplexity: 41.84, source: &paper "SEDD (Lou et al., 2024)"}
   ptb:
     task:
       name: perplexity
       path: hf:ptb-text-only/ptb_text_only::test@refs/convert/parquet
       join: true
+      draws: 32
     published: {perplexity: 114.24, source: *paper}

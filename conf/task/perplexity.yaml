@@ -4,3 +4,4 @@ separator: null          # as data.separator
 window: 1024             # tokens, or the model's context if that is less
 column: null             # that holds the text, if not `text`
 join: false              # true reads all the documents as one text
+draws: 1                 # of noise for each window; more steady the bound

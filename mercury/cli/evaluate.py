@@ -1,5 +1,6 @@
 """`mercury evaluate`."""
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 def main(arguments: list[str]) -> None:
     typed, arguments = take_verbatim(arguments, ["suffix", "stop"])
-    jobs = _Jobs(typed)
+    # A row names only what it changes, so any other option of its task is a new key.
+    arguments = [re.sub(r"^(?=rows\.\w+\.task\.)", "++", argument) for argument in arguments]
+    jobs = _Jobs(typed, [argument.partition("=")[0] for argument in arguments])
     try:
         launch("evaluate", arguments, jobs.run)
     finally:
@@ -28,8 +31,8 @@ def main(arguments: list[str]) -> None:
 class _Jobs:
     """What the jobs of one command share: the loaded model, and the table at the end."""
 
-    def __init__(self, typed: dict[str, Any]) -> None:
-        self._typed = typed
+    def __init__(self, typed: dict[str, Any], named: list[str]) -> None:
+        self._typed, self._named = typed, named
         self._hosts: Hosts | None = None
         self._finished: list[Run] = []
 
@@ -39,14 +42,21 @@ class _Jobs:
         from mercury.evaluation.run import evaluate
 
         self._hosts = self._hosts or Hosts()
+        failures = []
         for config in list(self._configs(job)):  # a bad row is refused before any is run
-            results = evaluate(config, self._hosts)
+            try:
+                results = evaluate(config, self._hosts)
+            except MercuryError as error:
+                failures.append(f"row {config.label}: {error}" if config.label else str(error))
+                continue
             if count := results.get("prompts_too_long"):
                 _say(f"warning: {count} prompts exceed the context and count as wrong")
             if count := results.get("rows_too_long"):
                 _say(f"warning: {count} rows exceed the context and were left out")
             _say(f"wrote {config.run_dir}")
             self._finished.append(Run(Path(config.run_dir), results))
+        if failures:
+            raise MercuryError("; ".join(failures))
 
     def _configs(self, job: Job) -> Iterator["EvaluationConfig"]:
         from mercury.evaluation.run import EvaluationConfig
@@ -56,8 +66,12 @@ class _Jobs:
         rows = shared.pop("rows") or {"": {}}
         if not isinstance(rows, dict) or not all(isinstance(x, dict | None) for x in rows.values()):
             raise MercuryError("rows must map each row's name to its options")
+        if all(own is None for own in rows.values()):
+            raise MercuryError("every row of the table is left out")
         for label, own in rows.items():
             if own is not None:
+                for name in (name for name in self._named if name.partition(".")[0] in own):
+                    raise MercuryError(f"this table's rows set {name}; write rows.{label}.{name}")
                 folder = str(job.run_dir() / str(label))
                 values = {**shared, **own, "run_dir": folder, "label": str(label) or None}
                 decoding = given({name: values.pop(name) for name in OPTION_NAMES})
@@ -70,7 +84,9 @@ class _Jobs:
             from mercury.evaluation.report.formats import markdown
             from mercury.evaluation.report.publish import tables_of
 
-            print(markdown(tables_of(self._finished, by=len(self._finished) == 1)))
+            first = self._finished[0]
+            baseline = str(first.folder) if first.results.get("label") else None
+            print(markdown(tables_of(self._finished, baseline, by=len(self._finished) == 1)))
 
 
 def _say(message: str) -> None:

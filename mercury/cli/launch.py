@@ -74,6 +74,11 @@ def launch(name: str, arguments: list[str], work: Callable[[Job], None]) -> None
         sys.argv = [typed[0], *(_prepared(argument, sweeping, swept) for argument in arguments)]
         hydra.main(str(CONF), name, version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException) as error:
+        untasked = not any(
+            argument.startswith(("task=", "experiment=table")) for argument in arguments
+        )
+        if untasked and "override 'task.path'" in str(error):
+            raise MercuryError("task.path needs its task, such as task=gsm8k") from error
         raise _explained(error) from error
     finally:
         sys.argv = typed
@@ -108,7 +113,7 @@ def _prepared(argument: str, sweeping: bool, swept: set[str]) -> str:
     key, equals, value = argument.partition("=")
     if argument.startswith("-") or not equals:
         return argument
-    is_path = re.sub(r"^rows\.\w+\.", "", key) in _PATHS
+    is_path = re.sub(r"^\+*rows\.\w+\.", "", key) in _PATHS
     if is_path:
         value = os.path.expanduser(value)  # noqa: PTH111 (Path would rewrite the rest of the text)
     quoted = f"{key}={QuotedString(value, Quote.single).with_quotes()}"

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from mercury.errors import MercuryError
+from mercury.schema import Index, check
 
 _EXAMPLES = """examples:
   mercury report runs/sweep
@@ -31,6 +32,9 @@ def main(arguments: list[str]) -> None:
     if chosen.wandb and not chosen.output:
         raise MercuryError("--wandb sends what --output writes; give that too")
 
+    if chosen.output and chosen.output.is_file():
+        raise MercuryError(f"--output {chosen.output} is a file; give a folder")
+
     from mercury.evaluation.report import publish
     from mercury.evaluation.report.formats import FORMATS
     from mercury.evaluation.report.runs import find_runs
@@ -38,8 +42,8 @@ def main(arguments: list[str]) -> None:
 
     for path in sorted(p for place in chosen.run_dir for p in place.rglob(UNFINISHED)):
         print(f"warning: {path.parent} is unfinished; its command resumes it", file=sys.stderr)
-    runs = find_runs(chosen.run_dir)
-    tables = publish.tables_of(runs, chosen.baseline, chosen.by, max(chosen.samples, 0))
+    runs, samples = find_runs(chosen.run_dir), check("--samples", chosen.samples, Index)
+    tables = publish.tables_of(runs, chosen.baseline, chosen.by, samples)
     print(FORMATS[chosen.format][0](tables))
     if chosen.output:
         files = publish.write_report(runs, tables, chosen.output)

@@ -25,6 +25,7 @@ class Reading(NamedTuple):
 
     key: tuple[int, int]
     windows: list[Row]
+    draws: int  # how often each window is there
 
 
 def with_block_size(diffusion: DiffusionConfig, size: int | None) -> DiffusionConfig:
@@ -40,12 +41,15 @@ def readings_for(
 ) -> Iterator[Reading]:
     packer = Packer.of(lm.card, lm.tokenizer, min(lm.card.model.context_length, task.window))
     for index, example in examples.items():
-        rows = enumerate(packer.rows([example]))
-        windows = [Row(documents, (seed, index, n)) for n, documents in rows if documents]
+        windows = [
+            [Row(documents, (seed, index, n, draw)) for draw in range(task.draws)]
+            for n, documents in enumerate(packer.rows([example]))
+            if documents
+        ]
         if task.join:
-            yield from (Reading((n, 0), [window]) for n, window in enumerate(windows))
+            yield from (Reading((n, 0), own, task.draws) for n, own in enumerate(windows))
         else:
-            yield Reading((index, 0), windows)
+            yield Reading((index, 0), [row for own in windows for row in own], task.draws)
 
 
 def likelihoods(
@@ -63,6 +67,7 @@ def likelihoods(
             loss = row_losses(lm.model, diffusion, [make_batch(windows, diffusion)])
             found = torch.stack([loss.targets, loss.score_entropy, loss.next_token], 1)
             sums.index_add_(0, torch.tensor(owners), found.cpu())
+        sums /= torch.tensor([[reading.draws] for reading in group])
         yield [
             {"id": reading.key[0], "tokens": int(tokens)}
             | ({"bound_nats": bound} if diffusion.denoises else {})

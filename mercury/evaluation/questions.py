@@ -67,9 +67,9 @@ def refuse_if_none_fits(lm: LanguageModel, asks: Sequence[Ask], options: Options
         try:
             lm.request(ask.prompt, options)
             return
-        except PromptTooLongError:
+        except PromptTooLongError as error:
             if number == len(asks):
-                raise
+                raise MercuryError(f"no prompt of the task fits; for the last, {error}") from error
 
 
 def replies(

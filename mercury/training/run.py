@@ -150,7 +150,7 @@ def _corpora(source: Source, start: Export) -> tuple[Corpus, Corpus]:
 def _announce(config: RunConfig, start: Export, saved: Saved | None) -> None:
     parameters = list(start.model.parameters())
     size, trained = (sum(x.numel() for x in parameters if x.requires_grad >= t) for t in (0, 1))
-    adapters = f", {trained / 1e6:.2f}M of them trained" * (trained < size)
+    adapters = f", {trained:,} of them trained" * (trained < size)
     vocabulary = f"{start.card.model.vocab_size} tokens in the vocabulary"
     _say(f"model: {size / 1e6:.2f}M parameters{adapters}, {vocabulary}")
     if (devices := config.trainer.world_size) > 1:

@@ -56,9 +56,9 @@ class Validation(Periodic):
             self._task, self._items = task, task.items()
             task.check()
             lm, decoding = LanguageModel(start), start.card.decoding
-            self._options = questions.task_options(
-                lm, task, {"max_tokens": decoding.get("max_tokens")}
-            )
+            chosen = {"max_tokens": decoding.get("max_tokens")}
+            chosen |= {"temperature": lm.options().temperature} if task.samples > 1 else {}
+            self._options = questions.task_options(lm, task, chosen)
             keys = questions.keys_of(task, self._items, config.trainer.val_questions)
             self._asks = questions.asks_for(lm, task, self._items, keys)
             questions.refuse_if_none_fits(lm, self._asks, self._options)
@@ -100,7 +100,11 @@ class Validation(Periodic):
         tally = Tally(model.config, model.head.device) if model.config.moe else None
         losses = row_losses(model, diffusion, self._batches, tally.add if tally else None)
         figures = summarise(losses, diffusion)
-        shown = (f"{k} {v:.3f}" for k, v in figures.items() if not k.endswith("stderr"))
+        shown = (
+            f"{name} {value:.3f} +/- {figures[f'{name}_stderr']:.3f}"
+            for name, value in figures.items()
+            if not name.endswith("stderr")
+        )
         message = f"step {trainer.global_step}: held-out nats per token: {', '.join(shown)}"
         if tally is not None:
             figures |= tally.figures()

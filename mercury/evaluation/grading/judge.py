@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ class Judge:
         import transformers
 
         place = choose_device(device)
+        if name.startswith((".", "/")) and not Path(name).is_dir():
+            raise MercuryError(f"cannot load task.judge={name}: no such folder")
         try:
             options: dict[str, Any] = {"trust_remote_code": False}
             self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
@@ -25,6 +28,8 @@ class Judge:
             raise MercuryError(
                 f"cannot load task.judge={name}: {first_line(error):.160}"
             ) from error
+        if not self._encode("a"):  # what transformers makes of a folder without one
+            raise MercuryError(f"task.judge={name} has no tokenizer")
         self._model.to(place, torch.float32).eval()
         self._context = min(getattr(self._model.config, "max_position_embeddings", 1024), _CONTEXT)
         self._turn = threading.Lock()  # one reading uses every core

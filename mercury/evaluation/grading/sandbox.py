@@ -25,6 +25,7 @@ from mercury.errors import MercuryError
 
 OUTPUT_BYTES = 2**24
 _SCRATCH, _SCRATCH_BYTES = "/scratch", 2**26
+_LEAST_MEMORY = 2**26
 _PROCESSES = 8  # threads count too
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
 _INSIDE = Path(__file__).with_name("inside.py").read_text()
@@ -42,6 +43,8 @@ class Sandbox:
     allow_unsandboxed: bool = False
 
     def check(self) -> None:
+        if self.memory < _LEAST_MEMORY:
+            raise MercuryError(f"task.memory is {self.memory} bytes; Python needs about 128MiB")
         if isinstance(cause := _wrapper(), str) and not self.allow_unsandboxed:
             raise MercuryError(
                 f"generated code runs under bubblewrap, which {cause}; set"

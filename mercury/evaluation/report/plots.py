@@ -113,7 +113,7 @@ def _heat_map(title: str, cells: dict[Any, Any], across: str, down: str) -> Figu
     axes.set_xticks(range(len(xs)), [f"{x:g}" for x in xs])
     axes.set_yticks(range(len(ys)), [f"{y:g}" for y in ys])
     axes.set(xlabel=across, ylabel=down)
-    figure.colorbar(image, format=PercentFormatter(1, 0), label="accuracy")
+    figure.colorbar(image, format=PercentFormatter(1), label="accuracy")
     return figure
 
 

@@ -101,12 +101,14 @@ def baselines(runs: Sequence[Run], choice: str | None) -> list[Run]:
     name, _, value = choice.partition("=")
     folder = Path(choice).resolve()
     if folder.exists():
-        chosen = [run for run in runs if (run.folder / RESULTS).is_relative_to(folder)]
+        chosen = [run for run in runs if (run.folder.resolve() / RESULTS).is_relative_to(folder)]
     else:
         spelt = {value, f"{value}.0"}
         chosen = [run for run in runs if name in run.settings and str(run.settings[name]) in spelt]
     if not chosen:
-        raise MercuryError(f"--baseline {choice} is neither the folder nor a setting of any run")
+        raise MercuryError(
+            f"--baseline {choice} is neither the folder nor a setting of any run listed"
+        )
     return chosen
 
 

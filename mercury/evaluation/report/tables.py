@@ -1,6 +1,7 @@
 """What a report's tables hold, whatever their format."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -75,10 +76,12 @@ def main_table(runs: Sequence[Run], candidates: Sequence[Run]) -> Table:
         Column("difference", [_difference(*pair) for pair in pairs], "{:+.1%}"),
         *(column for column in _figures(results, _MISHAPS) if any(column.cells)),
         *_figures(results, _SPEED),
-        Column("speed-up", [_ratio(*pair, refusals) for pair in pairs], "{:.2f}x"),
+        Column("speed-up", [_ratio(*pair, refusals) for pair in pairs if runs[1:]], "{:.2f}x"),
         *_figures(results, _COST),
     ]
     notes = [_context(runs), *(f"No speed-up is given for runs timed {why}." for why in refusals)]
+    if any(own.get("prompts_too_long") for own in results):
+        notes.append("Some prompts exceeded the context, and count as wrong.")
     return Table(_filled(columns), notes)
 
 
@@ -131,6 +134,8 @@ def _text(value: Any) -> str | None:
 
 def _figures(results: Sequence[dict[str, Any]], wanted: dict[str, Any]) -> list[Column]:
     def cell(own: dict[str, Any], name: str) -> Any:
+        if (stream := name.removesuffix("_perplexity")) != name and own.get(f"{stream}_stderr"):
+            return Estimate(*(math.exp(min(nats, 700)) for nats in cell(own, stream)))
         value, error = own.get(name), own.get(f"{name}_stderr")
         return (
             value
@@ -171,7 +176,7 @@ def _ratio(run: Run, base: Run | None, refusals: dict[str, None]) -> float | Non
 def _context(runs: Sequence[Run]) -> str:
     data, first, differs = runs[0].results.get("data") or {}, runs[0].settings, varied(runs)
     facts = [
-        f"{data.get('rows')} rows with hash {str(data.get('sha256'))[:8]}",
+        f"Data {str(data.get('sha256'))[:8]}",
         data.get("release"),
     ]
     facts += [" to ".join(data.get("dates", ()))]

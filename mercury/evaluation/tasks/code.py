@@ -1,5 +1,6 @@
 """HumanEval and MBPP: functions that must pass their tests."""
 
+import bisect
 import dataclasses
 from typing import ClassVar
 
@@ -10,6 +11,8 @@ from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.grading.sandbox import Sandbox
 from mercury.evaluation.tasks.base import FileTask, Item, first_of
 from mercury.schema import ByteSize, Positive
+
+_SPLITS = "prompt", "test", "validation", "train"  # of MBPP, in the order of its ids
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +74,13 @@ class MBPP(CodeTask):
             raise MercuryError("the row has no tests in 'test_list'")
         tests = "\n".join([*imports, field(row, "test_setup_code") or "", *asserts])
         solution, shown = field(row, "code") or "", (imports, asserts[:3])
-        return Item(first_of(row, "prompt", "text"), tests, solution, context=shown)
+        number = str(field(row, "task_id"))
+        groups = (
+            {"split": _SPLITS[bisect.bisect((11, 511, 601), int(number))]}
+            if number.isdecimal()
+            else {}
+        )
+        return Item(first_of(row, "prompt", "text"), tests, solution, groups, shown)
 
     def ask(self, item: Item, chat: bool) -> str:
         """The prompt of the MBPP paper."""

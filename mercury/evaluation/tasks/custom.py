@@ -49,6 +49,8 @@ class Custom(CodeTask):
         if not (asked["content"].strip() and answer.strip()):
             raise MercuryError("the prompt or the answer is empty")
         gold = (last_box(answer) if self.grader == "math" else None) or answer.strip()
+        if self.grader == "code" and "assert" not in answer:
+            raise MercuryError(f"task.grader=code needs asserts as the answer, got {answer!r:.40}")
         if self.grader == "number":
             gold = numeric_item("", answer).gold
         elif self.grader == "choice" and (gold := gold.strip("().").upper()) not in set(

@@ -6,7 +6,7 @@ from typing import Annotated
 from mercury.data.examples import Columns, Example, example_of
 from mercury.errors import MercuryError
 from mercury.evaluation.tasks.base import Task, rows_of
-from mercury.schema import Range
+from mercury.schema import Count, Range
 
 _WIKITEXT = "hf:Salesforce/wikitext:wikitext-2-raw-v1:test"
 
@@ -19,6 +19,7 @@ class Perplexity(Task):
     column: str | None = None
     separator: str | None = None
     window: Annotated[int, Range(2)] = 1024
+    draws: Count = 1  # of noise for each window
     join: bool = False  # one text of all the documents, and a row for each window
 
     def items(self) -> dict[int, Example]:

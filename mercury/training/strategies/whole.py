@@ -4,6 +4,7 @@ The sharded strategies override a few of these methods. Through them, every stra
 writes the checkpoint that one process would, so any can resume any other's run.
 """
 
+import signal
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
@@ -109,8 +110,14 @@ class Replicated(Holding, DDPStrategy):
         super().__init__(init_sync=False, gradient_as_bucket_view=True)
 
     def setup_distributed(self) -> None:
-        cluster.meet(self)
-        super().setup_distributed()
+        # Python's own handler would not be heard while this waits for the other ranks.
+        usual = signal.getsignal(signal.SIGINT)
+        signal.signal(signal.SIGINT, usual if usual == signal.SIG_IGN else signal.SIG_DFL)
+        try:
+            cluster.meet(self)
+            super().setup_distributed()
+        finally:
+            signal.signal(signal.SIGINT, usual)
 
     def model_to_device(self) -> None:
         self.receive(self.module)
