@@ -32,7 +32,7 @@ def _submitit_defaults(arguments: list[str]) -> list[str]:
     tasks = typed.get("hydra.launcher.tasks_per_node", "${trainer.devices}")
     if "trainer" in typed and "trainer.devices" not in typed and tasks.startswith("$"):
         raise MercuryError(f"hydra/launcher={launcher} needs trainer.devices, the count on a node")
-    defaults = {"tasks_per_node": tasks, "nodes": "${trainer.num_nodes}"}
+    defaults = {"name": "mercury", "tasks_per_node": tasks, "nodes": "${trainer.num_nodes}"}
     if typed.get("device") != "cpu":
         defaults["gpus_per_node"] = tasks
     if launcher == "submitit_slurm":
