@@ -8,7 +8,7 @@ mask_token_id: null      # for an imported checkpoint that does not name its own
 
 # Decoding; docs/sampling.md has the details. null takes the checkpoint's default, and whatever a
 # training run sets here becomes that default.
-sampler: null            # threshold, confidence, entropy, euler, analytic or autoregressive
+sampler: null            # threshold, confidence, entropy, euler, analytic, autoregressive or verified
 refinement_steps: null   # the most passes that a block may take (4)
 temperature: null        # 0 is greedy (0.7)
 top_p: null              # (0.95)

@@ -47,6 +47,7 @@ class Feed(NamedTuple):
     clean_end: int  # keys before this serve later passes; tokens from here on are one noisy block
     keep: bool = True  # false stores nothing
     block: int = 1  # of the clean tokens: 1 is causal, and 0 is full attention over all `tokens`
+    trial: int = 0  # tokens after `clean_end` that are read as clean, and may yet be replaced
     # For the approximate caches of full attention.
     fresh: bool = False  # what is stored is dropped first
     stop: int | None = None  # tokens from here on are not fed: their stored keys serve
@@ -122,7 +123,8 @@ class KVCache:
         if feed.keep:
             table.length, table.pages = feed.clean_end, pages
         self._spent += spent if feed.keep else spent + pages
-        return Span(start, feed.stop or end, feed.clean_end, end, feed.block, finished, written)
+        clean_end = feed.clean_end + feed.trial
+        return Span(start, feed.stop or end, clean_end, end, feed.block, finished, written)
 
     def place(self) -> None:
         """Give what is reserved its memory. Slots then stay put until the next call."""

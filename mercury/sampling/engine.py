@@ -17,8 +17,9 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.schedules import MIN_TIME, Step
 from mercury.kernels.sampling import Settings
 from mercury.model.transformer import Transformer
+from mercury.sampling.checked import CheckedReply
 from mercury.sampling.reply import Reply, Request
-from mercury.sampling.rules import Draft, Prediction
+from mercury.sampling.rules import RULES, Draft, Prediction
 from mercury.sampling.scheduler import Scheduler
 
 
@@ -36,7 +37,9 @@ class Engine:
         return len(self.scheduler) > 0
 
     def submit(self, request: Request) -> Reply:
-        reply = Reply(request, self.model.config, self.diffusion)
+        given = request, self.model.config, self.diffusion
+        checks = RULES[request.options.sampler].checks
+        reply = CheckedReply(*given, self.cache.packs) if checks else Reply(*given)
         self.scheduler.add(reply)
         return reply
 
@@ -70,8 +73,7 @@ class Engine:
         tokens, select, offset = [], [], 0
         for (reply, wanted), span in zip(positions.items(), spans, strict=True):
             tokens.append(reply.tokens[span.start : span.stop])
-            # The clean stream predicts a position from the one before it.
-            select.append(wanted + (offset - span.start - reply.rule.causal))
+            select.append(wanted + (offset - span.start) - reply.lag(wanted))
             offset += span.stop - span.start
         sigma = None
         if self.model.config.time_conditioning:

@@ -57,7 +57,7 @@ def resolve_options(
     sampler = f"sampler={options.sampler}"
     refusals = {
         f"{sampler} needs a model trained with the next-token loss": (
-            rule.causal and not diffusion.predicts_next_token
+            (rule.causal or rule.checks) and not diffusion.predicts_next_token
         ),
         f"{sampler} needs a model trained with score entropy; {_CONVERT}": (
             not rule.causal and not diffusion.denoises
@@ -65,6 +65,7 @@ def resolve_options(
         f"{sampler} unmasks tokens, and uniform noise has no mask; use euler or analytic": (
             diffusion.noise == "uniform" and not (rule.causal or rule.timed)
         ),
+        f"{sampler} needs a model trained on blocks": rule.checks and canvas,
         f"threshold has no effect with {sampler}": (
             "threshold" in chosen and options.sampler != "threshold"
         ),

@@ -112,6 +112,10 @@ class Reply:
         """The positions that the next pass predicts."""
         return self.start + self.open[self.start : min(self.end, self.horizon)].nonzero()[0]
 
+    def lag(self, positions: np.ndarray) -> np.ndarray | bool:
+        """Whether each is predicted by the clean stream, and so from the slot before it."""
+        return self.rule.causal
+
     def open_share(self) -> float:
         """How much of what the model sees as noisy is still undecided."""
         low, high = (self.first, self._canvas_end) if self._whole else (self.start, self.end)

@@ -17,6 +17,8 @@ from mercury.kernels.sampling import Draw, Settings, sample_logits, sample_token
 from mercury.kernels.sampling.contract import split_seed, uniform
 from mercury.kernels.sampling.dense import draw_tiled
 
+_MOST_DOUBT = 0.7  # nats: about an even chance
+
 
 class Draft(NamedTuple):
     """The N undecided slots of some blocks, block after block. Each tensor is [N]."""
@@ -44,11 +46,34 @@ class Rule(NamedTuple):
     refine: Callable[[Draft, Prediction], Refined]
     causal: bool = False  # reads the clean stream, one token at a time
     timed: bool = False  # walks the noise schedule in equal steps
+    checks: bool = False  # the clean stream checks what the noisy one drafts
 
 
 def _next_token(draft: Draft, prediction: Prediction) -> Refined:
     token = sample_tokens(*prediction).token
     return token, torch.ones_like(token, dtype=torch.bool)
+
+
+def _verified(draft: Draft, prediction: Prediction) -> Refined:
+    """A drafted token holds if it is the one that the clean stream draws.
+
+    So the reply is that stream's, token for token. Both streams use a position's one set of random
+    numbers, which makes them agree often where their distributions are close.
+    """
+    assert isinstance(draft.process, Absorbing)
+    draw, mask = sample_tokens(*prediction), draft.process.mask_id
+    differs = draw.token != draft.tokens
+    settled = _sum_before(draft, differs) == 0
+    held = _sum_before(draft, differs & (draft.tokens != mask)) == 0
+    # The next draft ends with the token that makes it unlikely to hold in full.
+    doubt = _sum_before(draft, -draw.confidence.log() * ~settled)
+    return torch.where(settled | held & (doubt < _MOST_DOUBT), draw.token, mask), settled
+
+
+def _sum_before(draft: Draft, values: Tensor) -> Tensor:
+    """Over the earlier slots of each slot's block."""
+    sums = values.double().cumsum(0) - values.double()
+    return sums - sums[torch.searchsorted(draft.block, draft.block)]
 
 
 def _reveal(draft: Draft, draw: Draw, chosen: Tensor) -> Refined:
@@ -111,4 +136,5 @@ RULES = {
     "euler": Rule(partial(_predictor, False), timed=True),
     "analytic": Rule(partial(_predictor, True), timed=True),
     "autoregressive": Rule(_next_token, causal=True),
+    "verified": Rule(_verified, checks=True),
 }

@@ -41,11 +41,11 @@ def speed(runs: Sequence[Run]) -> Iterator[Figure]:
         for label, series in _series(alike, [_STEPS]).items():
             x = [run.results["tokens_per_second"] for run in series]
             y, low, high = np.array([accuracy_of(run.results) for run in series]).T
-            marker = "s" if series[0].causal else "o"
+            marker = "o" if _STEPS in series[0].settings else "s"
             bars = np.maximum([y - low, high - y], 0)
             axes.errorbar(x, y, bars, marker=marker, capsize=2, elinewidth=0.7, label=label)
         points = {run: (run.results["tokens_per_second"], run.results["accuracy"]) for run in alike}
-        for steps in dict.fromkeys(run.settings[_STEPS] for run in alike if not run.causal):
+        for steps in dict.fromkeys(run.settings[_STEPS] for run in alike if _STEPS in run.settings):
             same = [point for run, point in points.items() if run.settings.get(_STEPS) == steps]
             text, best = f"{steps} step{'s' * (steps > 1)}", max(same, key=lambda point: point[1])
             axes.annotate(text, best, (6, 6), textcoords="offset points", fontsize=8)

@@ -35,6 +35,7 @@ class Run:
         """Those that took effect, and the machine."""
         own = {"label": self.results.get("label"), **self.results["settings"]}
         unused: tuple[str, ...] = _DIFFUSION_ONLY if self.causal else ()
+        unused += ("refinement_steps",) * (own.get("sampler") == "verified")
         unused += ("threshold",) * (own.get("sampler") != "threshold")
         own |= {"machine": self.results["machine"]} if "machine" in self.results else {}
         return {name: value for name, value in own.items() if name not in unused}
