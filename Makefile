@@ -19,8 +19,8 @@ demo: $(READY)
 	$(BIN)/python train.py experiment=quickstart run_dir=$(DEMO)
 	@printf '\n%s\n\n' "$(QUESTION)"
 	@$(BIN)/python sample.py checkpoint=$(DEMO)/export temperature=0 show=passes --prompt "$(QUESTION)"
-	@printf '\nScoring 500 unseen problems, one at a time, in five ways:\n'
-	@$(BIN)/python evaluate.py $(SCORE) sampler=autoregressive run_dir=$(DEMO)/eval/autoregressive > /dev/null
+	@printf '\nScoring 500 unseen problems, one at a time, in six ways:\n'
+	@$(BIN)/python evaluate.py -m $(SCORE) sampler=autoregressive,verified run_dir=$(DEMO)/eval > /dev/null
 	@$(BIN)/python evaluate.py -m $(SCORE) refinement_steps=1,2,4,8 run_dir=$(DEMO)/eval > /dev/null
 	@echo
 	@$(BIN)/mercury report $(DEMO)/eval

@@ -5,6 +5,7 @@ defaults:
 prompts: null            # a file of prompts, in any form that training reads; or use --prompt
 prompt_column: null      # if its rows have none of the usual names
 output: null             # a JSONL file for the replies; standard output if null
+trace: null              # an HTML file that replays how the reply was settled
 show: auto               # auto: live in a terminal and plain text in a pipe; passes: every draft
 
 hydra:

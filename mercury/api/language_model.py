@@ -18,7 +18,7 @@ from mercury.errors import MercuryError, first_line
 from mercury.model.attention import Layout
 from mercury.sampling.engine import Engine
 from mercury.sampling.options import Options, resolve_options
-from mercury.sampling.reply import Request
+from mercury.sampling.reply import Reply, Request
 from mercury.schema import ByteSize, Count, NonNegative, check
 from mercury.text.tokenizer import Message, Tokenizer, check_messages
 
@@ -53,6 +53,9 @@ class LanguageModel:
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Update]:
         """One `Update` per forward pass. Bad input raises here, not at the first update."""
+        return self.follow(prompt, options)[1]
+
+    def follow(self, prompt: Prompt, options: Mapping[str, Any]) -> tuple[Reply, Iterator[Update]]:
         if _is_many(prompt):
             raise MercuryError("stream takes one prompt, not a list of prompts")
         engine = self.engine(1)
@@ -65,7 +68,7 @@ class LanguageModel:
                 shown = update.text
                 yield update
 
-        return updates()
+        return reply, updates()
 
     @torch.no_grad()
     def logits(self, token_ids: Any, sigma: float | Tensor | None = None) -> Tensor:

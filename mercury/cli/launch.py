@@ -29,7 +29,7 @@ CONF = _PACKAGE / "_conf" if (_PACKAGE / "_conf").is_dir() else _PACKAGE.parent 
 
 _PATHS = {"run_dir", "checkpoint", "init_from", "prompts", "output", "predictions"}
 _PATHS |= {"data.path", "data.validation_path", "data.cache_dir", "task.path"}
-_PATHS |= {"tokenizer", "data.tokenizer", "task.shots_path", "task.judge"}
+_PATHS |= {"tokenizer", "data.tokenizer", "task.shots_path", "task.judge", "trace"}
 _TABLE = "table_"  # begins the names of the experiments that evaluate
 
 

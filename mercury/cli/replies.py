@@ -15,6 +15,7 @@ from rich.text import Text
 from mercury.api import LanguageModel, Update, load
 from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
+from mercury.cli.trace import trace_page
 from mercury.data.examples import Columns, prompt_of
 from mercury.data.files import find_files
 from mercury.data.rows import Fields, field, read_rows
@@ -31,6 +32,7 @@ class SampleConfig(LoadOptions):
     prompts: str | None = None
     prompt_column: str | None = None
     output: str | None = None
+    trace: str | None = None
     show: Literal["auto", "passes"] = "auto"
     batch_size: Count = 32
 
@@ -40,8 +42,11 @@ class SampleConfig(LoadOptions):
             raise MercuryError('give either --prompt "text" or prompts=FILE')
         if self.show == "passes" and (self.prompts or self.output):
             raise MercuryError("show=passes is for one prompt with no output file")
-        if self.output and Path(self.output).is_dir():
-            raise MercuryError(f"output={self.output} is a folder; give a file")
+        if self.trace and (self.prompts or self.output):
+            raise MercuryError("trace is for one prompt with no output file")
+        for name in ("output", "trace"):
+            if (path := getattr(self, name)) and Path(path).is_dir():
+                raise MercuryError(f"{name}={path} is a folder; give a file")
         inputs = map(Path.resolve, find_files(self.prompts) if self.prompts else [])
         if self.output and Path(self.output).resolve() in inputs:
             raise MercuryError("output would overwrite the prompts; give another file")
@@ -51,9 +56,12 @@ def write_replies(config: SampleConfig) -> None:
     lm = load(config.checkpoint, **config.load_options())
     options = lm.options(**config.decoding)
     if config.prompt is not None and config.output is None:
-        updates = lm.stream(config.prompt, **config.decoding)
+        reply, updates = lm.follow(config.prompt, config.decoding)
         live = _show_live if sys.stdout.isatty() else _show_text
         (_show_passes if config.show == "passes" else live)(updates)
+        if config.trace:
+            with replacing(Path(config.trace)) as scratch:
+                scratch.write_text(trace_page(config.prompt, reply), encoding="utf-8")
         return
 
     columns = Columns(prompt=config.prompt_column)

@@ -38,8 +38,10 @@ class CheckedReply(Reply):
     def most_open(self) -> int:
         return 2 * self._block_size + 1
 
-    def advance(self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray) -> None:
-        super().advance(positions, tokens, settled)
+    def advance(
+        self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray
+    ) -> None:
+        super().advance(positions, tokens, settled, confidence)
         # With no count of passes, a position has the random numbers that `autoregressive` gives it.
         self.start, self.block_passes = self.settled, 0
         if self.finish_reason:

@@ -109,9 +109,9 @@ class Engine:
             self._process,
         )
         refined = rule.refine(draft, Prediction(hidden, self.model.head, settings))
-        tokens, settled = (part.cpu().numpy() for part in refined)
+        parts = [part.cpu().numpy() for part in refined]
         for (reply, at), end in zip(group.items(), itertools.accumulate(counts), strict=True):
-            reply.advance(at, tokens[end - len(at) : end], settled[end - len(at) : end])
+            reply.advance(at, *(part[end - len(at) : end] for part in parts))
 
     def _steps(self, replies: list[Reply]) -> Step:
         progress = [(reply.block_passes, reply.options.refinement_steps) for reply in replies]

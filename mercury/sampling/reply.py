@@ -70,6 +70,8 @@ class Reply:
         self.open = np.zeros(len(self.tokens), bool)
         self.open[self.first : self.horizon] = True
         self._canvas_end = self.horizon
+        # Of the last pass that predicted each slot.
+        self.settled_in, self.confidence = (np.zeros(self.horizon, kind) for kind in (int, float))
 
         self.block_passes = self.forward_passes = 0
         self.work = (0, 0, 0)  # tokens fed, pairs of a query and a key, and predictions
@@ -131,11 +133,14 @@ class Reply:
         pairs = int((clean // size + 1).sum()) * size + (fed - len(clean)) * span.end
         self.work = self.work[0] + fed, self.work[1] + pairs, self.work[2] + predictions
 
-    def advance(self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray) -> None:
+    def advance(
+        self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray
+    ) -> None:
         """Take in one pass's result."""
         self.forward_passes += 1
         self.block_passes += 1
         self.tokens[positions], self.open[positions] = tokens, ~settled
+        self.settled_in[positions], self.confidence[positions] = self.forward_passes, confidence
         if not self.options.ignore_eos:  # nothing after an end token needs deciding
             for position, token in zip(positions[settled], tokens[settled], strict=True):
                 if token in self.request.end_ids:

@@ -39,7 +39,12 @@ class Prediction(NamedTuple):
     settings: Settings
 
 
-Refined = tuple[Tensor, Tensor]  # each slot's token, and whether it is settled
+class Refined(NamedTuple):
+    """Each is [N]."""
+
+    tokens: Tensor
+    settled: Tensor
+    confidence: Tensor  # the greatest probability
 
 
 class Rule(NamedTuple):
@@ -50,8 +55,8 @@ class Rule(NamedTuple):
 
 
 def _next_token(draft: Draft, prediction: Prediction) -> Refined:
-    token = sample_tokens(*prediction).token
-    return token, torch.ones_like(token, dtype=torch.bool)
+    draw = sample_tokens(*prediction)
+    return Refined(draw.token, torch.ones_like(draw.token, dtype=torch.bool), draw.confidence)
 
 
 def _verified(draft: Draft, prediction: Prediction) -> Refined:
@@ -67,7 +72,8 @@ def _verified(draft: Draft, prediction: Prediction) -> Refined:
     held = _sum_before(draft, differs & (draft.tokens != mask)) == 0
     # The next draft ends with the token that makes it unlikely to hold in full.
     doubt = _sum_before(draft, -draw.confidence.log() * ~settled)
-    return torch.where(settled | held & (doubt < _MOST_DOUBT), draw.token, mask), settled
+    tokens = torch.where(settled | held & (doubt < _MOST_DOUBT), draw.token, mask)
+    return Refined(tokens, settled, draw.confidence)
 
 
 def _sum_before(draft: Draft, values: Tensor) -> Tensor:
@@ -78,7 +84,7 @@ def _sum_before(draft: Draft, values: Tensor) -> Tensor:
 
 def _reveal(draft: Draft, draw: Draw, chosen: Tensor) -> Refined:
     settled = chosen | (draft.passes_left == 1)
-    return torch.where(settled, draw.token, draft.tokens), settled
+    return Refined(torch.where(settled, draw.token, draft.tokens), settled, draw.confidence)
 
 
 def _rank(draft: Draft, merit: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,16 +123,18 @@ def _predictor(analytic: bool, draft: Draft, prediction: Prediction) -> Refined:
     process, noisy, sigma = draft.process, draft.tokens, draft.step.sigma
     hidden, head, settings = prediction
     logits = (hidden @ head.T).float()
-    guess = sample_logits(process.posterior_logits(logits, noisy, sigma), settings).token
+    guess = sample_logits(process.posterior_logits(logits, noisy, sigma), settings)
     # Temperature and top-p act on the clean token, so under them the step heads for a drawn one.
     raw = ((settings.temperature == 1) & (settings.top_p == 1))[:, None]
     log_score = torch.where(
-        raw, process.log_score(logits, noisy, sigma), process.log_score_given(guess, noisy, sigma)
+        raw,
+        process.log_score(logits, noisy, sigma),
+        process.log_score_given(guess.token, noisy, sigma),
     )
     weights = process.step_weights(log_score, noisy, draft.step, analytic).clamp(min=0)
     moved, _ = draw_tiled(weights[:, None], seed, 0)
     last = draft.passes_left == 1
-    return torch.where(last, guess, moved), last
+    return Refined(torch.where(last, guess.token, moved), last, guess.confidence)
 
 
 RULES = {

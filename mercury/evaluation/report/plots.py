@@ -15,6 +15,7 @@ from mercury.evaluation.report.tables import accuracy_of
 
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 _STEPS = "refinement_steps"
+_ON_MARKER = {"c": "white", "size": 7, "weight": "bold", "ha": "center", "va": "center_baseline"}
 
 
 def draw(groups: Sequence[Sequence[Run]], folder: Path) -> list[Path]:
@@ -41,19 +42,20 @@ def speed(runs: Sequence[Run]) -> Iterator[Figure]:
         for label, series in _series(alike, [_STEPS]).items():
             x = [run.results["tokens_per_second"] for run in series]
             y, low, high = np.array([accuracy_of(run.results) for run in series]).T
-            marker = "o" if _STEPS in series[0].settings else "s"
-            bars = np.maximum([y - low, high - y], 0)
-            axes.errorbar(x, y, bars, marker=marker, capsize=2, elinewidth=0.7, label=label)
-        points = {run: (run.results["tokens_per_second"], run.results["accuracy"]) for run in alike}
-        for steps in dict.fromkeys(run.settings[_STEPS] for run in alike if _STEPS in run.settings):
-            same = [point for run, point in points.items() if run.settings.get(_STEPS) == steps]
-            text, best = f"{steps} step{'s' * (steps > 1)}", max(same, key=lambda point: point[1])
-            axes.annotate(text, best, (6, 6), textcoords="offset points", fontsize=8)
-        axes.set(xlabel="tokens per second", ylabel="accuracy, with 95% interval", xscale="log")
+            stepped, bars = _STEPS in series[0].settings, np.maximum([y - low, high - y], 0)
+            (dots, *_) = axes.errorbar(x, y, bars, fmt="o" if stepped else "s", lw=0.6, label=label)
+            circle = {"boxstyle": "circle,pad=0.25", "fc": dots.get_color(), "ec": "white"}
+            for run, *point in zip(series, x, y, strict=True) if stepped else ():
+                axes.text(*point, run.settings[_STEPS], bbox=circle, **_ON_MARKER)
+        axes.set(
+            xlabel="tokens per second; a circle holds its refinement steps",
+            ylabel="accuracy, with 95% interval",
+            xscale="log",
+        )
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.margins(0.12)
+        axes.margins(0.06)
         _finish(axes)
         yield figure
 
@@ -97,8 +99,8 @@ def _heat_map(title: str, cells: dict[Any, Any], across: str, down: str) -> Figu
     shares = np.array([[cells.get((x, y), {}).get("accuracy", np.nan) for x in xs] for y in ys])
     figure, axes = _canvas(title)
     low, high = np.nanmin(shares), np.nanmax(shares)
-    low = max(min(low, high - 0.2), 0)  # or noise would look like a trend
-    high = max(high, low + 0.2)
+    low = max(min(low, high - 0.1), 0)  # or noise would look like a trend
+    high = max(high, low + 0.1)
     image = axes.imshow(shares, "viridis", aspect="auto", vmin=low, vmax=high)
     for (row, column), share in np.ndenumerate(shares):
         colour = "black" if share > (low + high) / 2 else "white"
