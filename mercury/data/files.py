@@ -84,7 +84,8 @@ def lines_of(path: Path) -> Iterator[str]:
             yield line.removeprefix("\ufeff")  # files that were joined keep their marks
 
 
-def too_long(place: str, most: int = MOST_CHARACTERS) -> MercuryError:
+def too_long(place: str, most: int | None = None) -> MercuryError:
+    most = most or MOST_CHARACTERS
     return MercuryError(f"{place}: a row or document may have at most {most:,} characters")
 
 
