@@ -162,7 +162,7 @@ def test_fine_tuning_on_token_ids_lowers_the_bound(family, tmp_path, capsys):
     )
     lines = capsys.readouterr().err.splitlines()
     before, after = (
-        float(line.split("bound ")[1].split(";")[0]) for line in lines if "bound " in line
+        float(line.split("bound ")[1].split()[0]) for line in lines if "bound " in line
     )
     assert after < 0.95 * before
     tuned, start = mercury.load(tmp_path / "export").card, stand_in(family).card

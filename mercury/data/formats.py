@@ -51,9 +51,9 @@ def _pieces(lines: Iterator[str]) -> Iterator[str]:
     yield "".join(run)
 
 
-def json_values(path: Path, most: int) -> Placed:
+def json_values(path: Path, most: int | None = None) -> Placed:
     """The values of JSONL or of an array, on one line each or on several."""
-    decoder = json.JSONDecoder(strict=False)
+    decoder, most = json.JSONDecoder(strict=False), most or MOST_CHARACTERS
     with opened(path) as file:
         text, at, line, in_array = "", 0, 1, False
         while True:
@@ -157,10 +157,11 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def parquet_rows(path: Path, most: int) -> Placed:
+def parquet_rows(path: Path, most: int | None = None) -> Placed:
     import pyarrow
     import pyarrow.parquet
 
+    most = most or MOST_CHARACTERS
     try:
         with explained(path), pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mercury.data import formats
-from mercury.data.files import MOST_CHARACTERS, find_files, kind_of
+from mercury.data.files import find_files, kind_of
 from mercury.errors import MercuryError
 
 Parsed = TypeVar("Parsed")
@@ -18,7 +18,7 @@ def read_rows(
     parse: Callable[[Fields], Parsed],
     columns: Collection[str],
     separator: str | None = None,
-    most: int = MOST_CHARACTERS,
+    most: int | None = None,
 ) -> Iterator[Parsed]:
     """`parse` each row of a file, a folder or a pattern. Its errors gain the file and line.
 
@@ -41,7 +41,7 @@ def read_rows(
 
 
 def _placed(
-    path: Path, columns: Collection[str], separator: str | None, most: int
+    path: Path, columns: Collection[str], separator: str | None, most: int | None
 ) -> formats.Placed:
     kind = kind_of(path)
     if kind == "text":
