@@ -6,7 +6,7 @@ DEMO := runs/quickstart
 QUESTION := Mia has 47 stamps. Mia buys 8 more. Mia gives away 6. How many stamps does Mia have now?
 SCORE := checkpoint=$(DEMO)/export task=word_problems batch_size=1
 
-.PHONY: setup demo test test-slow lint format
+.PHONY: setup demo test test-slow test-long lint format
 
 setup: $(READY)
 
@@ -32,7 +32,10 @@ test: $(READY)
 	$(BIN)/pytest -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not long"
+
+test-long: $(READY)
+	$(BIN)/pytest -m long
 
 lint: $(READY)
 	$(BIN)/ruff check .

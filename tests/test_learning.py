@@ -50,7 +50,9 @@ def test_compression_keeps_the_accuracy(quickstart, tmp_path, option):
     [
         ("objective=block", 120, 0.3),
         ("objective=sedd", 300, 0.2),
-        ("objective=sedd noise=uniform schedule=geometric", 200, -0.3),
+        pytest.param(
+            "objective=sedd noise=uniform schedule=geometric", 200, -0.3, marks=pytest.mark.long
+        ),
     ],
 )
 def test_the_bound_on_stories_against_a_unigram_model(public_data, tmp_path, choice, steps, margin):

@@ -123,7 +123,9 @@ def test_a_model_that_prefers_the_mask_ends_without_one(sampler, temperature):
     assert len(out.token_ids) == 30 and 4 not in out.token_ids and out.finish_reason == "length"
 
 
-@pytest.mark.parametrize("steps", [10, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "steps", [10, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.long])]
+)
 def test_many_steps_do_not_lower_the_temperature(steps):
     vocab, tokens = 50_002, 2400 if steps == 10 else 400 * 3
     model = Scripted(2, lambda tokens, *_: torch.ones(len(tokens), 1))
