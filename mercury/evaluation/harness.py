@@ -11,9 +11,9 @@ from lm_eval.api.registry import register_model
 
 from mercury.api import load
 from mercury.diffusion.config import ObjectiveConfig
-from mercury.diffusion.objective import Objective
 from mercury.diffusion.streams import NO_TARGET, Document, Row, make_batch
 from mercury.errors import MercuryError
+from mercury.evaluation.likelihood import row_losses
 from mercury.sampling.options import OPTION_NAMES
 from mercury.sampling.reply import Request
 from mercury.schema import Count, check, given
@@ -147,9 +147,9 @@ class HarnessModel(LM):
 
     def _bound(self, document: Document) -> float:
         """Every continuation gets the same draws, so their differences vary less."""
-        model, diffusion = self._lm.model, self._lm.card.diffusion
-        objective, total = Objective(diffusion, model.config.vocab_size), 0.0
-        for draws in torch.arange(self._draws).split(self._batch_size):
-            batch = make_batch([Row([document], [n]) for n in draws.tolist()], diffusion)
-            total += objective.bound(model, batch.to(model.head.device)).score_entropy.sum().item()
-        return -total / self._draws
+        diffusion = self._lm.card.diffusion
+        batches = (
+            make_batch([Row([document], [n]) for n in draws.tolist()], diffusion)
+            for draws in torch.arange(self._draws).split(self._batch_size)
+        )
+        return -row_losses(self._lm.model, diffusion, batches).score_entropy.mean().item()

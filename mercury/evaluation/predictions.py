@@ -13,10 +13,10 @@ def read_predictions(
 ) -> list[Fields]:
     """An id has a row for each sample. Rows of other ids than the task's dates keep are skipped."""
     counts = collections.Counter[int]()
+    last, windowed = max(items), getattr(task, "end_date", None)
 
     def parsed(row: Fields) -> Fields:
-        name, last = text_field(row, "id"), max(items)
-        windowed = getattr(task, "end_date", None)
+        name = text_field(row, "id")
         if not (name.isdecimal() and len(name) < 19 and (windowed or int(name) <= last)):
             raise MercuryError(f"id must be a row of the task, 0 to {last}; got {name:.40}")
         index, asked = int(name), field(row, "question")

@@ -21,6 +21,7 @@ from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask
 from mercury.model.placement import cores
 from mercury.sampling.options import Options
 from mercury.sampling.reply import PromptTooLongError, Reply
+from mercury.sampling.rules import RULES
 from mercury.schema import given
 
 Key = tuple[int, int]  # a row's `id` and `sample`
@@ -43,11 +44,7 @@ def task_options(lm: LanguageModel, task: WritingTask, chosen: Mapping[str, Any]
     """Greedy, seeded and with the task's own limits, unless `chosen` says otherwise."""
     protocol = {"temperature": 0.0, "seed": 0, "max_tokens": task.max_tokens}
     options = lm.options(**{**protocol, "stop": task.stop(lm.card.chat), **given(chosen)})
-    if (
-        task.samples > 1
-        and not options.temperature
-        and options.sampler not in ("euler", "analytic")
-    ):
+    if task.samples > 1 and not options.temperature and not RULES[options.sampler].timed:
         raise MercuryError(
             "task.samples needs a temperature above 0, or they would all be the same"
         )

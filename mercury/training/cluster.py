@@ -61,7 +61,7 @@ def environment() -> ClusterEnvironment:
         port = 20_000 + int(os.environ["SUBMITIT_LOCAL_JOB_ID"]) % 10_000  # jobs run side by side
         os.environ.update(MASTER_PORT=str(port), LOCAL_RANK=os.environ["SUBMITIT_LOCAL_LOCALID"])
     elif _is_slurm():
-        return SLURMEnvironment(auto_requeue=False)  # `stopping` saves between steps instead
+        return SLURMEnvironment(auto_requeue=False)  # `Saving` saves between steps instead
     return LightningEnvironment()
 
 

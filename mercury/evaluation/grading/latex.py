@@ -31,10 +31,10 @@ _TIDYING = [
 def grade_latex(gold: str, text: str) -> Grade:
     if (answer := read_latex(text)) is None:
         return Grade(None, False, False)
-    if tidied(answer) == tidied(gold):
-        return Grade(tidied(answer), True, True)
+    if (tidy := tidied(answer)) == tidied(gold):
+        return Grade(tidy, True, True)
     same = equal(gold, answer)
-    return Grade(tidied(answer), bool(same), False, "timeout" if same is None else None)
+    return Grade(tidy, bool(same), False, "timeout" if same is None else None)
 
 
 def read_latex(text: str) -> str | None:

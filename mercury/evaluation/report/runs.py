@@ -18,7 +18,7 @@ from mercury.evaluation.results import (
 )
 from mercury.evaluation.scores import in_order, item_scores
 
-_DIFFUSION_ONLY = ("refinement_steps", "block_size", "threshold")
+_DIFFUSION_ONLY = ("refinement_steps", "block_size")
 
 
 @dataclasses.dataclass(eq=False)
