@@ -12,6 +12,7 @@ kv_cache: null           # full, fp8, int4 or adaptive (full)
 kv_budget: null          # cache memory, such as 2GB; beyond it requests wait in host memory
 batch_size: 32           # requests in one pass
 seed: null
+temperature_schedule: null  # over a block's passes: constant, linear, or learned by mercury calibrate
 stop: null               # text that ends a reply, or a list of such
 ignore_eos: null         # true runs on to max_tokens
 suffix: null             # text after the reply, for models that fill a gap

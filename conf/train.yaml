@@ -38,6 +38,17 @@ lora:                    # train low-rank adapters on init_from; the export has 
   rank: null
   alpha: null            # their effect is scaled by alpha / rank (the rank)
 
+drafter:                 # freeze init_from, and train adapters that only noisy tokens meet
+  rank: null
+
+teacher:                 # train on init_from's own replies to the data's prompts
+  sampler: null          # how it writes them; null trains on the data itself
+  refinement_steps: null # (a pass for each token)
+  temperature: null      # these four default to the checkpoint's
+  top_p: null
+  revision: null
+  max_tokens: null
+
 balance:                 # of a model's experts; null is the router's default
   loss_weight: null      # (0.1)
   z_weight: null         # softmax only (0.001)

@@ -11,7 +11,7 @@ from helpers import byte_tokenizer, diffusion_config, language_model, random_mod
 
 from mercury import MercuryError
 from mercury.data.batches import TrainingParts
-from mercury.data.corpus import Corpus
+from mercury.data.corpus import packed
 from mercury.data.examples import exchange, read_examples
 from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
@@ -25,7 +25,7 @@ CHAT = [*exchange("hello", " world"), *exchange("and?", "there")]
 
 def corpus_of(path, tokenizer=None, max_length=64, split="train", **config):
     packer = Packer(tokenizer or byte_tokenizer(), max_length, False)
-    return Corpus(Source(DataConfig(str(path), **config)), split, packer)
+    return packed(Source(DataConfig(str(path), **config)), split, packer)
 
 
 @pytest.mark.parametrize(

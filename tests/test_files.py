@@ -15,7 +15,7 @@ from helpers import byte_tokenizer, load_rows, mercury_cli, refusal, write_rows
 import mercury
 from mercury import MercuryError
 from mercury.data import files, formats, tokenising
-from mercury.data.corpus import Corpus
+from mercury.data.corpus import packed
 from mercury.data.examples import Columns, exchange, read_examples
 from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
@@ -199,7 +199,7 @@ def test_workers_give_the_rows_of_one_process(tmp_path, monkeypatch):
     path, packer = write_rows(tmp_path / "a.jsonl", rows), Packer(byte_tokenizer(), 64, False)
 
     def tokens(cache):
-        corpus = Corpus(
+        corpus = packed(
             Source(DataConfig(str(path), cache_dir=str(tmp_path / cache))), "train", packer
         )
         return [[one.tokens.tolist() for one in row] for row in corpus.take(np.arange(len(corpus)))]

@@ -83,7 +83,7 @@ def test_a_run_logs_noise_levels_speed_and_the_accuracy_that_its_export_has(trai
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_composes_and_takes_two_small_steps(name, train, text, export, tmp_path):
-    inherits, configs = name in ("finetune", "convert"), []
+    inherits, configs = name in ("finetune", "convert", "drafter", "distill"), []
     needed = [f"experiment={name}", *[text[1]] * (name != "quickstart")]
     needed += [f"init_from={export}"] * inherits
     launch("train", needed, lambda job: configs.append(run_config(job)))

@@ -4,3 +4,4 @@ next_token_weight: 1.0
 scores: normalised
 whole_sequence: false
 min_time: 0.0
+targets: tokens

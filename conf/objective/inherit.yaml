@@ -4,3 +4,4 @@ next_token_weight: null
 scores: null             # normalised or free
 whole_sequence: null     # one noisy block per document, with no cache when decoding
 min_time: null           # train only on noisier blocks than this; the logged bound covers all
+targets: null            # what a masked slot learns: tokens, or clean_stream for its distribution

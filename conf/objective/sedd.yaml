@@ -4,3 +4,4 @@ next_token_weight: 0.0
 scores: free
 whole_sequence: true
 min_time: 0.0
+targets: tokens

@@ -4,7 +4,6 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from mercury.api.outputs import Generation, Update, generation_of, update_of
 from mercury.cache.attention import CachedAttention
 from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
-from mercury.checkpoint.export import Export, save_export
+from mercury.checkpoint.export import Export, new_folder, save_export
 from mercury.errors import MercuryError, first_line
 from mercury.model.attention import Layout
 from mercury.sampling.engine import Engine
@@ -105,10 +104,7 @@ class LanguageModel:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Export the model as it was loaded, in its `dtype` and `quantize`, to a new folder."""
-        target = Path(folder).expanduser()
-        if target.exists() and (target.is_file() or any(target.iterdir())):
-            raise MercuryError(f"{target} exists already; give a new folder")
-        save_export(Export(self.card, self.model, self.tokenizer), target)
+        save_export(Export(self.card, self.model, self.tokenizer), new_folder(folder))
 
     def options(self, **chosen: Any) -> Options:
         card, kv_cache = self.card, self.cache.kv_cache

@@ -2,15 +2,18 @@
 
 import dataclasses
 import json
+import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from mercury.atomic import replacing
 from mercury.checkpoint.card import Card
+from mercury.checkpoint.location import Location
 from mercury.checkpoint.readme import readme
 from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
@@ -27,17 +30,51 @@ class Export:
 
 
 def save_export(export: Export, folder: Path) -> None:
-    config = {"model_type": FORMAT, "format_version": FORMAT_VERSION, **export.card.to_dict()}
     weights = {name: x.cpu().contiguous() for name, x in export.model.state_dict().items()}
     with replacing(folder) as scratch:
         scratch.mkdir()
-        (scratch / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        _write_card(export.card, scratch / "config.json")
         save_file(weights, scratch / "model.safetensors", {"format": "pt"})
         shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else owner only
         if export.tokenizer is not None:
             export.tokenizer.save(scratch)
         if not (folder / "README.md").exists():  # its author may have added to it
             (scratch / "README.md").write_text(readme(export.card, export.tokenizer is not None))
+
+
+def new_folder(folder: str | os.PathLike[str]) -> Path:
+    target = Path(folder).expanduser()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise MercuryError(f"{target} exists already; give a new folder")
+    return target
+
+
+def stored_card(folder: Path) -> Card | None:
+    """None unless `folder` is an export."""
+    config = Location(str(folder.absolute())).read_json("config.json") if folder.is_dir() else {}
+    return card_of_export(config) if config.get("model_type") == FORMAT else None
+
+
+def revise_card(folder: Path, change: Callable[[Card], Card]) -> None:
+    card = stored_card(folder)
+    assert card is not None
+    # A link is replaced and not followed: in the hub's cache, other revisions share its target.
+    with replacing(folder / ".config.json") as scratch:
+        _write_card(change(card), scratch)
+    (folder / ".config.json").replace(folder / "config.json")
+
+
+def holds_weights(folder: Path, model: Transformer) -> bool:
+    try:
+        with safe_open(folder / "model.safetensors", "pt") as file:
+            return all(file.get_tensor(name).equal(x) for name, x in model.state_dict().items())
+    except (OSError, SafetensorError):
+        return False
+
+
+def _write_card(card: Card, path: Path) -> None:
+    config = {"model_type": FORMAT, "format_version": FORMAT_VERSION, **card.to_dict()}
+    path.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def card_of_export(config: Mapping[str, Any]) -> Card:

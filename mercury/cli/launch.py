@@ -45,10 +45,14 @@ class Job(NamedTuple):
         return Path(self.values["run_dir"], self.swept)
 
 
-def launch(name: str, arguments: list[str], work: Callable[[Job], None]) -> None:
+def launch(
+    name: str, arguments: list[str], work: Callable[[Job], None], sweeps: bool = True
+) -> None:
     typed, swept = list(sys.argv), set[str]()
     arguments = _flags_first(arguments, ["--prompt", "--stop"] if name == "sample" else [])
     sweeping = not {"-m", "--multirun"}.isdisjoint(arguments)
+    if sweeping and not sweeps:
+        raise MercuryError(f"{name} takes one value per option; sweeps are for evaluate and train")
 
     for choice in (a.partition("=")[2] for a in arguments if a.startswith("experiment=")):
         own = "evaluate" if choice.startswith(_TABLE) else "train"

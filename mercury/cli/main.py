@@ -14,6 +14,8 @@ _COMMANDS = {
     "train": "train a model and export it",
     "sample": "generate text from an export",
     "evaluate": "score an export or saved predictions on a task",
+    "tune": "save the fastest decoding that keeps a task's accuracy",
+    "calibrate": "fit an export's temperature schedule",
     "report": "merge evaluations into tables and plots",
     "lm-eval": "run a task of lm-evaluation-harness",
     "info": "print what a preset or a checkpoint costs",
@@ -25,7 +27,7 @@ def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
         print("usage: mercury COMMAND [name=value ...]   (mercury COMMAND --help has examples)\n")
-        print("\n".join(f"  {command:10}{purpose}" for command, purpose in _COMMANDS.items()))
+        print("\n".join(f"  {command:11}{purpose}" for command, purpose in _COMMANDS.items()))
     elif name == "--version":
         print(mercury.__version__)
     else:

@@ -4,15 +4,12 @@ from typing import Any
 
 from mercury.cli.launch import Job, launch
 from mercury.cli.verbatim import take_verbatim
-from mercury.errors import MercuryError
 from mercury.schema import build, given
 
 
 def main(arguments: list[str]) -> None:
     typed, arguments = take_verbatim(arguments, ["prompt", "suffix", "stop"])
-    if not {"-m", "--multirun"}.isdisjoint(arguments):
-        raise MercuryError("sample takes one value per option; sweeps are for evaluate and train")
-    launch("sample", arguments, lambda job: _sample(job, typed))
+    launch("sample", arguments, lambda job: _sample(job, typed), sweeps=False)
 
 
 def _sample(job: Job, typed: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from mercury.schema import build
 if TYPE_CHECKING:
     from mercury.training.config import RunConfig
 
-_DECODING = ("sampler", "refinement_steps", "temperature", "top_p", "threshold", "max_tokens")
+_DECODING = "sampler refinement_steps temperature top_p threshold revision max_tokens".split()
 _MOST_REQUEUES = 1000
 
 

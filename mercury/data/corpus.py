@@ -5,7 +5,7 @@ The table's name is a hash of the data, the tokenizer and the packing, so a stal
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import datasets
@@ -21,17 +21,17 @@ from mercury.data.tokenising import tokenised
 from mercury.diffusion.streams import Document
 from mercury.text.tokenizer import Tokenizer
 
-_LAYOUT_VERSION = 1  # raise it when the columns or the packing change
+_LAYOUT_VERSION = 2  # raise it when the columns or the packing change
 _ROWS_PER_WRITE = 1024
 
 
 class Corpus:
-    def __init__(self, source: Source, split: Split, packer: Packer) -> None:
-        identity = _LAYOUT_VERSION, source.identity, split, packer.fingerprint()
-        path = made_once(
-            cached(source.cache, identity, ".arrow"),
-            lambda path: _write(path, packer.pack(tokenised(source.examples(split), packer))),
-        )
+    def __init__(
+        self, folder: Path, identity: object, rows: Callable[[], Iterator[list[Document]]]
+    ) -> None:
+        """`rows` is called only if `folder` has no table of this `identity`."""
+        path = cached(folder, (_LAYOUT_VERSION, identity), ".arrow")
+        made_once(path, lambda scratch: _write(scratch, rows()))
         self._table = datasets.Dataset.from_file(str(path))
         targets = self._table.data.column("targets").to_numpy()
         self._kept = np.flatnonzero(targets)
@@ -46,18 +46,27 @@ class Corpus:
         columns = self._table[self._kept[rows].tolist()]
         return [
             [
-                Document(np.array(tokens), np.array(target), ends, canvas)
-                for tokens, target, ends, canvas in zip(*row, strict=True)
+                Document(np.array(tokens), np.array(target), ends, canvas, np.array(order, int))
+                for tokens, target, ends, canvas, order in zip(*row, strict=True)
             ]
             for row in zip(*(columns[name] for name in Document._fields), strict=True)
         ]
 
 
-def both_splits(source: Source, card: Card, tokenizer: Tokenizer | None) -> tuple[Corpus, Corpus]:
+def packed(source: Source, split: Split, packer: Packer) -> Corpus:
+    identity = source.identity, split, packer.fingerprint()
+    return Corpus(
+        source.cache, identity, lambda: packer.pack(tokenised(source.examples(split), packer))
+    )
+
+
+def corpus_of(source: Source, split: Split, card: Card, tokenizer: Tokenizer | None) -> Corpus:
     """Held-out texts are never rearranged, so their figures compare whatever the mix."""
     packer = Packer.of(card, tokenizer, source.config.max_length)
-    mixed = dataclasses.replace(packer, fill_in=card.fill_in, fim_share=source.config.fim_share)
-    return Corpus(source, "train", mixed), Corpus(source, "validation", packer)
+    if split == "train":
+        share = source.config.fim_share
+        packer = dataclasses.replace(packer, fill_in=card.fill_in, fim_share=share)
+    return packed(source, split, packer)
 
 
 def _write(path: Path, rows: Iterator[list[Document]]) -> None:
@@ -67,7 +76,7 @@ def _write(path: Path, rows: Iterator[list[Document]]) -> None:
 
 
 def _batch(rows: Sequence[list[Document]]) -> pa.RecordBatch:
-    kinds = pa.list_(pa.int32()), pa.list_(pa.bool_()), pa.bool_(), pa.int32()
+    kinds = pa.list_(pa.int32()), pa.list_(pa.bool_()), pa.bool_(), pa.int32(), pa.list_(pa.int32())
     columns = {
         name: pa.array([[getattr(one, name) for one in row] for row in rows], pa.list_(kind))
         for name, kind in zip(Document._fields, kinds, strict=True)

@@ -16,6 +16,8 @@ class ObjectiveConfig(Checked):
     scores: Literal["normalised", "free"] = "normalised"
     whole_sequence: bool = False  # one noisy block per document, which holds the prompt too
     min_time: Fraction = 0.0  # train on t above this only; the reported bound covers every t
+    # What a masked slot learns: its token, or the clean stream's distribution for it.
+    targets: Literal["tokens", "clean_stream"] = "tokens"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -35,6 +37,7 @@ class DiffusionConfig(Checked):
     # Block-causal, as SDAR and LLaDA2: clean tokens too see their whole block, and blocks are
     # counted from the start of the prompt.
     clean_blocks: bool = False
+    temperature_weights: tuple[float, ...] | None = None  # of the learned temperature schedule
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +48,13 @@ class DiffusionConfig(Checked):
         if self.clean_blocks and (self.predicts_next_token or self.objective.whole_sequence):
             raise MercuryError(
                 "a block-causal model takes neither a next-token loss nor objective.whole_sequence"
+            )
+        if self.temperature_weights is not None and len(self.temperature_weights) != 4:
+            raise MercuryError("temperature_weights must be four numbers")
+        objective = self.objective
+        if objective.targets != "tokens" and not (self.can_verify and objective.scores != "free"):
+            raise MercuryError(
+                "objective.targets=clean_stream needs objective=block with absorbing noise"
             )
 
     @property
@@ -58,6 +68,12 @@ class DiffusionConfig(Checked):
     @property
     def predicts_next_token(self) -> bool:
         return self.objective.next_token_weight > 0
+
+    @property
+    def can_verify(self) -> bool:
+        """Whether masked blocks and a causal stream predict the same tokens."""
+        masked_blocks = self.noise == "absorbing" and not self.objective.whole_sequence
+        return masked_blocks and self.denoises and self.predicts_next_token
 
     @property
     def has_clean_stream(self) -> bool:

@@ -1,5 +1,7 @@
 """Score entropy on the noisy stream and next-token loss on the clean one, from one pass."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -7,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mercury.diffusion.config import DiffusionConfig
+from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
 from mercury.diffusion.processes import Absorbing
 from mercury.diffusion.schedules import MIN_TIME
 from mercury.diffusion.streams import NO_TARGET, Batch
@@ -63,12 +65,13 @@ class Objective:
         self.process = config.process(vocab_size)
 
     def loss(self, model: Transformer, batch: Batch, watch: Watch | None = None) -> Loss:
-        """The training loss. With `min_time` set, its score entropy is not a bound."""
-        return self._evaluate(model, batch, max(self.config.objective.min_time, MIN_TIME), watch)
+        """The training loss. With `min_time` or `targets` set, its score entropy is not a bound."""
+        return self._evaluate(model, batch, self.config.objective, watch)
 
     def bound(self, model: Transformer, batch: Batch, watch: Watch | None = None) -> Loss:
         """Here `score_entropy` is an unbiased estimate of an upper bound on -log p(row)."""
-        loss = self._evaluate(model, batch, MIN_TIME, watch)
+        plain = dataclasses.replace(self.config.objective, min_time=0, targets="tokens")
+        loss = self._evaluate(model, batch, plain, watch)
         ends = self.process.end_points(*self.config.schedule.span()) * batch.noised.sum(1)
         return loss._replace(score_entropy=loss.score_entropy + ends)
 
@@ -82,26 +85,35 @@ class Objective:
         return Noised(tokens, sigma, weight, batch.noised & self.process.scored(hit))
 
     def _evaluate(
-        self, model: Transformer, batch: Batch, min_time: float, watch: Watch | None
+        self, model: Transformer, batch: Batch, config: ObjectiveConfig, watch: Watch | None
     ) -> Loss:
+        min_time = max(config.min_time, MIN_TIME)
         noised = self.add_noise(batch, min_time)
         predicts = (batch.next_token != NO_TARGET) & self.config.predicts_next_token
         noisy, clean = (slots.flatten().nonzero()[:, 0] for slots in (noised.scored, predicts))
+        teachers = noisy[:0]
+        if config.targets == "clean_stream":
+            noisy, teachers = _taught_first(batch, noisy, clean)
         select, routes = torch.cat([noisy, clean]), list[Route]()
         hidden = model(noised.tokens, batch.layout, noised.sigma, select, report=routes.append)
 
-        weights, rate = self.config.objective, noised.weight.take(noisy)
-        known = tuple(x.take(noisy) for x in (noised.tokens, batch.tokens, noised.sigma))
-        even = rate.new_full(clean.shape, weights.next_token_weight)
+        rate, taught = noised.weight.take(noisy), len(teachers)
+        weight, sigma = config.score_entropy_weight * rate, noised.sigma.take(noisy)
+        known = noised.tokens.take(noisy), batch.tokens.take(noisy), sigma
+        even = rate.new_full(clean.shape, config.next_token_weight)
         terms = [
-            Term(self.process.score_entropy, weights.score_entropy_weight * rate, known),
+            Term(self.process.score_entropy, weight[taught:], tuple(x[taught:] for x in known)),
             Term(self._next_token, even, (batch.next_token.take(clean),)),
         ]
-        total, (entropy, next_token) = head_loss(hidden, model.head, terms)
+        if taught:
+            lesson = hidden.detach()[len(noisy) + teachers], sigma[:taught]
+            divergence = functools.partial(self._divergence, model.head.detach())
+            terms.insert(0, Term(divergence, weight[:taught], lesson))
+        total, (*entropy, next_token) = head_loss(hidden, model.head, terms)
         if watch is not None and (extra := watch(routes, batch, noised.sigma)) is not None:
             total = total + extra.sum()
 
-        nats = torch.zeros_like(noised.sigma).put_(noisy, entropy * rate)
+        nats = torch.zeros_like(noised.sigma).put_(noisy, torch.cat(entropy) * rate)
         level = F.one_hot(noise_level(noised.sigma), len(NOISE_LEVELS)) * batch.noised[..., None]
         return Loss(
             total=total[None],
@@ -117,3 +129,22 @@ class Objective:
         if isinstance(self.process, Absorbing):
             logits = self.process.without_mask(logits)
         return F.cross_entropy(logits, target, reduction="none")
+
+    def _divergence(self, head: Tensor, logits: Tensor, teacher: Tensor, sigma: Tensor) -> Tensor:
+        """Score entropy, with the distribution of `teacher`'s hidden states in a token's place."""
+        assert isinstance(self.process, Absorbing)
+        wanted = self.process.without_mask((teacher @ head.T).to(logits.dtype)).softmax(1)
+        cross = self.process.without_mask(logits).logsumexp(1) - (wanted * logits).sum(1)
+        return (cross - torch.special.entr(wanted).sum(1)) / sigma.expm1()
+
+
+def _taught_first(batch: Batch, noisy: Tensor, clean: Tensor) -> tuple[Tensor, Tensor]:
+    """`noisy`, led by the slots that one of `clean` predicts too, and its index for each of those.
+
+    The others are filler after an end token.
+    """
+    row = torch.arange(len(batch.tokens), device=noisy.device)[:, None]
+    place = (row << 20 | batch.layout.document) << 24 | batch.layout.position
+    wanted, offered = place.take(noisy), place.take(clean) + 1
+    taught = torch.isin(wanted, offered)
+    return torch.cat([noisy[taught], noisy[~taught]]), torch.searchsorted(offered, wanted[taught])

@@ -27,6 +27,8 @@ class Document(NamedTuple):
     ends: bool = True
     # For whole-sequence objectives: the length to which the end token fills the document.
     canvas: int = 0
+    # For a model's own reply: the pass that settled each token. Noise then undoes the latest first.
+    order: np.ndarray = np.zeros(0, np.int32)
 
 
 class Row(NamedTuple):
@@ -54,8 +56,8 @@ class Batch(NamedTuple):
         return values.new_zeros(rows).index_add(0, slots // width, values)
 
 
-# A slot is a column of these seven numbers while a row is being put together.
-_PAD = np.array([0, PADDING, 0, 0, False, NO_TARGET, False])
+# A slot is a column of these eight numbers while a row is being put together.
+_PAD = np.array([0, PADDING, 0, 0, False, NO_TARGET, False, 0])
 
 
 def make_batches(rows: Sequence[Row], config: DiffusionConfig) -> list[Batch]:
@@ -80,7 +82,7 @@ def _stack(rows: Sequence[Row], laid_out: Sequence[np.ndarray]) -> Batch:
     for index, (row, slots) in enumerate(zip(rows, laid_out, strict=True)):
         table[:, index, : slots.shape[1]] = slots
         chance[index, : slots.shape[1]] = _random_numbers(slots, np.random.default_rng(row.seed))
-    tokens, document, position, block, clean, next_token, noised = torch.from_numpy(table)
+    tokens, document, position, block, clean, next_token, noised, _ = torch.from_numpy(table)
     targets = [sum(int(document.target.sum()) for document in row.documents) for row in rows]
     layout = Layout(document, position, block, clean.bool())
     return Batch(
@@ -111,32 +113,39 @@ def _clean(number: int, document: Document, size: int) -> np.ndarray:
     position = np.arange(len(document.tokens))
     next_token = np.append(np.where(document.target, document.tokens, NO_TARGET)[1:], NO_TARGET)
     return _slots(
-        document.tokens, number, position, position - position % size, True, next_token, False
+        document.tokens, number, position, position - position % size, True, next_token, False, 0
     )
 
 
 def _blocks(number: int, document: Document, start: int, end: int, size: int) -> np.ndarray:
     filler = (start - end) % size if document.ends else 0
     position = np.arange(start, end + filler)
-    source = np.minimum(position, end - 1)
-    tokens, noised = document.tokens[source], document.target[source]
-    block = position - (position - start) % size
-    return _slots(tokens, number, position, block, False, NO_TARGET, noised)
+    return _noisy(number, document, position, end, position - (position - start) % size)
 
 
 def _whole(number: int, document: Document) -> np.ndarray:
     position = np.arange(max(len(document.tokens), document.canvas))
-    source = np.minimum(position, len(document.tokens) - 1)
+    return _noisy(number, document, position, len(document.tokens), 0)
+
+
+def _noisy(
+    number: int, document: Document, position: np.ndarray, end: int, block: np.ndarray | int
+) -> np.ndarray:
+    source = np.minimum(position, end - 1)
     tokens, noised = document.tokens[source], document.target[source]
-    return _slots(tokens, number, position, 0, False, NO_TARGET, noised)
+    order = document.order[source] if len(document.order) else 0
+    return _slots(tokens, number, position, block, False, NO_TARGET, noised, order)
 
 
 def _random_numbers(slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """One time per block, spread evenly over the row's blocks to lower the variance."""
-    _, document, _, block, clean, _, _ = slots
+    _, document, _, block, clean, _, _, order = slots
     noisy = clean == 0
     blocks, member = np.unique(document[noisy] << 32 | block[noisy], return_inverse=True)
     chance = rng.random((slots.shape[1], 3))
     times = (rng.permutation(len(blocks)) + rng.random(len(blocks))) / len(blocks)
     chance[noisy, 0] = times[member]
+    if len(ordered := order.nonzero()[0]):  # a block's own numbers, the lowest to the latest token
+        own, hit = member[order[noisy] > 0], chance[ordered, 1]
+        chance[ordered[np.lexsort((hit, -order[ordered], own))], 1] = hit[np.lexsort((hit, own))]
     return chance

@@ -59,14 +59,20 @@ def asks_for(
     return [Ask(key, prompts[key[0]]) for key in keys]
 
 
-def refuse_if_none_fits(lm: LanguageModel, asks: Sequence[Ask], options: Options) -> None:
-    for number, ask in enumerate(asks, 1):
+def fitting(lm: LanguageModel, asks: Sequence[Ask], options: Options) -> Iterator[Ask]:
+    """Those that leave room for a reply. It is an error if none does."""
+    too_long = 0
+    for ask in asks:
         try:
             lm.request(ask.prompt, options)
-            return
+            yield ask
         except PromptTooLongError as error:
-            if number == len(asks):
+            if (too_long := too_long + 1) == len(asks):
                 raise MercuryError(f"no prompt of the task fits; for the last, {error}") from error
+
+
+def refuse_if_none_fits(lm: LanguageModel, asks: Sequence[Ask], options: Options) -> None:
+    next(fitting(lm, asks, options), None)
 
 
 def replies(

@@ -64,6 +64,7 @@ class ModelConfig(Checked):
     stream_embedding: bool = False
     moe: MoEConfig | None = None
     quantize: Literal["fp8"] | None = None  # how the matrices inside the layers are stored
+    drafter_rank: Count | None = None  # of the change to each dense matrix that noisy tokens meet
 
     # Ways in which imported families differ.
     rope_width: Count | None = None  # the leading part of a head that is rotated; None is all

@@ -62,7 +62,9 @@ class MixtureOfExperts(nn.Module):
         self.experts = MLP(config, moe.expert_width, moe.experts)
         self.shared = MLP(config, moe.shared * moe.expert_width) if moe.shared else None
 
-    def forward(self, x: Tensor, report: Callable[[Route], None]) -> Tensor:
+    def forward(
+        self, x: Tensor, report: Callable[[Route], None], noisy: Tensor | None = None
+    ) -> Tensor:
         tokens = x.flatten(0, -2)
         route, share = self.router(tokens)
         report(route)
@@ -73,4 +75,4 @@ class MixtureOfExperts(nn.Module):
         # Gathered and summed rather than scattered, since atomic adds have no fixed order.
         out = out.index_select(0, order.argsort()).unflatten(0, share.shape)
         out = (out * share[..., None]).sum(1).to(x.dtype).view_as(x)
-        return out if self.shared is None else out + self.shared(x)
+        return out if self.shared is None else out + self.shared(x, None, noisy)

@@ -40,10 +40,11 @@ class SelfAttention(nn.Module):
             Norm(config, config.head_width) if config.qk_norm else nn.Identity() for _ in range(2)
         )
 
-    def forward(self, x: Tensor, rope: Rotate, attend: Attend) -> Tensor:
-        query, key, value = self.qkv(x).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
+    def forward(self, x: Tensor, rope: Rotate, attend: Attend, noisy: Tensor | None) -> Tensor:
+        fused = self.qkv(x, None, noisy).unflatten(-1, (sum(self.heads), -1))
+        query, key, value = fused.split(self.heads, -2)
         query, key = rope(self.query_norm(query)), rope(self.key_norm(key))
-        return self.out(attend(self.index, query, key, value).flatten(-2))
+        return self.out(attend(self.index, query, key, value).flatten(-2), None, noisy)
 
 
 class TimeEmbedding(nn.Module):
@@ -114,11 +115,18 @@ class Layer(nn.Module):
             branch.compile(dynamic=True)
 
     def forward(
-        self, x: Tensor, time: Tensor | None, rope: Rotate, attend: Attend, select: Tensor | None
+        self,
+        x: Tensor,
+        time: Tensor | None,
+        rope: Rotate,
+        attend: Attend,
+        noisy: Tensor | None,
+        select: Tensor | None,
     ) -> tuple[Tensor, Route | None]:
-        x = self.attention(x, time, rope, attend)
+        x = self.attention(x, time, rope, attend, noisy)
         if select is not None:
-            x, time = selected(x, select), None if time is None else selected(time, select)
+            x = selected(x, select)
+            time, noisy = (None if one is None else selected(one, select) for one in (time, noisy))
         routes: list[Route] = []
-        x = self.mlp(x, time, routes.append) if self.routed else self.mlp(x, time)
+        x = self.mlp(x, time, routes.append if self.routed else None, noisy)
         return x, routes[0]._replace(slots=select) if routes else None

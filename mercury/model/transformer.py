@@ -84,8 +84,9 @@ class Transformer(nn.Module):
             select = slots - (~layout.clean & (layout.position > 0)).flatten()[slots].long()
         rope = rotation(layout.position, self.config, x.dtype)
         attend = attend or within_batch(layout, x.dtype)
+        noisy = ~layout.clean[..., None] if self.config.drafter_rank else None
         for depth, layer in enumerate(self.layers, 1):
-            inputs = x, time, rope, attend, select if depth == self.config.layers else None
+            inputs = x, time, rope, attend, noisy, select if depth == self.config.layers else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 x, route = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:

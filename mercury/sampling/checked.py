@@ -10,7 +10,7 @@ from mercury.cache.formats import PAGE
 from mercury.cache.tables import Feed
 from mercury.diffusion.config import DiffusionConfig
 from mercury.model.config import ModelConfig
-from mercury.sampling.reply import Reply, Request
+from mercury.sampling.reply import Reply, Request, Slots
 
 
 class CheckedReply(Reply):
@@ -32,8 +32,8 @@ class CheckedReply(Reply):
     def undecided(self) -> np.ndarray:
         return np.arange(self.start, self.end)
 
-    def lag(self, positions: np.ndarray) -> np.ndarray | bool:
-        return positions <= self._draft_end
+    def slots(self) -> list[Slots]:
+        return [one._replace(lag=one.positions <= self._draft_end) for one in super().slots()]
 
     def most_open(self) -> int:
         return 2 * self._block_size + 1

@@ -5,7 +5,7 @@ step with its own options. They share the pass and nothing else.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -18,9 +18,13 @@ from mercury.diffusion.schedules import MIN_TIME, Step
 from mercury.kernels.sampling import Settings
 from mercury.model.transformer import Transformer
 from mercury.sampling.checked import CheckedReply
-from mercury.sampling.reply import Reply, Request
-from mercury.sampling.rules import RULES, Draft, Prediction
+from mercury.sampling.reply import Reply, Request, Slots
+from mercury.sampling.revising import RevisingReply
+from mercury.sampling.rules import REVIEW, RULES, Draft, Prediction, Refined, Rule
 from mercury.sampling.scheduler import Scheduler
+
+# Sees the slots of some replies, and what a pass makes of them, before the replies take it in.
+Watch = Callable[[list[Slots], Prediction, Refined], None]
 
 
 class Engine:
@@ -31,6 +35,7 @@ class Engine:
         self.cache = KVCache(model.config, cache, model.head.device, model.head.dtype)
         self._process = diffusion.process(model.config.vocab_size)
         self.scheduler = Scheduler(self.cache, batch_size)
+        self.watch: Watch | None = None
 
     @property
     def busy(self) -> bool:
@@ -38,8 +43,11 @@ class Engine:
 
     def submit(self, request: Request) -> Reply:
         given = request, self.model.config, self.diffusion
-        checks = RULES[request.options.sampler].checks
-        reply = CheckedReply(*given, self.cache.packs) if checks else Reply(*given)
+        reply: Reply
+        if RULES[request.options.sampler].checks:
+            reply = CheckedReply(*given, self.cache.packs)
+        else:
+            reply = RevisingReply(*given) if request.options.revision else Reply(*given)
         self.scheduler.add(reply)
         return reply
 
@@ -52,66 +60,69 @@ class Engine:
     def step(self) -> list[Reply]:
         """Run one pass, and return the replies that took part."""
         spans = self.scheduler.next_batch()
-        replies = sorted(spans, key=lambda reply: reply.options.sampler)
-        if not replies:
+        if not spans:
             return []
-        positions = {reply: reply.undecided() for reply in replies}
-        hidden, done = self._forward(positions, [spans[reply] for reply in replies]), 0
-        for _, members in itertools.groupby(replies, lambda reply: reply.options.sampler):
-            group = {reply: positions[reply] for reply in members}
-            slots = sum(map(len, group.values()))
-            self._refine(group, hidden[done : done + slots])
-            done += slots
-        for reply in replies:
-            reply.count(spans[reply], len(positions[reply]))
+        by_rule: dict[Rule, list[Slots]] = {REVIEW: []}  # first: a review may void what follows it
+        for reply, span in spans.items():
+            for slots in (own := reply.slots()):
+                by_rule.setdefault(slots.rule, []).append(slots)
+            reply.count(span, sum(len(slots.positions) for slots in own))
+        groups = list(filter(None, by_rule.values()))
+        hidden = self._forward(spans, list(itertools.chain(*groups)))
+        sizes = [sum(len(slots.positions) for slots in group) for group in groups]
+        for group, part in zip(groups, hidden.split(sizes), strict=True):
+            self._refine(group, part)
+        for reply in spans:
             if reply.finish_reason:
                 self.scheduler.remove(reply)
-        return replies
+        return list(spans)
 
-    def _forward(self, positions: dict[Reply, np.ndarray], spans: list[Span]) -> Tensor:
-        """The hidden states that predict `positions`, and no others."""
-        tokens, select, offset = [], [], 0
-        for (reply, wanted), span in zip(positions.items(), spans, strict=True):
+    def _forward(self, spans: dict[Reply, Span], wanted: list[Slots]) -> Tensor:
+        """The hidden states that predict what is `wanted`, and no others."""
+        tokens, shift, offset = [], {}, 0
+        for reply, span in spans.items():
             tokens.append(reply.tokens[span.start : span.stop])
-            select.append(wanted + (offset - span.start) - reply.lag(wanted))
-            offset += span.stop - span.start
+            shift[reply], offset = offset - span.start, offset + span.stop - span.start
+        select = [slots.positions + shift[slots.reply] - slots.lag for slots in wanted]
         sigma = None
         if self.model.config.time_conditioning:
-            levels = self._noise_levels(list(positions))
+            levels = self._noise_levels(list(spans))
             sigma = self._tensor(np.repeat(levels, list(map(len, tokens)))[None])
-        attend = CachedAttention(self.cache, spans)
+        attend = CachedAttention(self.cache, list(spans.values()))
         row, chosen = (self._tensor(np.concatenate(parts)) for parts in (tokens, select))
         return self.model(row[None], attend.layout, sigma, chosen, attend)
 
-    def _refine(self, group: dict[Reply, np.ndarray], hidden: Tensor) -> None:
-        """Apply the rule that the replies of `group` share."""
-        replies, rule = list(group), next(iter(group)).rule
-        counts = list(map(len, group.values()))
+    def _refine(self, group: list[Slots], hidden: Tensor) -> None:
+        """Apply the rule that `group` shares."""
+        replies, rule = [slots.reply for slots in group], group[0].rule
+        counts = [len(slots.positions) for slots in group]
 
         def per_slot(values: Sequence[float] | np.ndarray, dtype: type) -> Tensor:
             return self._tensor(np.array(values, dtype).repeat(counts))
 
         settings = Settings(
-            per_slot([reply.options.temperature for reply in replies], np.float32),
+            per_slot([slots.temperature for slots in group], np.float32),
             per_slot([reply.options.top_p for reply in replies], np.float32),
-            self._tensor(np.concatenate([reply.seeds(at) for reply, at in group.items()])),
+            self._tensor(np.concatenate([slots.seeds for slots in group])),
             self.diffusion.mask_token_id,
         )
         step = None
         if rule.timed:
             step = Step(*(per_slot(part.numpy(), np.float64) for part in self._steps(replies)))
         draft = Draft(
-            self._tensor(np.concatenate([reply.tokens[at] for reply, at in group.items()])),
-            per_slot(range(len(replies)), np.int64),
-            per_slot([r.options.refinement_steps - r.block_passes for r in replies], np.int64),
-            per_slot([reply.options.threshold for reply in replies], np.float32),
+            self._tensor(np.concatenate([slots.reply.tokens[slots.positions] for slots in group])),
+            per_slot(range(len(group)), np.int64),
+            per_slot([slots.passes_left for slots in group], np.int64),
+            per_slot([slots.threshold for slots in group], np.float32),
             step,
             self._process,
         )
-        refined = rule.refine(draft, Prediction(hidden, self.model.head, settings))
+        refined = rule.refine(draft, prediction := Prediction(hidden, self.model.head, settings))
+        if self.watch is not None:
+            self.watch(group, prediction, refined)
         parts = [part.cpu().numpy() for part in refined]
-        for (reply, at), end in zip(group.items(), itertools.accumulate(counts), strict=True):
-            reply.advance(at, *(part[end - len(at) : end] for part in parts))
+        for slots, count, end in zip(group, counts, itertools.accumulate(counts), strict=True):
+            slots.reply.advance(slots.positions, *(part[end - count : end] for part in parts))
 
     def _steps(self, replies: list[Reply]) -> Step:
         progress = [(reply.block_passes, reply.options.refinement_steps) for reply in replies]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError, unknown
 from mercury.sampling.rules import RULES
+from mercury.sampling.temperature import TemperatureSchedule
 from mercury.schema import Checked, Count, NonNegative, Range, Seed, build, given
 
 
@@ -15,8 +16,10 @@ class Options(Checked):
     sampler: str
     refinement_steps: Count = 4
     temperature: NonNegative = 0.7
+    temperature_schedule: TemperatureSchedule = "constant"
     top_p: Annotated[float, Range(0, 1, "(]")] = 0.95
     threshold: Annotated[float, Range(0, 1)] = 0.9
+    revision: Annotated[float, Range(0, 1)] = 0.0
     max_tokens: Count = 256
     block_size: Count | None = None  # None: as trained
     seed: Seed | None = None
@@ -55,9 +58,11 @@ def resolve_options(
     )
     approximate = options.cache in ("prefix", "dual")
     sampler = f"sampler={options.sampler}"
+    sequential = rule.causal or rule.checks  # its replies are the clean stream's
+    revises = not (sequential or rule.timed) and diffusion.can_verify and kv_cache == "full"
     refusals = {
         f"{sampler} needs a model trained with the next-token loss": (
-            (rule.causal or rule.checks) and not diffusion.predicts_next_token
+            sequential and not diffusion.predicts_next_token
         ),
         f"{sampler} needs a model trained with score entropy; {_CONVERT}": (
             not rule.causal and not diffusion.denoises
@@ -69,6 +74,14 @@ def resolve_options(
         f"threshold has no effect with {sampler}": (
             "threshold" in chosen and options.sampler != "threshold"
         ),
+        f"temperature_schedule has no effect with {sampler}": (
+            chosen.get("temperature_schedule", "constant") != "constant" and sequential
+        ),
+        "temperature_schedule=learned needs a checkpoint that `mercury calibrate` has fitted": (
+            options.temperature_schedule == "learned" and diffusion.temperature_weights is None
+        ),
+        "revision needs a model with masked blocks and a next-token loss, kv_cache=full, and"
+        " sampler=threshold, confidence or entropy": chosen.get("revision") and not revises,
         f"block_size has no effect with {sampler}": "block_size" in chosen and rule.causal,
         "block_size cannot cut a whole-sequence model with uniform noise into blocks": (
             "block_size" in chosen and canvas and diffusion.noise == "uniform"
@@ -90,6 +103,10 @@ def resolve_options(
     for message, refused in refusals.items():
         if refused:
             raise MercuryError(message)
+    if not revises:  # a checkpoint's defaults are for the samplers that they suit
+        options = dataclasses.replace(options, revision=0.0)
+    if sequential:
+        options = dataclasses.replace(options, temperature_schedule="constant")
     if canvas:
         return options if approximate else dataclasses.replace(options, cache="none")
     size = 1 if rule.causal else options.block_size or diffusion.block_size

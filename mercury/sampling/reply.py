@@ -5,10 +5,11 @@ is undecided is a flag per slot and never a token's id, so a prompt may hold any
 """
 
 import hashlib
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ from mercury.errors import MercuryError
 from mercury.kernels.sampling.contract import split_seed, uniform
 from mercury.model.config import ModelConfig
 from mercury.sampling.options import Options
-from mercury.sampling.rules import RULES
+from mercury.sampling.rules import RULES, Rule
+from mercury.sampling.temperature import Stage, factor
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -46,12 +48,25 @@ class Request:
         return context - taken
 
 
+class Slots(NamedTuple):
+    """Positions of one reply that a pass predicts, and how they are then decided."""
+
+    reply: "Reply"
+    rule: Rule
+    positions: np.ndarray
+    lag: np.ndarray | bool  # whether each is predicted by the clean stream, from the slot before it
+    seeds: np.ndarray
+    temperature: float
+    threshold: float
+    passes_left: int
+
+
 class Reply:
     def __init__(self, request: Request, model: ModelConfig, diffusion: DiffusionConfig) -> None:
         self.request, self.options = request, request.options
         self.rule = RULES[self.options.sampler]
         self._whole = diffusion.objective.whole_sequence and not self.rule.causal
-        self._shift = model.logit_shift
+        self._shift, self._temperature_weights = model.logit_shift, diffusion.temperature_weights
         self.first = self.settled = len(request.prompt)  # of the reply; of what is not yet final
         room = request.room(model.context_length)
         length = min(self.options.max_tokens, room)
@@ -114,20 +129,35 @@ class Reply:
         """The positions that the next pass predicts."""
         return self.start + self.open[self.start : min(self.end, self.horizon)].nonzero()[0]
 
-    def lag(self, positions: np.ndarray) -> np.ndarray | bool:
-        """Whether each is predicted by the clean stream, and so from the slot before it."""
-        return self.rule.causal
+    def slots(self) -> list[Slots]:
+        """`advance` is then called for each."""
+        positions, options = self.undecided(), self.options
+        seeds = split_seed(self._seeds[positions], self.block_passes + 1)
+        settings = self._temperature(), options.threshold, self._passes_left()
+        return [Slots(self, self.rule, positions, self.rule.causal, seeds, *settings)]
+
+    def _passes_left(self) -> int:
+        return self.options.refinement_steps - self.block_passes
 
     def open_share(self) -> float:
         """How much of what the model sees as noisy is still undecided."""
         low, high = (self.first, self._canvas_end) if self._whole else (self.start, self.end)
-        return float(self.open[low:high].mean())
+        return self.open[low:high].sum() / max(high - low, 1)
 
-    def seeds(self, positions: np.ndarray) -> np.ndarray:
-        return split_seed(self._seeds[positions], self.block_passes + 1)
+    def stage(self) -> Stage:
+        slots, steps = self.undecided(), self.options.refinement_steps
+        crowding = math.log(max(len(slots) / self._passes_left(), 1))
+        return Stage(1, self.block_passes / steps, 1 - self.confidence[slots].mean(), crowding)
+
+    def _temperature(self) -> float:
+        schedule, chosen = self.options.temperature_schedule, self.options.temperature
+        if schedule == "constant" or not chosen:
+            return chosen
+        return chosen * factor(schedule, self.stage(), self._temperature_weights)
 
     def count(self, span: Span, predictions: int) -> None:
         """Add a pass to `work`. A clean token sees to the end of its block, and others see all."""
+        self.forward_passes += 1
         clean = np.arange(span.start, min(span.clean_end, span.stop) if span.block else 0)
         fed, size = span.stop - span.start, max(span.block, 1)
         pairs = int((clean // size + 1).sum()) * size + (fed - len(clean)) * span.end
@@ -137,24 +167,34 @@ class Reply:
         self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray
     ) -> None:
         """Take in one pass's result."""
-        self.forward_passes += 1
+        self._write(positions, tokens, settled, confidence)
         self.block_passes += 1
+        self._commit(self.end)
+        if self.settled == self.end and not self.finish_reason:
+            self.start, self.block_passes = self.end, 0
+
+    def _write(
+        self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray
+    ) -> None:
         self.tokens[positions], self.open[positions] = tokens, ~settled
         self.settled_in[positions], self.confidence[positions] = self.forward_passes, confidence
         if not self.options.ignore_eos:  # nothing after an end token needs deciding
-            for position, token in zip(positions[settled], tokens[settled], strict=True):
-                if token in self.request.end_ids:
-                    self.horizon = min(self.horizon, int(position))
+            slots = slice(self.settled, min(self.end, self.horizon))
+            pairs = zip(self.tokens[slots].tolist(), self.open[slots].tolist(), strict=True)
+            for position, (token, is_open) in enumerate(pairs, self.settled):
+                if token in self.request.end_ids and not is_open:
+                    self.horizon = position
+                    break
 
+    def _commit(self, until: int) -> None:
+        """Make final what is decided before `until` and has no gap before it."""
         before, last = self.settled, min(self.horizon, self._limit)
-        while self.settled < last and not self.open[self.settled]:
+        while self.settled < min(until, last) and not self.open[self.settled]:
             self.settled += 1
         if self.options.stop and self.settled > before and self._cut_at_stop(before):
             self.finish_reason = "stop"
         elif self.settled == last:
             self.finish_reason = "length" if last == self._limit else "stop"
-        elif self.settled == self.end:
-            self.start, self.block_passes = self.end, 0
 
     def _cut_at_stop(self, before: int) -> bool:
         decode, stops = self.request.decode, self.options.stop

@@ -76,6 +76,15 @@ def _verified(draft: Draft, prediction: Prediction) -> Refined:
     return Refined(tokens, settled, draw.confidence)
 
 
+def _review(draft: Draft, prediction: Prediction) -> Refined:
+    """A token stands unless it is `threshold` times less likely than the best, or worse."""
+    hidden, head, _ = prediction
+    draw = sample_tokens(*prediction)
+    chance = ((hidden.float() * head[draft.tokens]).sum(1) - draw.log_normaliser).exp()
+    stands = (chance >= draft.threshold * draw.confidence) | (draw.token == draft.tokens)
+    return Refined(torch.where(stands, draft.tokens, draw.token), stands, draw.confidence)
+
+
 def _sum_before(draft: Draft, values: Tensor) -> Tensor:
     """Over the earlier slots of each slot's block."""
     sums = values.double().cumsum(0) - values.double()
@@ -136,6 +145,8 @@ def _predictor(analytic: bool, draft: Draft, prediction: Prediction) -> Refined:
     last = draft.passes_left == 1
     return Refined(torch.where(last, guess.token, moved), last, guess.confidence)
 
+
+REVIEW = Rule(_review, causal=True)  # for `revision`, beside whichever rule drafts
 
 RULES = {
     "threshold": Rule(_threshold),

@@ -87,6 +87,23 @@ class LoraConfig(Checked):
 
 
 @dataclass(frozen=True)
+class DrafterConfig(Checked):
+    rank: Count | None = None  # None trains the clean stream too
+
+
+@dataclass(frozen=True)
+class TeacherConfig(Checked):
+    """How `init_from` decodes the replies that are trained on."""
+
+    sampler: str | None = None  # None trains on the data itself
+    refinement_steps: Count | None = None  # None: a pass for each token
+    temperature: NonNegative | None = None
+    top_p: Annotated[float, Range(0, 1, "(]")] | None = None
+    revision: Annotated[float, Range(0, 1)] | None = None
+    max_tokens: Count | None = None
+
+
+@dataclass(frozen=True)
 class TrainerConfig(Checked):
     max_steps: Count
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
@@ -146,6 +163,8 @@ class RunConfig(Checked):
     trainer: TrainerConfig
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    drafter: DrafterConfig = field(default_factory=DrafterConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     task: dict[str, Any] | None = None  # scored at each validation
     seed: Annotated[int, Range(0, 2**32, "[)")] = 0
     device: str = "auto"
@@ -169,14 +188,28 @@ class RunConfig(Checked):
             )
         if self.init_from == "":
             raise MercuryError("init_from is required: give a folder or a hub id")
-        if self.lora.rank and not self.init_from:
-            raise MercuryError("lora.rank adapts a trained model; give one as init_from")
+        if self.freezes and not self.init_from:
+            name = "lora" if self.lora.rank else "drafter"
+            raise MercuryError(f"{name}.rank adapts a trained model; give one as init_from")
+        if self.drafter.rank and (self.lora.rank or given(self.balance)):
+            name = "lora.rank" if self.lora.rank else "balance"
+            raise MercuryError(f"{name} would change the clean stream, which drafter.rank freezes")
+        if self.teacher.sampler is None and self.teacher != TeacherConfig():
+            raise MercuryError("the teacher's options have no effect without teacher.sampler")
+        if self.teacher.sampler and not self.init_from:
+            raise MercuryError("the teacher is a trained model; give one as init_from")
+        if self.teacher.sampler and self.data.fim_share:
+            raise MercuryError("data.fim_share has no effect on a teacher's replies")
         if self.init_from and self.data.vocab_size:
             raise MercuryError(
                 "data.vocab_size sizes a new tokenizer, and init_from brings its own"
             )
         if self.mask_token_id is not None and not self.init_from:
             raise MercuryError("mask_token_id is for init_from; a new model adds its own mask")
+
+    @property
+    def freezes(self) -> bool:
+        return bool(self.lora.rank or self.drafter.rank)
 
     @property
     def parts(self) -> int:

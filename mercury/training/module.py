@@ -28,7 +28,8 @@ class DiffusionModule(lightning.LightningModule):
         self.model, self.config = model.train(), config
         self.objective = Objective(diffusion, model.config.vocab_size)
         balance = balance_for(model.config.moe, config.balance)
-        self.balancer = Balancer(model.config, balance) if model.config.moe else None
+        routes = model.config.moe and not config.drafter.rank
+        self.balancer = Balancer(model.config, balance) if routes else None
         self.groups = parameter_groups(model, config.optimizer)
         self.buffer_averages: dict[str, Tensor] = {}  # those of parameters are in the optimizer
         self.figures: dict[str, float] = {}  # of the latest step

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mercury.data.corpus import Corpus, both_splits
+from mercury.data.corpus import Corpus, corpus_of
 from mercury.data.source import Source
 from mercury.diffusion.streams import Document
 from mercury.text.tokenizer import Tokenizer
@@ -17,7 +17,8 @@ from mercury.training.start import starting_model
 def preview(config: RunConfig, rows: int) -> str:
     source = Source(config.data)
     start = starting_model(config, source, weights=False)
-    corpus, held_out = both_splits(source, start.card, start.tokenizer)
+    corpus = corpus_of(source, "train", start.card, start.tokenizer)
+    held_out = corpus_of(source, "validation", start.card, start.tokenizer)
     lines = []
     for number, row in enumerate(corpus.take(np.arange(min(rows, len(corpus)))), 1):
         for index, document in enumerate(row, 1):
@@ -35,6 +36,10 @@ def preview(config: RunConfig, rows: int) -> str:
         f" data.max_length={config.data.max_length}",
         "the run": f"{seen:,} rows, or {seen / max(len(corpus), 1):.2f} passes over the data",
     }
+    if config.teacher.sampler:
+        counts["teacher"] = (
+            "its replies will replace each last answer, and each text after its start"
+        )
     return "\n".join([*lines, *(f"{name:11}{value}" for name, value in counts.items())])
 
 

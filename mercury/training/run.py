@@ -14,22 +14,23 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
 from mercury.checkpoint.card import Card
-from mercury.checkpoint.export import Export, save_export
+from mercury.checkpoint.export import Export, holds_weights, save_export, stored_card
 from mercury.data.batches import TrainingParts
-from mercury.data.corpus import Corpus, both_splits
+from mercury.data.corpus import Corpus, corpus_of
 from mercury.data.source import Source
 from mercury.errors import MercuryError
 from mercury.model.placement import choose_device
 from mercury.model.transformer import holding, skeleton
 from mercury.sampling.options import resolve_options
 from mercury.schema import given
-from mercury.training import cluster, lora, monitor
+from mercury.training import adapters, cluster, monitor
 from mercury.training.config import RunConfig, balance_for
 from mercury.training.folder import RunFolder, Saved, recipe_of
 from mercury.training.module import DiffusionModule
 from mercury.training.saving import Saving, ignore_signals
 from mercury.training.start import starting_model
 from mercury.training.strategies import make_strategy
+from mercury.training.teacher import trajectories
 from mercury.training.validation import Validation
 
 
@@ -49,7 +50,7 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
             record = {"recipe": recipe, "card": start.card.to_dict(), "run_id": run_id}
             saving = Saving(folder, config.trainer.checkpoint_every_n_steps, record)
             trainer.strategy.checkpoint_io = saving.writer
-            corpus, held_out = _corpora(source, start)
+            corpus, held_out = _corpora(config, source, start)
             trainer.callbacks += [  # type: ignore[attr-defined]
                 monitor.StepLog(config, run_id),
                 *([monitor.Progress()] if config.trainer.enable_progress_bar else []),
@@ -67,9 +68,12 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
                 weights_only=True,
             )
         if trainer.is_global_zero:
-            weights = folder.weights(averaged=True, frozen=bool(config.lora.rank))
-            model = holding(start.card.model, lora.merged(weights, config.lora))
-            save_export(Export(start.card, model, start.tokenizer), folder.export)
+            weights = folder.weights(averaged=True, frozen=config.freezes)
+            model = holding(start.card.model, adapters.merged(weights, config.lora))
+            card = start.card
+            if saved is not None and holds_weights(folder.export, model):
+                card = _as_adjusted(card, saved.card, folder.export)
+            save_export(Export(card, model, start.tokenizer), folder.export)
     _say(f"exported {folder.export}")
     return folder.export
 
@@ -90,11 +94,13 @@ def _start(
             f" ({moe.experts if moe else 'none'})"
         )
     if config.lora.rank:
-        lora.adapt(model, config.lora, config.seed)
+        adapters.adapt(model, config.lora, config.seed)
+    if config.drafter.rank:
+        adapters.freeze_clean_stream(model)
     if model.embedding.is_meta:
         model.to_empty(device="cpu")
     if saved is not None and first:
-        model.load_state_dict(folder.weights(averaged=False, frozen=bool(config.lora.rank)))
+        model.load_state_dict(folder.weights(averaged=False, frozen=config.freezes))
     return dataclasses.replace(start, card=_with_decoding(start.card, config))
 
 
@@ -106,6 +112,15 @@ def _with_decoding(card: Card, config: RunConfig) -> Card:
     # `threshold` is a default for that sampler, whichever one the run itself uses.
     resolve_options(card.diffusion, decoding, {**chosen, "threshold": None})
     return dataclasses.replace(card, decoding=decoding)
+
+
+def _as_adjusted(card: Card, trained: Card, export: Path) -> Card:
+    """Exporting the same weights again keeps what `tune` and `calibrate` saved with them."""
+    with contextlib.suppress(MercuryError):  # a damaged export is simply replaced
+        if (stored := stored_card(export)) is not None:
+            new = {k: v for k, v in card.decoding.items() if trained.decoding.get(k) != v}
+            return dataclasses.replace(stored, decoding={**stored.decoding, **new})
+    return card
 
 
 def _trainer(config: RunConfig) -> lightning.Trainer:
@@ -132,8 +147,12 @@ def _trainer(config: RunConfig) -> lightning.Trainer:
     )
 
 
-def _corpora(source: Source, start: Export) -> tuple[Corpus, Corpus]:
-    corpus, held_out = both_splits(source, start.card, start.tokenizer)
+def _corpora(config: RunConfig, source: Source, start: Export) -> tuple[Corpus, Corpus]:
+    if config.teacher.sampler:
+        corpus = trajectories(config, source)
+    else:
+        corpus = corpus_of(source, "train", start.card, start.tokenizer)
+    held_out = corpus_of(source, "validation", start.card, start.tokenizer)
     too_long = f"longer than data.max_length={source.config.max_length}"
     if not corpus:
         cause = f"every row is {too_long}" if corpus.too_long else "it has no text"

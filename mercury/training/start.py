@@ -19,6 +19,7 @@ from mercury.schema import build, flatten, given
 from mercury.text.bpe import train_bpe
 from mercury.text.fill_in import MARKERS, FillIn
 from mercury.text.tokenizer import Tokenizer
+from mercury.training.adapters import with_drafter
 from mercury.training.config import RunConfig
 
 _DEFAULT_VOCAB_SIZE = 2048
@@ -101,8 +102,19 @@ def _inherited(config: RunConfig, name: str, device: torch.device) -> Export:
     if mask is None and was.noise == "absorbing" and config.objective.get("score_entropy_weight"):
         mask = _add_mask(base.model, base.tokenizer)
     diffusion = _diffusion(config, was, mask)
+    if config.drafter.rank:
+        if not (was.predicts_next_token and diffusion.can_verify):
+            raise MercuryError(
+                "drafter.rank needs an init_from that predicts the next token, and objective=block"
+                " with absorbing noise"
+            )
+        base = dataclasses.replace(
+            base, model=with_drafter(base.model, config.drafter.rank, config.seed)
+        )
     same_kind = diffusion.objective.whole_sequence == was.objective.whole_sequence
     kept = {k: v for k, v in base.card.decoding.items() if same_kind or k != "block_size"}
+    if kept.get("temperature_schedule") == "learned":  # it was fitted to the old weights
+        del kept["temperature_schedule"]
     card = dataclasses.replace(
         base.card, model=base.model.config, diffusion=diffusion, decoding=kept
     )
@@ -129,4 +141,5 @@ def _diffusion(config: RunConfig, base: DiffusionConfig, mask: int | None) -> Di
         schedule=schedule_from_dict(config.schedule) if given(config.schedule) else base.schedule,
         objective=build(ObjectiveConfig, objective, "objective."),
         block_size=config.block_size or base.block_size,
+        temperature_weights=None,
     )

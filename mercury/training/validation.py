@@ -25,8 +25,8 @@ from mercury.evaluation.likelihood import row_losses, summarise
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import QuestionTask
 from mercury.model.transformer import holding
+from mercury.training.adapters import merged
 from mercury.training.config import RunConfig
-from mercury.training.lora import merged
 from mercury.training.module import DiffusionModule
 from mercury.training.monitor import log_figures, log_table
 from mercury.training.periodic import Periodic

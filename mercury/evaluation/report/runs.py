@@ -35,8 +35,9 @@ class Run:
         """Those that took effect, and the machine."""
         own = {"label": self.results.get("label"), **self.results["settings"]}
         unused: tuple[str, ...] = _DIFFUSION_ONLY if self.causal else ()
-        unused += ("refinement_steps",) * (own.get("sampler") == "verified")
+        unused += ("refinement_steps",) * (checked := own.get("sampler") == "verified")
         unused += ("threshold",) * (own.get("sampler") != "threshold")
+        unused += ("revision", "temperature_schedule") * (self.causal or checked)
         own |= {"machine": self.results["machine"]} if "machine" in self.results else {}
         return {name: value for name, value in own.items() if name not in unused}
 

@@ -10,10 +10,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from mercury.data.examples import Columns, prompt_of
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError
 from mercury.evaluation.grading.judge import judge_named
+from mercury.evaluation.likelihood import per_token
 from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask, rows_of
 from mercury.schema import Count
 
@@ -74,6 +77,7 @@ class Generation(WritingTask):
             "accuracy": None,
             "empty_rate": sum(not row["windows"] for row in rows) / len(rows),
             **_pooled([window for column in columns for window in column]),
+            **_errors(rows),
             "by": {
                 "position": {
                     str(index * self.window): {"n": len(column), **_pooled(column)}
@@ -92,6 +96,17 @@ def _prompt(row: Fields) -> Prompt:
 
 def _entropy(ids: Sequence[int]) -> float:
     return -sum(n / len(ids) * math.log(n / len(ids)) for n in collections.Counter(ids).values())
+
+
+def _errors(rows: Sequence[Fields]) -> dict[str, float]:
+    """Over replies. The perplexity's interval comes from that of its logarithm, `judge`."""
+    sums = torch.zeros(3, len(rows), dtype=torch.float64)
+    for index, row in enumerate(rows):
+        for one in row["windows"]:
+            own = one["tokens"], one["judge_nats"], one["entropy"] * one["tokens"]
+            sums[:, index] += sums.new_tensor(own)
+    (nats, error), (_, entropy_error) = (per_token(values, sums[0]) for values in sums[1:])
+    return {"judge": nats, "judge_stderr": error, "entropy_stderr": entropy_error}
 
 
 def _pooled(windows: Sequence[Fields]) -> dict[str, float]:

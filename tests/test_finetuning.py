@@ -24,8 +24,8 @@ from mercury.diffusion.streams import Row, make_batch
 from mercury.model.config import MoEConfig
 from mercury.model.transformer import holding
 from mercury.text.fill_in import FillIn
+from mercury.training.adapters import adapt, merged
 from mercury.training.config import LoraConfig
-from mercury.training.lora import adapt, merged
 
 
 @pytest.mark.parametrize("moe", [None, MoEConfig(4, 2, 16, shared=1)])
@@ -37,7 +37,7 @@ def test_adapters_start_as_no_change_and_merge_exactly(moe):
     adapt(model, config, 0)
     assert model(batch.tokens, batch.layout).equal(before)
     trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
-    assert len(trained) == (24 if moe else 16) and all(".lora_" in name for name in trained)
+    assert len(trained) == (24 if moe else 16) and all(".lora." in name for name in trained)
     for parameter in trained.values():
         parameter.data.normal_(std=0.2)
     after, plain = (
@@ -56,7 +56,7 @@ def test_lora_trains_resumes_samples_and_is_evaluated(train, export, tmp_path):
     run_dir = train("a", *command, "trainer.max_steps=20")
     nats = logged(run_dir, "val/causal")
     assert nats[20] < nats[10] < nats[0]
-    assert all(".lora_" in name for name in state_of(run_dir))
+    assert all(".lora." in name for name in state_of(run_dir))
 
     base, tuned = (mercury.load(path).model.state_dict() for path in (export, run_dir / "export"))
     for name, weight in base.items():

@@ -1,0 +1,22 @@
+defaults:
+  - inference
+  - task: word_problems
+  - _self_
+
+allowed_loss: 0.01       # of accuracy, against one token per pass; 0.01 is one point
+limit: null              # only the first rows; half of them tune and half confirm
+output: null             # a new folder; null changes the checkpoint's own config.json
+
+hydra:
+  help:
+    template: |
+      Find the fastest decoding that keeps a task's accuracy, and save it as a checkpoint's default.
+      Decoding options that you give are not searched.
+
+        mercury tune checkpoint=runs/a/export task=word_problems task.seed=1 batch_size=1
+        mercury tune checkpoint=runs/a/export task=gsm8k task.path=dev.jsonl allowed_loss=0.02
+
+      $APP_CONFIG_GROUPS
+      Options, given as name=value:
+
+      $CONFIG

@@ -1,0 +1,57 @@
+"""What `tune` and `calibrate` share: a checkpoint, a task, and where new defaults are saved."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mercury.api import LanguageModel, load
+from mercury.api.loading import LoadOptions
+from mercury.checkpoint.card import Card
+from mercury.checkpoint.export import new_folder, revise_card, stored_card
+from mercury.cli.launch import Job
+from mercury.errors import MercuryError
+from mercury.sampling.options import OPTION_NAMES
+from mercury.schema import Count, build, given
+
+Config = TypeVar("Config", bound="Adjusting")
+
+
+@dataclasses.dataclass(frozen=True)
+class Adjusting(LoadOptions):
+    checkpoint: str
+    task: dict[str, Any]
+    decoding: dict[str, Any]  # only what was chosen
+    output: str | None = None
+    limit: Count | None = None
+    batch_size: Count = 32
+
+    @classmethod
+    def of(cls: type[Config], job: Job, typed: dict[str, Any]) -> Config:
+        values = {**job.values, **typed}
+        decoding = given({name: values.pop(name) for name in OPTION_NAMES})
+        return build(cls, {**values, "decoding": decoding})
+
+    def load(self) -> LanguageModel:
+        """A place that the result could not be saved in is refused now."""
+        lm = load(self.checkpoint, **self.load_options())
+        if self.output is not None:
+            new_folder(self.output)
+        elif stored_card(Path(self.checkpoint)) is None:
+            raise MercuryError(
+                f"{self.checkpoint} is no local export; give a new folder as output="
+            )
+        return lm
+
+    def save(self, lm: LanguageModel, change: Callable[[Card], Card]) -> None:
+        if self.output is None:
+            revise_card(Path(self.checkpoint), change)
+        else:
+            lm.card = change(lm.card)
+            lm.save(self.output)
+        say(f"saved in {self.output or self.checkpoint}")
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,0 +1,42 @@
+"""`mercury calibrate`."""
+
+import dataclasses
+
+from mercury.cli.launch import Job, launch
+from mercury.errors import MercuryError
+from mercury.schema import Count, check
+
+
+def main(arguments: list[str]) -> None:
+    launch("calibrate", arguments, _calibrate, sweeps=False)
+
+
+def _calibrate(job: Job) -> None:
+    from mercury.checkpoint.card import Card
+    from mercury.cli.adjusting import Adjusting, say
+    from mercury.evaluation.calibration import Calibrator
+    from mercury.evaluation.questions import asks_for, fitting
+    from mercury.evaluation.tasks import task_from_dict
+    from mercury.evaluation.tasks.base import WritingTask
+
+    rounds, replies = (check(name, job.values.pop(name), Count) for name in ("rounds", "replies"))
+    config = Adjusting.of(job, {})
+    if not isinstance(task := task_from_dict(config.task), WritingTask):
+        raise MercuryError(f"task={task.name} has no prompts")
+    lm, items = config.load(), task.items()
+    asks = asks_for(lm, task, items, [(index, 0) for index in list(items)[: config.limit]])
+    prompts = [ask.prompt for ask in fitting(lm, asks, lm.options(**config.decoding))]
+    found = Calibrator(lm, prompts, config.decoding, replies, config.batch_size).fit(rounds, say)
+
+    print("nats per token from the clean stream's distribution, on fresh draws:")
+    for schedule, (nats, error) in found.divergence.items():
+        print(f"  temperature_schedule={schedule}: {nats:.3f} +/- {error:.3f}")
+    default = "learned" if found.helps else "constant"
+    print(f"the default is {default}{', since the fit gains too little' * (not found.helps)}")
+
+    def change(card: Card) -> Card:
+        diffusion = dataclasses.replace(card.diffusion, temperature_weights=found.weights)
+        decoding = {**card.decoding, "temperature_schedule": default}
+        return dataclasses.replace(card, diffusion=diffusion, decoding=decoding)
+
+    config.save(lm, change)

@@ -1,0 +1,50 @@
+"""`mercury tune`."""
+
+import dataclasses
+from typing import Any
+
+from mercury.cli.launch import Job, launch
+from mercury.cli.verbatim import take_verbatim
+from mercury.errors import MercuryError
+from mercury.schema import Fraction, check
+
+
+def main(arguments: list[str]) -> None:
+    typed, arguments = take_verbatim(arguments, ["suffix", "stop"])
+    launch("tune", arguments, lambda job: _tune(job, typed), sweeps=False)
+
+
+def _tune(job: Job, typed: dict[str, Any]) -> None:
+    from mercury.checkpoint.card import Card
+    from mercury.cli.adjusting import Adjusting, say
+    from mercury.evaluation.questions import cost_figures
+    from mercury.evaluation.tasks import task_from_dict
+    from mercury.evaluation.tasks.base import QuestionTask
+    from mercury.evaluation.tuning import SEARCHED, Tuner, spelt
+
+    allowed = check("allowed_loss", job.values.pop("allowed_loss"), Fraction)
+    config = Adjusting.of(job, typed)
+    if not isinstance(task := task_from_dict(config.task), QuestionTask):
+        raise MercuryError(f"task={task.name} has no accuracy to keep")
+    lm = config.load()
+    tuner = Tuner(lm, task, config.decoding, allowed, config.limit, config.batch_size, say)
+    reference, best, rejected = tuner.search()
+
+    for name, trial in {"reference": reference, "chosen": best}.items():
+        cost = cost_figures(trial.rows)
+        print(
+            f"{name}: {spelt(trial.settings)}: {trial.right / len(trial.rows):.1%} of"
+            f" {len(trial.rows)} confirming rows, {cost['tokens_per_forward']:.2f} tokens per pass,"
+            f" {cost['tokens_per_second']:,.0f} tokens/s"
+        )
+    difference = "{:+.1%} [{:+.1%}, {:+.1%}]".format(*best.difference(reference))
+    print(f"difference: {difference}, in {best.seconds / reference.seconds:.2f}x the time")
+    if rejected:
+        print(f"{rejected} faster settings held on the tuning rows and failed on these")
+
+    def change(card: Card) -> Card:
+        replaced = {name: value for name, value in card.decoding.items() if name in SEARCHED}
+        say(f"the defaults were: {spelt(replaced) or 'not set'}")
+        return dataclasses.replace(card, decoding={**card.decoding, **best.settings})
+
+    config.save(lm, change)

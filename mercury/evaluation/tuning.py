@@ -1,0 +1,182 @@
+"""Find the fastest decoding that keeps a task's accuracy.
+
+A ladder is one way to decode with more and more passes. Each is climbed to its first rung that is
+accurate enough on the tuning rows. The fastest of those must then hold on rows that the search
+never saw; if it does not, its ladder is climbed further.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mercury.api import LanguageModel
+from mercury.data.rows import Fields
+from mercury.errors import MercuryError
+from mercury.evaluation import questions
+from mercury.evaluation.scores import item_scores, paired
+from mercury.evaluation.tasks.base import QuestionTask
+from mercury.sampling.options import Options
+
+Settings = dict[str, Any]
+
+SEARCHED = ("sampler", "refinement_steps", "threshold", "block_size", "revision", "cache")
+_THRESHOLDS = 0.9, 0.6
+_REVISION = 0.3
+
+
+class Trial(NamedTuple):
+    settings: Settings
+    rows: list[Fields]
+
+    @property
+    def right(self) -> int:
+        return sum(row["correct"] for row in self.rows)
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.get("seconds", 0) for row in self.rows)
+
+    def difference(self, other: "Trial") -> tuple[float, float, float]:
+        ours, theirs = item_scores(self.rows), item_scores(other.rows)
+        return paired([ours[index] - theirs[index] for index in ours])
+
+
+class Tuned(NamedTuple):
+    """Both are trials on the confirming rows."""
+
+    reference: Trial
+    best: Trial
+    rejected: int  # faster settings that held on the tuning rows alone
+
+
+@dataclasses.dataclass
+class Tuner:
+    lm: LanguageModel
+    task: QuestionTask
+    chosen: Mapping[str, Any]  # decoding options that stay as they are
+    allowed_loss: float
+    limit: int | None
+    batch_size: int
+    report: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self.task.check()
+        self._items = self.task.items()
+        keys = questions.keys_of(self.task, self._items, self.limit)
+        asks = questions.asks_for(self.lm, self.task, self._items, keys)
+        ids = list(dict.fromkeys(key[0] for key in keys))
+        if len(ids) < 2:
+            raise MercuryError("tune needs a row to tune on and another to confirm on")
+        halves = set(ids[::2]), set(ids[1::2])  # alternate rows, since a file may be sorted
+        self._tuning, self._confirming = ([a for a in asks if a.key[0] in h] for h in halves)
+        own = questions.task_options(self.lm, self.task, self.chosen)
+        questions.refuse_if_none_fits(self.lm, asks, own)
+
+    def search(self) -> Tuned:
+        reference = self._run(self._reference(), self._tuning, "reference")
+        if not reference.right:
+            raise MercuryError(
+                "the model gets no tuning row right, so there is no accuracy to keep"
+            )
+        confirmed = self._run(reference.settings, self._confirming, "reference, confirming")
+        climbs = [self._climb(ladder, reference) for ladder in self._ladders()]
+        leaders = {climb: trial for climb in climbs if (trial := next(climb, None))}
+        for rejected in itertools.count():
+            climb = min(leaders, key=lambda one: leaders[one].seconds, default=None)
+            if climb is None or leaders[climb].seconds >= reference.seconds:
+                break
+            trial = self._run(
+                leaders.pop(climb).settings, self._confirming, "confirming", confirmed
+            )
+            if self._holds(trial, confirmed):
+                return Tuned(confirmed, trial, rejected)
+            if further := next(climb, None):
+                leaders[climb] = further
+        return Tuned(confirmed, confirmed, rejected)
+
+    def _reference(self) -> Settings:
+        """A token for each pass."""
+        if self.lm.card.diffusion.predicts_next_token:
+            return {"sampler": "autoregressive"}
+        options = self._options({"sampler": self._samplers()[0]})
+        exact = {"cache": "none"} if self.lm.card.diffusion.objective.whole_sequence else {}
+        steps = options.block_size or options.max_tokens
+        sampler = "confidence" if options.sampler == "threshold" else options.sampler
+        return {"sampler": sampler, "refinement_steps": steps, **exact}
+
+    def _samplers(self) -> list[str]:
+        if not self.lm.card.diffusion.denoises:
+            raise MercuryError("this model decodes in one way alone, so there is nothing to tune")
+        absorbing = self.lm.card.diffusion.noise == "absorbing"
+        return ["threshold", "verified"] if absorbing else ["analytic"]
+
+    def _ladders(self) -> Iterator[list[Settings]]:
+        """Every combination that the model accepts."""
+        diffusion, samplers = self.lm.card.diffusion, self._samplers()
+        default, whole = self._options({"sampler": samplers[0]}), diffusion.objective.whole_sequence
+        size = default.block_size if whole else diffusion.block_size
+        for sampler in [self.chosen["sampler"]] if "sampler" in self.chosen else samplers:
+            grid: dict[str, Sequence[Any]] = {"sampler": [sampler]}
+            if size and not diffusion.clean_blocks:
+                grid["block_size"] = [size, 2 * size]
+            if sampler == "threshold":
+                grid["threshold"] = _THRESHOLDS
+            if sampler != "verified":
+                grid["revision"] = [0.0, _REVISION]
+            if whole:
+                grid["cache"] = ["none", "dual"]
+            grid |= {name: [self.chosen[name]] for name in grid.keys() & self.chosen.keys()}
+            for values in itertools.product(*grid.values()):
+                yield self._ladder(dict(zip(grid, values, strict=True)))
+
+    def _ladder(self, settings: Settings) -> list[Settings]:
+        try:
+            options = self._options(settings)
+        except MercuryError:
+            return []
+        if options.sampler in ("verified", "autoregressive"):
+            return [settings]
+        slots = options.block_size or options.max_tokens
+        counts = [min(2**power, slots) for power in range((slots - 1).bit_length() + 1)]
+        counts = [options.refinement_steps] if "refinement_steps" in self.chosen else counts
+        return [
+            {**settings, "refinement_steps": n} for n in counts if n > 1 or not options.revision
+        ]
+
+    def _climb(self, ladder: list[Settings], reference: Trial) -> Iterator[Trial]:
+        trials = (self._run(settings, self._tuning, "tuning", reference) for settings in ladder)
+        return (trial for trial in trials if self._holds(trial, reference))
+
+    def _holds(self, trial: Trial, reference: Trial) -> bool:
+        """Whether it is accurate enough, or can yet be if it is unfinished."""
+        lost = (len(trial.rows) - trial.right) - (len(reference.rows) - reference.right)
+        return lost <= self.allowed_loss * len(reference.rows) + 1e-9
+
+    def _options(self, settings: Settings) -> Options:
+        kept = dict(self.chosen)
+        if settings["sampler"] != kept.get("sampler"):  # whatever belongs to another sampler
+            kept.pop("threshold", None)
+        if settings["sampler"] in ("autoregressive", "verified"):
+            kept = {k: v for k, v in kept.items() if k not in (*SEARCHED, "temperature_schedule")}
+        return questions.task_options(self.lm, self.task, kept | settings)
+
+    def _run(
+        self, settings: Settings, asks: list[questions.Ask], role: str, bar: Trial | None = None
+    ) -> Trial:
+        """It is given up as soon as it cannot reach the `bar`."""
+        trial = Trial(settings, [])
+        made = questions.warmed_replies(self._options(settings), self.batch_size, self.lm, asks)
+        for row in questions.assessed(self.task, self._items, made):
+            trial.rows.append(row)
+            if bar and not self._holds(trial, bar):
+                outcome = f"too many wrong in the first {len(trial.rows)}"
+                break
+        else:
+            outcome = f"{trial.right} of {len(asks)} right in {trial.seconds:.3g} s"
+        self.report(f"{role}: {spelt(settings)}: {outcome}")
+        return trial
+
+
+def spelt(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in settings.items())
