@@ -68,7 +68,7 @@ def test_a_schedule_that_cannot_apply_is_refused_unless_it_is_a_default():
 
 def test_the_fit_finds_the_least_divergence_that_enumeration_does():
     """One pass over a block of three, so q is a product of marginals at one temperature."""
-    model = random_model(4, seed=SEED, layers=1)
+    model = random_model(4, seed=1, layers=1)
     model.untied_head.data *= 0.7
     lm = language_model(model, diffusion_config(4, block_size=3))
     replies = torch.tensor(list(itertools.product(range(3), repeat=3)))
