@@ -94,8 +94,11 @@ def test_replies_keep_to_their_passes_and_do_not_depend_on_cache_or_batch(seed):
     size, steps = rng.choice([3, 8, 16]), rng.choice([2, 5, 8])
     config, ends = diffusion_config(12, block_size=size), [0][: seed % 2]
     prompts = [rng.choices(range(11), k=n) for n in (1, 60, 64, 65, 130)]
-    options = {"sampler": rng.choice(["threshold", "entropy"]), "refinement_steps": steps}
-    options |= {"revision": 0.3, "seed": seed, "max_tokens": 24}
+    options = {
+        "sampler": rng.choice(["threshold", "entropy"][: 1 + (steps > 4)]),
+        "refinement_steps": steps,
+    }
+    options |= {"revision": 0.3 if seed % 3 else 1, "seed": seed, "max_tokens": 24}
     lm = language_model(model, config, ends)
     wanted = lm.generate(prompts, cache="none", batch_size=1, **options)
     budget = CacheConfig("full", ByteSize(2 * lm.engine(1).cache.peak_bytes(150, 33)))
@@ -122,3 +125,10 @@ def test_it_is_refused_where_it_cannot_work_unless_it_is_a_default(config, cache
     assert lm.options(sampler=sampler).revision == 0
     with pytest.raises(mercury.MercuryError, match="revision needs"):
         lm.generate([1], sampler=sampler, revision=0.5)
+
+
+@pytest.mark.parametrize(("sampler", "steps"), [("threshold", 1), ("confidence", 4)])
+def test_it_is_refused_if_drafting_takes_every_pass(sampler, steps):
+    lm = language_model(random_model(), diffusion_config())
+    with pytest.raises(mercury.MercuryError, match="a pass to spare"):
+        lm.generate([1], sampler=sampler, refinement_steps=steps, revision=0.5)

@@ -88,7 +88,7 @@ def test_the_fit_finds_the_least_divergence_that_enumeration_does():
     one, _, doubt, crowding = found.weights
     reached = divergence(min(math.exp(one + doubt + crowding * math.log(3)), 2))
     least = min(divergence(t / 50) for t in range(4, 101))
-    assert found.helps and reached - least < 0.1 * (divergence(1) - least)
+    assert found.best == "learned" and reached - least < 0.1 * (divergence(1) - least)
     for schedule, wanted in {"constant": divergence(1), "learned": reached}.items():
         nats, error = found.divergence[schedule]
         assert abs(nats - wanted) < 4 * error
@@ -100,10 +100,10 @@ def test_calibrate_saves_a_schedule_that_further_training_drops(export, train, t
     mercury_cli("calibrate", f"checkpoint={folder}", *small)
     config = json.loads((folder / "config.json").read_text())
     assert any(config["diffusion"]["temperature_weights"])
-    assert f"the default is {config['decoding']['temperature_schedule']}" in capsys.readouterr().out
+    assert f"the default is {config['tuned']['temperature_schedule']}" in capsys.readouterr().out
     assert mercury.load(folder).generate("Ava", temperature_schedule="learned").forward_passes
 
-    config["decoding"]["temperature_schedule"] = "learned"
+    config["tuned"]["temperature_schedule"] = "learned"
     (folder / "config.json").write_text(json.dumps(config))
     tuned = mercury.load(
         train("a", *QUICK, f"init_from={folder}", "trainer.max_steps=1") / "export"

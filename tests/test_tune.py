@@ -98,11 +98,16 @@ def test_it_saves_defaults_that_outlive_a_repeat_of_the_training_command(learnt,
     settings = dict(pair.split("=") for pair in chosen.split(": ")[1].split())
     config = json.loads((export / "config.json").read_text())
     assert settings["sampler"] == "entropy" and config["model"]["quantize"] is None
-    assert {name: str(config["decoding"][name]) for name in settings} == settings
-    train_again("top_p=0.5")
-    assert mercury.load(export).card.decoding == {**config["decoding"], "top_p": 0.5}
+    assert {name: str(config["tuned"][name]) for name in settings} == settings
+    for threshold in (0.5, 0.95):
+        train_again(f"threshold={threshold}")
+        assert mercury.load(export).card.defaults == {
+            **config["decoding"],
+            **config["tuned"],
+            "threshold": threshold,
+        }
     train_again("trainer.max_steps=61")
-    assert "refinement_steps" not in mercury.load(export).card.decoding
+    assert "refinement_steps" not in mercury.load(export).card.defaults
 
 
 @pytest.mark.parametrize(

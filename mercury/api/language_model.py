@@ -108,7 +108,7 @@ class LanguageModel:
 
     def options(self, **chosen: Any) -> Options:
         card, kv_cache = self.card, self.cache.kv_cache
-        return resolve_options(card.diffusion, card.decoding, chosen, kv_cache, bool(card.fill_in))
+        return resolve_options(card.diffusion, card.defaults, chosen, kv_cache, bool(card.fill_in))
 
     def engine(self, batch_size: int) -> Engine:
         size = check("batch_size", batch_size, Count)

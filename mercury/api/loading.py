@@ -40,6 +40,7 @@ def load(
     export = load_checkpoint(os.fspath(folder_or_hub_id), *place, changes)
     card = export.card
     if block_size is not None:
+        card = replace(card, tuned=given(card.tuned | {"block_size": None}))
         size = resolve_options(card.diffusion, card.decoding, {"block_size": block_size}).block_size
         if card.diffusion.clean_blocks:
             card = replace(card, diffusion=replace(card.diffusion, block_size=block_size))

@@ -25,6 +25,9 @@ class Card(Checked):
     base_model: str | None = None  # the hub id that it descends from
     fill_in: FillIn | None = None  # the markers with which it learnt to fill in the middle
 
+    # Defaults that `tune` and `calibrate` found for these very weights. They win over `decoding`.
+    tuned: dict[str, Any] = dataclasses.field(default_factory=dict)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if max((self.diffusion.mask_token_id or 0, *self.end_token_ids)) >= self.model.vocab_size:
@@ -34,6 +37,10 @@ class Card(Checked):
         objective = self.diffusion.objective
         if self.model.logit_shift and self.diffusion.denoises and not objective.whole_sequence:
             raise MercuryError("a model with shifted logits needs objective.whole_sequence=true")
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self.decoding | self.tuned
 
     def to_dict(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)

@@ -1,6 +1,7 @@
 """What `tune` and `calibrate` share: a checkpoint, a task, and where new defaults are saved."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -42,6 +43,9 @@ class Adjusting(LoadOptions):
             raise MercuryError(
                 f"{self.checkpoint} is no local export; give a new folder as output="
             )
+        place = Path(self.output or self.checkpoint).absolute()
+        if not os.access(next(filter(Path.exists, [place, *place.parents])), os.W_OK):
+            raise MercuryError(f"cannot write to {place}; give another folder as output=")
         return lm
 
     def save(self, lm: LanguageModel, change: Callable[[Card], Card]) -> None:

@@ -31,12 +31,12 @@ def _calibrate(job: Job) -> None:
     print("nats per token from the clean stream's distribution, on fresh draws:")
     for schedule, (nats, error) in found.divergence.items():
         print(f"  temperature_schedule={schedule}: {nats:.3f} +/- {error:.3f}")
-    default = "learned" if found.helps else "constant"
-    print(f"the default is {default}{', since the fit gains too little' * (not found.helps)}")
+    default = found.best
+    print(f"the default is {default}")
 
     def change(card: Card) -> Card:
         diffusion = dataclasses.replace(card.diffusion, temperature_weights=found.weights)
-        decoding = {**card.decoding, "temperature_schedule": default}
-        return dataclasses.replace(card, diffusion=diffusion, decoding=decoding)
+        tuned = card.tuned | {"temperature_schedule": default}
+        return dataclasses.replace(card, diffusion=diffusion, tuned=tuned)
 
     config.save(lm, change)

@@ -6,7 +6,7 @@ from typing import Any
 from mercury.cli.launch import Job, launch
 from mercury.cli.verbatim import take_verbatim
 from mercury.errors import MercuryError
-from mercury.schema import Fraction, check
+from mercury.schema import Fraction, check, given
 
 
 def main(arguments: list[str]) -> None:
@@ -20,13 +20,15 @@ def _tune(job: Job, typed: dict[str, Any]) -> None:
     from mercury.evaluation.questions import cost_figures
     from mercury.evaluation.tasks import task_from_dict
     from mercury.evaluation.tasks.base import QuestionTask
-    from mercury.evaluation.tuning import SEARCHED, Tuner, spelt
+    from mercury.evaluation.tuning import Tuner, spelt
 
     allowed = check("allowed_loss", job.values.pop("allowed_loss"), Fraction)
     config = Adjusting.of(job, typed)
     if not isinstance(task := task_from_dict(config.task), QuestionTask):
         raise MercuryError(f"task={task.name} has no accuracy to keep")
     lm = config.load()
+    schedule = given({"temperature_schedule": lm.card.tuned.get("temperature_schedule")})
+    lm.card = dataclasses.replace(lm.card, tuned=schedule)  # an earlier search has no say
     tuner = Tuner(lm, task, config.decoding, allowed, config.limit, config.batch_size, say)
     reference, best, rejected = tuner.search()
 
@@ -43,8 +45,6 @@ def _tune(job: Job, typed: dict[str, Any]) -> None:
         print(f"{rejected} faster settings held on the tuning rows and failed on these")
 
     def change(card: Card) -> Card:
-        replaced = {name: value for name, value in card.decoding.items() if name in SEARCHED}
-        say(f"the defaults were: {spelt(replaced) or 'not set'}")
-        return dataclasses.replace(card, decoding={**card.decoding, **best.settings})
+        return dataclasses.replace(card, tuned=schedule | best.settings)
 
     config.save(lm, change)

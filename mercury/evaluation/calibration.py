@@ -2,8 +2,7 @@
 
 Tokens that one pass settles are drawn independently, so few passes give wilder text than the same
 temperature does autoregressively. The fit lowers KL(q || p), where q is the few-pass sampler and p
-the clean stream at the same temperature. Both likelihoods of a reply are exact, since the slots
-that a pass settles follow from the tokens before it. `docs/method.md` has the update.
+the clean stream at the same temperature. `docs/method.md` has the update.
 """
 
 import dataclasses
@@ -22,8 +21,8 @@ from mercury.evaluation.likelihood import per_token
 from mercury.evaluation.tasks.base import Prompt
 from mercury.sampling.options import Options
 from mercury.sampling.reply import Reply, Slots
-from mercury.sampling.rules import Prediction, Refined
-from mercury.sampling.temperature import Stage
+from mercury.sampling.rules import RULES, Prediction, Refined
+from mercury.sampling.temperature import LOG_RANGE, Stage
 from mercury.schema import given
 
 _MAX_TOKENS = 96
@@ -50,9 +49,11 @@ class Calibration(NamedTuple):
     divergence: dict[str, tuple[float, float]]  # by schedule, on draws that the fit never saw
 
     @property
-    def helps(self) -> bool:
-        (before, one), (after, other) = self.divergence["constant"], self.divergence["learned"]
-        return before - after > 2 * math.hypot(one, other)
+    def best(self) -> str:
+        """A schedule must gain two standard errors on none."""
+        least = min(self.divergence, key=self.divergence.__getitem__)
+        (before, one), (after, other) = self.divergence["constant"], self.divergence[least]
+        return least if before - after > 2 * math.hypot(one, other) else "constant"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Calibrator:
         for name in sorted(fixed.keys() & self.chosen.keys()):
             raise MercuryError(f"{name} has no effect with calibrate")
         sampler = self.lm.options(**self.chosen).sampler
-        if sampler in ("autoregressive", "verified"):
+        if RULES[sampler].sequential:
             raise MercuryError(f"sampler={sampler} has no schedule; name one such as threshold")
         options = self.lm.options(**{"max_tokens": _MAX_TOKENS, **given(self.chosen), **fixed})
         if not options.temperature:
@@ -103,7 +104,9 @@ class Calibrator:
             own = options[index % len(options)]
             seed = ((own.seed or 0) + (index << 32)) % 2**64
             own = dataclasses.replace(own, seed=seed, temperature_schedule=schedule)
-            reply = engine.submit(self.lm.request(self.prompts[index % len(self.prompts)], own))
+            reply = engine.submit(
+                self.lm.request(self.prompts[index // len(options) % len(self.prompts)], own)
+            )
             drawn[reply] = np.zeros((reply.horizon, 1 + _FEATURES))
 
         def watch(group: list[Slots], prediction: Prediction, out: Refined) -> None:
@@ -115,7 +118,9 @@ class Calibrator:
             ends = itertools.accumulate(len(slots.positions) for slots in group)
             for (reply, _, at, *_), end in zip(group, ends, strict=True):
                 own = values[end - len(at) : end]  # a slot's last pass is the one that settles it
-                drawn[reply][at] = np.hstack([own[:, :1], own[:, 1:] * reply.stage()])
+                stage = reply.stage()
+                free = LOG_RANGE[0] <= stage.log_factor(weights.tolist()) <= LOG_RANGE[1]
+                drawn[reply][at] = np.hstack([own[:, :1], own[:, 1:] * stage * free])
 
         engine.watch = watch
         while engine.busy:

@@ -17,10 +17,11 @@ from mercury.evaluation import questions
 from mercury.evaluation.scores import item_scores, paired
 from mercury.evaluation.tasks.base import QuestionTask
 from mercury.sampling.options import Options
+from mercury.sampling.rules import RULES
 
 Settings = dict[str, Any]
 
-SEARCHED = ("sampler", "refinement_steps", "threshold", "block_size", "revision", "cache")
+SAVED = "sampler refinement_steps threshold block_size revision cache temperature_schedule".split()
 _THRESHOLDS = 0.9, 0.6
 _REVISION = 0.3
 
@@ -100,10 +101,9 @@ class Tuner:
         if self.lm.card.diffusion.predicts_next_token:
             return {"sampler": "autoregressive"}
         options = self._options({"sampler": self._samplers()[0]})
-        exact = {"cache": "none"} if self.lm.card.diffusion.objective.whole_sequence else {}
         steps = options.block_size or options.max_tokens
         sampler = "confidence" if options.sampler == "threshold" else options.sampler
-        return {"sampler": sampler, "refinement_steps": steps, **exact}
+        return {"sampler": sampler, "refinement_steps": steps}
 
     def _samplers(self) -> list[str]:
         if not self.lm.card.diffusion.denoises:
@@ -118,31 +118,35 @@ class Tuner:
         size = default.block_size if whole else diffusion.block_size
         for sampler in [self.chosen["sampler"]] if "sampler" in self.chosen else samplers:
             grid: dict[str, Sequence[Any]] = {"sampler": [sampler]}
-            if size and not diffusion.clean_blocks:
+            if size and not diffusion.clean_blocks and sampler != "autoregressive":
                 grid["block_size"] = [size, 2 * size]
             if sampler == "threshold":
                 grid["threshold"] = _THRESHOLDS
-            if sampler != "verified":
+            if not RULES[sampler].sequential:
                 grid["revision"] = [0.0, _REVISION]
             if whole:
                 grid["cache"] = ["none", "dual"]
-            grid |= {name: [self.chosen[name]] for name in grid.keys() & self.chosen.keys()}
+            grid |= {name: [self.chosen[name]] for name in SAVED if name in self.chosen}
             for values in itertools.product(*grid.values()):
                 yield self._ladder(dict(zip(grid, values, strict=True)))
 
     def _ladder(self, settings: Settings) -> list[Settings]:
+        fixed = "refinement_steps" in self.chosen
+        if RULES[settings["sampler"]].sequential:
+            rungs = [] if fixed else [settings]
+        else:
+            options = self._options({"sampler": settings["sampler"]})
+            slots = settings.get("block_size") or options.block_size or options.max_tokens
+            counts = [min(2**power, slots) for power in range((slots - 1).bit_length() + 1)]
+            rungs = [settings] if fixed else [settings | {"refinement_steps": n} for n in counts]
+        return list(filter(self._accepted, rungs))
+
+    def _accepted(self, settings: Settings) -> bool:
         try:
-            options = self._options(settings)
+            self._options(settings)
         except MercuryError:
-            return []
-        if options.sampler in ("verified", "autoregressive"):
-            return [settings]
-        slots = options.block_size or options.max_tokens
-        counts = [min(2**power, slots) for power in range((slots - 1).bit_length() + 1)]
-        counts = [options.refinement_steps] if "refinement_steps" in self.chosen else counts
-        return [
-            {**settings, "refinement_steps": n} for n in counts if n > 1 or not options.revision
-        ]
+            return False
+        return True
 
     def _climb(self, ladder: list[Settings], reference: Trial) -> Iterator[Trial]:
         trials = (self._run(settings, self._tuning, "tuning", reference) for settings in ladder)
@@ -154,11 +158,7 @@ class Tuner:
         return lost <= self.allowed_loss * len(reference.rows) + 1e-9
 
     def _options(self, settings: Settings) -> Options:
-        kept = dict(self.chosen)
-        if settings["sampler"] != kept.get("sampler"):  # whatever belongs to another sampler
-            kept.pop("threshold", None)
-        if settings["sampler"] in ("autoregressive", "verified"):
-            kept = {k: v for k, v in kept.items() if k not in (*SEARCHED, "temperature_schedule")}
+        kept = {name: value for name, value in self.chosen.items() if name not in SAVED}
         return questions.task_options(self.lm, self.task, kept | settings)
 
     def _run(

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError, unknown
-from mercury.sampling.rules import RULES
+from mercury.sampling.rules import LEAST_DRAFTING, RULES
 from mercury.sampling.temperature import TemperatureSchedule
 from mercury.schema import Checked, Count, NonNegative, Range, Seed, build, given
 
@@ -58,7 +58,8 @@ def resolve_options(
     )
     approximate = options.cache in ("prefix", "dual")
     sampler = f"sampler={options.sampler}"
-    sequential = rule.causal or rule.checks  # its replies are the clean stream's
+    sequential = rule.sequential
+    drafting = 1 if options.sampler == "threshold" else LEAST_DRAFTING  # it alone can end early
     revises = not (sequential or rule.timed) and diffusion.can_verify and kv_cache == "full"
     refusals = {
         f"{sampler} needs a model trained with the next-token loss": (
@@ -82,6 +83,9 @@ def resolve_options(
         ),
         "revision needs a model with masked blocks and a next-token loss, kv_cache=full, and"
         " sampler=threshold, confidence or entropy": chosen.get("revision") and not revises,
+        f"revision needs a pass to spare: with {sampler}, refinement_steps above {drafting}": (
+            chosen.get("revision") and options.refinement_steps <= drafting
+        ),
         f"block_size has no effect with {sampler}": "block_size" in chosen and rule.causal,
         "block_size cannot cut a whole-sequence model with uniform noise into blocks": (
             "block_size" in chosen and canvas and diffusion.noise == "uniform"
@@ -96,7 +100,7 @@ def resolve_options(
             kv_cache != "full" and canvas and not approximate
         ),
         f"cache={options.cache} is for whole-sequence models; this one has an exact cache": (
-            approximate and not canvas
+            approximate and not canvas and "cache" in chosen
         ),
         "stop must not be empty text": "" in options.stop,
     }
@@ -110,7 +114,8 @@ def resolve_options(
     if canvas:
         return options if approximate else dataclasses.replace(options, cache="none")
     size = 1 if rule.causal else options.block_size or diffusion.block_size
-    return dataclasses.replace(options, block_size=size)
+    cache = options.cache if "cache" in chosen else "exact"
+    return dataclasses.replace(options, block_size=size, cache=cache)
 
 
 def _default_sampler(diffusion: DiffusionConfig) -> str:

@@ -14,11 +14,7 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.kernels.sampling.contract import split_seed
 from mercury.model.config import ModelConfig
 from mercury.sampling.reply import Reply, Request, Slots
-from mercury.sampling.rules import REVIEW
-
-# Drafting is given half of a block's passes, and the rest are for revising. But below this many,
-# a hastier draft loses more than its review wins back.
-_LEAST_DRAFTING = 4
+from mercury.sampling.rules import LEAST_DRAFTING, REVIEW
 
 
 class _Held(NamedTuple):
@@ -56,7 +52,7 @@ class RevisingReply(Reply):
 
     def _passes_left(self) -> int:
         steps = self.options.refinement_steps
-        return max(min(steps, max(steps // 2, _LEAST_DRAFTING)) - self.block_passes, 1)
+        return max(min(steps, max(steps // 2, LEAST_DRAFTING)) - self.block_passes, 1)
 
     def advance(
         self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray

@@ -53,6 +53,11 @@ class Rule(NamedTuple):
     timed: bool = False  # walks the noise schedule in equal steps
     checks: bool = False  # the clean stream checks what the noisy one drafts
 
+    @property
+    def sequential(self) -> bool:
+        """Whether its replies are the clean stream's."""
+        return self.causal or self.checks
+
 
 def _next_token(draft: Draft, prediction: Prediction) -> Refined:
     draw = sample_tokens(*prediction)
@@ -80,7 +85,11 @@ def _review(draft: Draft, prediction: Prediction) -> Refined:
     """A token stands unless it is `threshold` times less likely than the best, or worse."""
     hidden, head, _ = prediction
     draw = sample_tokens(*prediction)
-    chance = ((hidden.float() * head[draft.tokens]).sum(1) - draw.log_normaliser).exp()
+    logit = (hidden.float() * head[draft.tokens]).sum(1)
+    rounding = (
+        1e-3 + torch.finfo(head.dtype).eps * logit.abs()
+    )  # or the best could fall short of itself
+    chance = (logit + rounding - draw.log_normaliser).exp()
     stands = (chance >= draft.threshold * draw.confidence) | (draw.token == draft.tokens)
     return Refined(torch.where(stands, draft.tokens, draw.token), stands, draw.confidence)
 
@@ -146,6 +155,9 @@ def _predictor(analytic: bool, draft: Draft, prediction: Prediction) -> Refined:
     return Refined(torch.where(last, guess.token, moved), last, guess.confidence)
 
 
+# Under `revision`, drafting is given half of a block's passes. But below this many, a hastier
+# draft loses more than its review wins back.
+LEAST_DRAFTING = 4
 REVIEW = Rule(_review, causal=True)  # for `revision`, beside whichever rule drafts
 
 RULES = {

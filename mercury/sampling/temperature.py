@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 TemperatureSchedule = Literal["constant", "linear", "learned"]
 
-_LOG_RANGE = math.log(1 / 16), math.log(2)  # of a learned factor
+LOG_RANGE = math.log(1 / 16), math.log(2)  # of a learned factor
 
 
 class Stage(NamedTuple):
@@ -21,10 +21,12 @@ class Stage(NamedTuple):
     doubt: float  # 1 - the open slots' mean confidence; 1 before any pass
     crowding: float  # the log of the open slots for each pass that is left, from 0
 
+    def log_factor(self, weights: Sequence[float]) -> float:
+        return sum(w * x for w, x in zip(weights, self, strict=True))
+
 
 def factor(schedule: TemperatureSchedule, stage: Stage, weights: Sequence[float] | None) -> float:
     if schedule != "learned":
         return 1 - stage.progress * (schedule == "linear")
     assert weights is not None
-    log_factor = sum(w * x for w, x in zip(weights, stage, strict=True))
-    return math.exp(min(max(log_factor, _LOG_RANGE[0]), _LOG_RANGE[1]))
+    return math.exp(min(max(stage.log_factor(weights), LOG_RANGE[0]), LOG_RANGE[1]))

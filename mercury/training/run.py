@@ -118,8 +118,9 @@ def _as_adjusted(card: Card, trained: Card, export: Path) -> Card:
     """Exporting the same weights again keeps what `tune` and `calibrate` saved with them."""
     with contextlib.suppress(MercuryError):  # a damaged export is simply replaced
         if (stored := stored_card(export)) is not None:
-            new = {k: v for k, v in card.decoding.items() if trained.decoding.get(k) != v}
-            return dataclasses.replace(stored, decoding={**stored.decoding, **new})
+            new = {k for k, v in card.decoding.items() if trained.decoding.get(k) != v}
+            tuned = {name: value for name, value in stored.tuned.items() if name not in new}
+            return dataclasses.replace(stored, decoding=card.decoding, tuned=tuned)
     return card
 
 

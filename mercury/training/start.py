@@ -113,10 +113,8 @@ def _inherited(config: RunConfig, name: str, device: torch.device) -> Export:
         )
     same_kind = diffusion.objective.whole_sequence == was.objective.whole_sequence
     kept = {k: v for k, v in base.card.decoding.items() if same_kind or k != "block_size"}
-    if kept.get("temperature_schedule") == "learned":  # it was fitted to the old weights
-        del kept["temperature_schedule"]
     card = dataclasses.replace(
-        base.card, model=base.model.config, diffusion=diffusion, decoding=kept
+        base.card, model=base.model.config, diffusion=diffusion, decoding=kept, tuned={}
     )
     return dataclasses.replace(base, card=card)
 

@@ -47,9 +47,14 @@ def _rows(config: RunConfig, source: Source) -> Iterator[list[Document]]:
     requests, engine = _requests(lm, config, source), lm.engine(_BATCH_SIZE)
     written = 0
     while True:
+        unread = False
         for request in itertools.islice(requests, _BATCH_SIZE - len(engine.scheduler)):
-            engine.submit(request)
-        if not engine.busy:
+            if request is None:
+                yield []  # which a corpus counts as too long
+            else:
+                engine.submit(request)
+            unread = True
+        if not (engine.busy or unread):
             return
         for reply in engine.step():
             if reply.finish_reason:
@@ -58,7 +63,7 @@ def _rows(config: RunConfig, source: Source) -> Iterator[list[Document]]:
                     print(f"the teacher has written {written:,} replies", file=sys.stderr)
 
 
-def _requests(lm: LanguageModel, config: RunConfig, source: Source) -> Iterator[Request]:
+def _requests(lm: LanguageModel, config: RunConfig, source: Source) -> Iterator[Request | None]:
     options = _options(lm, config)
     longest = min(config.data.max_length, lm.card.model.context_length)
     packer = Packer.of(lm.card, lm.tokenizer, longest)
@@ -68,6 +73,8 @@ def _requests(lm: LanguageModel, config: RunConfig, source: Source) -> Iterator[
         if (room := longest - len(prompt)) > 0:
             own = {"max_tokens": min(options.max_tokens, room), "seed": config.seed << 32 | number}
             yield lm.request(prompt, dataclasses.replace(options, **own))  # type: ignore[arg-type]
+        else:
+            yield None
 
 
 def _options(lm: LanguageModel, config: RunConfig) -> Options:
@@ -82,10 +89,9 @@ def _options(lm: LanguageModel, config: RunConfig) -> Options:
 
 def _prompt(document: Document) -> list[int]:
     """All before the last answer, or the opening of a text."""
-    if not document.canvas:
-        return document.tokens[: min(_OPENING, len(document.tokens) // 2)].tolist()
-    starts = np.flatnonzero(document.target[1:] & ~document.target[:-1]) + 1
-    return document.tokens[: starts[-1]].tolist()
+    start = np.flatnonzero(document.target[1:] & ~document.target[:-1])[-1] + 1
+    opening = min(_OPENING, len(document.tokens) // 2)
+    return document.tokens[: start if start > 1 else opening].tolist()
 
 
 def _trajectory(reply: Reply) -> Document:
