@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+WORKERS := -n auto --maxprocesses 4 --dist loadfile
 
 DEMO := runs/quickstart
 QUESTION := Mia has 47 stamps. Mia buys 8 more. Mia gives away 6. How many stamps does Mia have now?
@@ -29,10 +30,10 @@ demo: $(READY)
 	@echo "Its tiny model flatters tokens per second: a pass costs about the same for 1 token or 16."
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m "slow and not long"
+	$(BIN)/pytest $(WORKERS) -m "slow and not long"
 
 test-long: $(READY)
 	$(BIN)/pytest -m long

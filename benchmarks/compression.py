@@ -1,4 +1,4 @@
-"""Next-token accuracy on a text with a compressed cache or FP8 weights, against neither.
+"""Next-token accuracy on a text with a compressed cache or quantised weights, against neither.
 
     python benchmarks/compression.py HuggingFaceTB/SmolLM2-135M-Instruct wiki.test.raw
 
@@ -15,15 +15,21 @@ from mercury.data.files import lines_of
 
 WINDOW = 1024
 ROWS = [("none", "full"), ("none", "fp8"), ("none", "int4"), ("fp8", "full"), ("fp8", "adaptive")]
+ROWS += [("int8", "full")]
 
 
+@torch.inference_mode()  # for the kernels that decoding uses
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint")
     parser.add_argument("text", type=Path)
     parser.add_argument("--windows", type=int, default=16, help="spread evenly over the text")
+    parser.add_argument("--only", help="one value of quantize, beside the first row")
     arguments, first = parser.parse_args(), None
-    for quantize, kv_cache in ROWS:
+    for quantize, kv_cache in [
+        ROWS[0],
+        *(row for row in ROWS[1:] if arguments.only in (None, row[0])),
+    ]:
         lm = mercury.load(arguments.checkpoint, quantize=quantize, kv_cache=kv_cache)
         assert lm.tokenizer is not None
         text = torch.tensor(lm.tokenizer.encode("".join(lines_of(arguments.text)))).unfold(

@@ -25,14 +25,7 @@ from mercury.model.attention import as_bias, visible
 from mercury.model.transformer import Transformer
 
 VOCAB, ROWS, LENGTH, REPEATS = 49_152, 4, 512, 2
-SHAPES = {
-    "small": ("small",),
-    "base": ("base",),
-    "SmolLM2-135M": (
-        *("base", "model.layers=30", "model.width=576"),
-        *("model.heads=9", "model.mlp_width=1536"),
-    ),
-}
+SHAPES = "small", "base", "smol"
 
 
 def stock_llama(model: Transformer) -> Any:
@@ -75,8 +68,8 @@ def stepper(model: torch.nn.Module, loss: Callable[[], Tensor]) -> Callable[[], 
     return step
 
 
-def compare(name: str, *choice: str) -> None:
-    config, diffusion = preset(choice[0], VOCAB, LENGTH, "model.qk_norm=false", *choice[1:])
+def compare(name: str) -> None:
+    config, diffusion = preset(name, VOCAB, LENGTH, "model.qk_norm=false")
     model, batch = Transformer(config), random_batch(diffusion, ROWS, LENGTH)
     llama, objective = stock_llama(model), Objective(diffusion, VOCAB)
     steps = [
@@ -104,4 +97,4 @@ def compare(name: str, *choice: str) -> None:
 if __name__ == "__main__":
     torch.manual_seed(0)
     for name in sys.argv[1:] or SHAPES:
-        compare(name, *SHAPES[name])
+        compare(name)

@@ -5,7 +5,7 @@ defaults:
 checkpoint: null         # a folder or a hub id
 output: null             # a new folder
 dtype: float32           # float32, bfloat16 or float16
-quantize: null           # fp8 or none; null is as it is
+quantize: null           # fp8, int8 or none; null is as it is
 mask_token_id: null      # these four are for an imported checkpoint that lacks them
 block_size: null
 tokenizer: null

@@ -8,7 +8,7 @@ vocab_size: null         # of a preset (50258)
 length: null             # tokens in a sequence (a checkpoint's context, or 1024)
 memory: 80GB
 dtype: bfloat16
-quantize: null           # fp8 or none
+quantize: null           # fp8, int8 or none
 kv_cache: null           # full, fp8, int4 or adaptive
 
 hydra:

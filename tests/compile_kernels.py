@@ -7,22 +7,57 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from mercury.kernels import paged_attention, score_entropy
 from mercury.kernels.sampling import fused
 
 
-def build(kernel, types, constants, name, warps):
-    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+def build(name, kernel, types, constants, num_warps, **options):
+    kinds = types.split() + ["constexpr"] * len(constants)
+    signature = dict(zip(kernel.arg_names, kinds, strict=True))
     for arch in (80, 90):
         source, target = ASTSource(kernel, signature, constants), GPUTarget("cuda", arch, 32)
-        compiled = triton.compile(source, target, {"num_warps": warps})
+        compiled = triton.compile(source, target, {"num_warps": num_warps, **options})
         assert compiled.metadata.shared <= 160 * 1024  # an A100's limit
         Path(sys.argv[1], f"{name}.sm_{arch}.cubin").write_bytes(compiled.asm["cubin"])
 
 
-if __name__ == "__main__":
-    shape = {"WIDTH": 4096, "ROWS": fused.ROWS, "TILE": fused.TILE, "DEPTH": fused.DEPTH}
+def sampling():
+    shape = {"WIDTH": 4096, "TILE": fused.TILE, "DEPTH": fused.DEPTH}
     for dtype in ("fp32", "bf16", "fp16"):
-        types = f"*{dtype} *{dtype} *fp32 *i64 *fp32 *i64 *fp32 *i32 i32 i32 i32 i32".split()
-        build(fused.tile_kernel, types, {**shape, "UPCAST": False}, f"tile.{dtype}", fused.WARPS)
-    types = "*fp32 *i32 *fp32 *i64 *fp32 *i64 i32 i32".split()
-    build(fused.reduce_kernel, types, {"TILES": 2048}, "reduce", 4)
+        shape["ROWS"] = fused.ROWS[int(dtype[2:]) // 8]
+        types = f"*{dtype} *{dtype} *fp32 *i64 *fp32 *i64 *i32 *fp32 *i32 i32 i32 i32 i32"
+        build(f"tile.{dtype}", fused.tile_kernel, types, {**shape, "UPCAST": False}, fused.WARPS)
+    types = "*fp32 *i32 *fp32 *fp32 *i64 *fp32 *i64 *i32 *fp32 i32 i32 i32"
+    build("reduce", fused.reduce_kernel, types, {"TILES": 2048}, 4)
+
+
+def loss():
+    own = score_entropy
+    for dtype, free in (("fp32", True), ("bf16", False)):
+        shape = {"FREE": free, "VOCAB": 50_258, "SPAN": own.SPAN}
+        build(
+            f"masked.{dtype}", own.masked_kernel, f"*{dtype} *i64 *fp32 *fp32 i32", shape, own.WARPS
+        )
+        build(
+            f"uniform.{dtype}", own.uniform_kernel, f"*{dtype} *i64 *fp32 *fp32", shape, own.WARPS
+        )
+
+
+def attention():
+    own = paged_attention
+    build("write", own.write_kernel, "*bf16 *i64 *i64", {"SIZE": 384, "SPAN": 512}, 4)
+    for dtype, width, formats in (("fp32", 64, 3), ("bf16", 128, 3), ("fp16", 24, 1)):
+        shape = {"FORMATS": formats, "PAGE": 64, "HEADS": 3, "GROUP": 3, "WIDTH": width}
+        shape |= {"SPAN": triton.next_power_of_2(width), "ROWS": own.ROWS, "KEYS": own.KEYS}
+        types = f"*{dtype} *{dtype} *i64 *i64 *i64 *i64 *i64 i32"
+        build(
+            f"attention.{dtype}",
+            own.attention_kernel,
+            types,
+            {**shape, "UPCAST": False},
+            **own.LAUNCH,
+        )
+
+
+if __name__ == "__main__":
+    {"sampling": sampling, "loss": loss, "attention": attention}[sys.argv[2]]()

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers would fight for every core
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 USERS_ENVIRONMENT = dict(os.environ)
 
 # Set before any library reads them: no test reaches a service or the user's caches unasked.
@@ -12,6 +15,7 @@ _SCRATCH = tempfile.TemporaryDirectory(prefix="mercury-tests-")
 os.environ.update(
     HF_HOME=_SCRATCH.name,
     HF_DATASETS_CACHE=f"{_SCRATCH.name}/datasets",
+    XDG_CACHE_HOME=_SCRATCH.name,
     HF_HUB_OFFLINE="1",
     WANDB_MODE="offline",
     WANDB_BASE_URL="http://127.0.0.1:9",

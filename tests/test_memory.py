@@ -16,7 +16,7 @@ from mercury.api.footprint import footprint
 from mercury.diffusion.objective import Objective
 from mercury.diffusion.streams import Row, make_batch
 from mercury.kernels import head_loss, matmul
-from mercury.kernels.fp8 import FP8, from_fp8, to_fp8
+from mercury.kernels.quantised import FP8, dequantised, to_fp8
 from mercury.model.config import MoEConfig
 
 MOE = MoEConfig(8, 2, 16, shared=1, dense_layers=1, router="sigmoid")
@@ -32,13 +32,13 @@ def folder(tmp_path):
 
 def test_every_fp8_code_decodes_as_pytorch_does():
     codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
-    found = from_fp8(codes.view(FP8)[None], torch.tensor([3.0]), torch.float32)
+    found = dequantised(codes.view(FP8)[None], torch.tensor([3.0]), torch.float32)
     assert found[0].equal(3 * codes.view(FP8).float())
 
 
 def test_each_channel_has_its_own_scale():
     weight = torch.randn(4, 64) * torch.tensor([1e-6, 1, 1e6, 0])[:, None]
-    error = (from_fp8(*to_fp8(weight), torch.float32) - weight).abs()
+    error = (dequantised(*to_fp8(weight), torch.float32) - weight).abs()
     assert (error <= weight.abs() / 16 + weight.abs().amax(1, keepdim=True) * 1e-5).all()
 
 

@@ -84,7 +84,7 @@ def test_the_fit_finds_the_least_divergence_that_enumeration_does():
         return (log_q.exp() * (log_q - log_p)).sum().item() / 3
 
     chosen = {"refinement_steps": 1, "temperature": 1, "max_tokens": 3}
-    found = Calibrator(lm, [[0]], chosen, 150, 150).fit(4, lambda line: None)
+    found = Calibrator(lm, [[0]], chosen, 120, 120).fit(10, lambda line: None)
     one, _, doubt, crowding = found.weights
     reached = divergence(min(math.exp(one + doubt + crowding * math.log(3)), 2))
     least = min(divergence(t / 50) for t in range(4, 101))

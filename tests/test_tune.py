@@ -42,7 +42,7 @@ class Copying(QuestionTask):
         return lambda item: [item.context]
 
     def grade(self, item, text):
-        return Grade(text, text == byte_tokenizer().decode([100] * 8))
+        return Grade(text, text == "a" * 8)
 
 
 def tuned(hardness, allowed_loss=0.0, **chosen):
@@ -52,7 +52,9 @@ def tuned(hardness, allowed_loss=0.0, **chosen):
         hardness[0] = tokens[0].item() if layout.position[0] == 0 else hardness[0]
         settled = ((tokens != 299) & ~layout.clean).sum()
         right = layout.clean | (layout.position <= settled + 8 // max(hardness[0], 1))
-        return torch.eye(300)[torch.where(right, 100, 101)] * (3 - 0.01 * layout.position[:, None])
+        return torch.eye(300)[torch.where(right, *byte_tokenizer().encode("ab"))] * (
+            3 - 0.01 * layout.position[:, None]
+        )
 
     task, hardness, lines = Copying(hardness=tuple(hardness)), [1], []
     config = diffusion_config(300, block_size=8)

@@ -15,6 +15,7 @@ from mercury.cache.formats import PAGE
 from mercury.cache.pages import PassPages
 from mercury.cache.tables import KVCache, Span
 from mercury.model.attention import PADDING, Layout, as_bias, attention, visible
+from mercury.model.placement import on_device
 
 
 class _Group(NamedTuple):
@@ -25,31 +26,56 @@ class _Group(NamedTuple):
     bias: Tensor  # [R, 1, Tq, Tk]
 
 
+class Placement:
+    """Where the tokens of a pass belong. `row` and `position` have an entry for each."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self.start, stop, clean_end, self.end, self._block = np.array([s[:5] for s in spans]).T
+        self._clean_end = clean_end * (self._block > 0)
+        self.fed = stop - self.start
+        self.first = self.fed.cumsum() - self.fed  # where each sequence begins among the tokens
+        self.row = np.repeat(np.arange(len(spans)), self.fed)
+        self.position = np.arange(len(self.row)) + (self.start - self.first)[self.row]
+
+    def fields(self) -> list[np.ndarray]:
+        return self.fields_at(self.row, self.position)
+
+    def fields_at(self, row: np.ndarray, position: np.ndarray) -> list[np.ndarray]:
+        """Those of a `Layout`."""
+        size, clean_end = np.maximum(self._block[row], 1), self._clean_end[row]
+        block = np.where(position < clean_end, position - position % size, clean_end)
+        document = np.where(position < self.end[row], row, PADDING)
+        return [document, position, block, position < clean_end]
+
+    def limit(self) -> np.ndarray:
+        """`visible`, for keys that lie in order: each token sees the positions below this."""
+        _, _, block, clean = self.fields()
+        own_block = np.minimum(block + self._block[self.row], self._clean_end[self.row])
+        return np.where(clean, own_block, self.end[self.row])
+
+    def own_page(self) -> np.ndarray:
+        return np.maximum(self.fields()[2], self.start[self.row]) // PAGE
+
+
 class CachedAttention:
     def __init__(self, cache: KVCache, spans: list[Span]) -> None:
         self._cache, self._pages = cache, PassPages(cache, spans)
-        self._start, stop, self._clean_end, self._end, self._block = np.array(
-            [span[:5] for span in spans]
-        ).T
+        self._place = place = Placement(spans)
         self._finished = np.array([len(span.finished) for span in spans])
-
-        fed = stop - self._start
-        first = fed.cumsum() - fed  # where each sequence begins in the row
-        row = np.repeat(np.arange(len(spans)), fed)
-        offset = np.arange(len(row)) - first[row]
-        position = self._start[row] + offset
-        self.layout = self._layout(row[None], position[None])
+        fed, first, row = place.fed, place.first, place.row
+        self.layout = self._layout(row[None], place.position[None])
 
         self._groups: list[_Group] = []
         padded_first, padded_size = np.empty_like(first), 0
-        for rows in _similar_lengths(fed, self._end):
+        for rows in _similar_lengths(fed, place.end):
             width = fed[rows].max()
             queries = first[rows, None] + np.minimum(np.arange(width), fed[rows, None] - 1)
-            self._groups.append(self._group(rows, queries, position[queries]))
+            self._groups.append(self._group(rows, queries))
             padded_first[rows] = padded_size + np.arange(len(rows)) * width
             padded_size += queries.size
         is_grid = len(self._groups) == 1 and padded_size == len(row)
-        self._unpad = None if is_grid else self._tensor(padded_first[row] + offset)
+        padded = np.arange(len(row)) + (padded_first - first)[row]
+        self._unpad = None if is_grid else self._tensor(padded)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         pages = self._pages.update(layer, torch.cat([key, value], 2)[0])
@@ -60,18 +86,18 @@ class CachedAttention:
         parts = [_attend(pages, g, query[0, g.queries]).flatten(0, 1) for g in self._groups]
         return torch.cat(parts).index_select(0, self._unpad)[None]
 
-    def _group(self, rows: np.ndarray, queries: np.ndarray, position: np.ndarray) -> _Group:
+    def _group(self, rows: np.ndarray, queries: np.ndarray) -> _Group:
         """A row's keys are its finished pages and then its written ones, which may overlap."""
-        row = rows[:, None]
+        row, place = rows[:, None], self._place
         finished = self._finished[row] * PAGE
-        overlap = finished - self._start[row] // PAGE * PAGE
-        column = np.arange((self._end[row] + overlap).max())
+        overlap = finished - place.start[row] // PAGE * PAGE
+        column = np.arange((place.end[row] + overlap).max())
         is_finished = column < finished
         key_position = column - overlap * ~is_finished
-        asking = self._layout(row, position)
+        asking = self._layout(row, place.position[queries])
         seen = visible(asking, self._layout(row, key_position))
         if self._cache.packs:
-            own_page = asking.block.maximum(self._tensor(self._start[row])) // PAGE
+            own_page = self._tensor(place.own_page()[queries])
             earlier = self._tensor(key_position // PAGE)[:, None] < own_page[..., None]
             seen &= earlier == self._tensor(is_finished)[:, None]
         pages = self._pages.table[rows, : column[-1] // PAGE + 1].ravel()
@@ -79,15 +105,10 @@ class CachedAttention:
         return _Group(self._tensor(queries), self._tensor(pages), bias)
 
     def _layout(self, row: np.ndarray, position: np.ndarray) -> Layout:
-        size = self._block[row]
-        clean_end = self._clean_end[row] * (size > 0)
-        block = np.where(position < clean_end, position - position % np.maximum(size, 1), clean_end)
-        document = np.where(position < self._end[row], row, PADDING)
-        fields = document, position, block, position < clean_end
-        return Layout(*map(self._tensor, fields))
+        return Layout(*map(self._tensor, self._place.fields_at(row, position)))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._cache.full.device)
+        return on_device(array, self._cache.full.device)
 
 
 def _attend(pages: Tensor, group: _Group, query: Tensor) -> Tensor:

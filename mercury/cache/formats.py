@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from mercury.kernels.fp8 import FP8, from_fp8, to_fp8
+from mercury.kernels.quantised import FP8, dequantised, to_fp8
 
 PAGE = 64  # tokens
 
@@ -33,7 +33,7 @@ def _pack_fp8(pages: Tensor) -> list[Tensor]:
 
 def _unpack_fp8(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     codes, scale, mean = parts
-    pages = from_fp8(codes.view(FP8), scale, torch.float32)
+    pages = dequantised(codes.view(FP8), scale, torch.float32)
     pages[:, :, : mean.shape[2]] += mean
     return pages.to(dtype)
 
@@ -70,14 +70,14 @@ FORMATS = {
     "int4": Format(_pack_int4, _unpack_int4),
 }
 
-_ADAPTIVE_FP8_PAGES = 4
+FP8_PAGES = {"fp8": 2**20, "int4": 0, "adaptive": 4}  # how many of a sequence's; the rest are int4
 
 
 def format_of(precision: Precision, page: int) -> str:
     """The format of a sequence's `page`-th page, once it is finished."""
-    if precision == "adaptive":
-        return "fp8" if page < _ADAPTIVE_FP8_PAGES else "int4"
-    return precision
+    if precision == "full":
+        return precision
+    return "fp8" if page < FP8_PAGES[precision] else "int4"
 
 
 def pages_for(tokens: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from mercury.cache.formats import PAGE
 from mercury.cache.pool import Page, Pool
 from mercury.cache.tables import KVCache, Span
+from mercury.model.placement import on_device
 
 
 class PassPages:
@@ -33,7 +34,7 @@ class PassPages:
             for page, source in zip(span.finished[first:], own, strict=False):
                 packing[page.pool].append((page, source))
 
-        target = np.concatenate(targets)
+        self.targets = target = np.concatenate(targets)
         has_slot = target < cache.full.capacity * PAGE
         self._targets = self._tensor(target[has_slot])
         self._sources = None
@@ -46,6 +47,8 @@ class PassPages:
             (pool, pool.slots([page for page, _ in pairs]), self._tensor([at for _, at in pairs]))
             for pool, pairs in packing.items()
         ]
+
+        self.packs_now = bool(packing)
 
         place: dict[Page, int] = {}
         self._unpacking = []
@@ -63,6 +66,13 @@ class PassPages:
 
     def update(self, layer: int, fed: Tensor) -> Tensor:
         """Store `fed` [T, 2 * kv_heads, D]. Returns [pages, PAGE, 2 * kv_heads, D]."""
+        pages = self.write(layer, fed)
+        if not self._unpacking:
+            return pages
+        return torch.cat([pages, *(pool.read(layer, slots) for pool, slots in self._unpacking)])
+
+    def write(self, layer: int, fed: Tensor) -> Tensor:
+        """As `update`, without the packed pages."""
         (pages,) = self._full.layers[layer]
         fed = fed.to(pages.dtype)
         kept = fed if self._sources is None else fed[self._sources[0]]
@@ -71,9 +81,7 @@ class PassPages:
             pages = torch.cat([pages, fed[self._sources[1]].unflatten(0, (-1, PAGE))])
         for pool, slots, sources in self._packing:
             pool.write(layer, slots, pages[sources])
-        if not self._unpacking:
-            return pages
-        return torch.cat([pages, *(pool.read(layer, slots) for pool, slots in self._unpacking)])
+        return pages
 
     def _tensor(self, indices: np.ndarray | list[int]) -> Tensor:
-        return torch.as_tensor(indices, device=self._full.device)
+        return on_device(np.asarray(indices), self._full.device)

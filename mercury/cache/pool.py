@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mercury.cache.formats import PAGE, Format
 from mercury.model.config import ModelConfig
+from mercury.model.placement import on_device
 
 
 @dataclass(eq=False)
@@ -95,7 +97,7 @@ class Pool:
         self._free = list(range(len(kept), capacity))
 
     def slots(self, pages: Sequence[Page]) -> Tensor:
-        return torch.tensor([page.slot for page in pages], dtype=torch.long, device=self.device)
+        return on_device(np.array([page.slot for page in pages], np.int64), self.device)
 
     def write(self, layer: int, slots: Tensor, pages: Tensor) -> None:
         for stored, part in zip(self.layers[layer], self._format.pack(pages), strict=True):

@@ -69,12 +69,12 @@ class KVCache:
     def __init__(
         self, model: ModelConfig, config: CacheConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._precision, self.packs = config.kv_cache, config.kv_cache != "full"
+        self.precision, self.packs = config.kv_cache, config.kv_cache != "full"
         self.budget: float = (
             _default_budget(device) if config.kv_budget is None else config.kv_budget
         )
         pages = range(pages_for(model.context_length))
-        names = dict.fromkeys(["full", *(format_of(self._precision, page) for page in pages)])
+        names = dict.fromkeys(["full", *(format_of(self.precision, page) for page in pages)])
         self.pools = {name: Pool(FORMATS[name], model, device, dtype) for name in names}
         self.full = self.pools["full"]
         self._spent: list[Page] = []  # needed by the coming pass and no later one
@@ -157,7 +157,7 @@ class KVCache:
         table.pages, table.host = [], {}
 
     def _pool(self, index: int) -> Pool:
-        return self.pools[format_of(self._precision, index)]
+        return self.pools[format_of(self.precision, index)]
 
     def _stored(self, table: Table, feed: Feed) -> tuple[int, list[Page]]:
         """How many of a sequence's tokens need no pass, and the pages that have or await them."""

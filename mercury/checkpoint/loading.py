@@ -19,7 +19,7 @@ from mercury.model.transformer import Transformer, skeleton
 from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
 
-Storage = Literal["none", "fp8"]
+Storage = Literal["none", "fp8", "int8"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,9 @@ class Changes(Checked):
     def applied_to(self, shape: ModelConfig) -> ModelConfig:
         if self.quantize is None:
             return shape
-        return dataclasses.replace(shape, quantize=None if self.quantize == "none" else "fp8")
+        return dataclasses.replace(
+            shape, quantize=None if self.quantize == "none" else self.quantize
+        )
 
 
 def read_shape(name: str) -> ModelConfig:

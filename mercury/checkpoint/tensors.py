@@ -16,7 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from mercury.errors import MercuryError, first_line
-from mercury.kernels.fp8 import FP8, from_fp8, to_fp8
+from mercury.kernels.quantised import CODES, dequantised, quantised
 from mercury.model.transformer import Transformer
 
 # Given a model's tensors: for each stored name, the views that its rows fill, in order.
@@ -87,16 +87,16 @@ def check_tensors(stored: Stored, wanted: Views) -> None:
 
 
 def fill(model: Transformer, stored: Stored, table: Table) -> None:
-    """Either side may be FP8, whatever the other is."""
+    """Either side may be quantised, whatever the other is."""
     tensors = model.state_dict()
     scales = table(
         {
-            name: tensors[_scale_of(name)][..., None] if tensor.dtype == FP8 else tensor
+            name: tensors[_scale_of(name)][..., None] if tensor.element_size() == 1 else tensor
             for name, tensor in tensors.items()
         }
     )
     for name, views in table(tensors).items():
-        if name not in stored.shapes:  # a scale, which is made with its weight
+        if name.endswith(".scale"):  # it is filled with its weight
             continue
         first = 0
         for view, scale in zip(views, scales[name], strict=True):
@@ -104,15 +104,17 @@ def fill(model: Transformer, stored: Stored, table: Table) -> None:
                 piece = stored.read(name, slice(first + rows.start, first + rows.stop))
                 piece = piece.to(view.device)
                 if piece.element_size() == 1:
-                    if piece.dtype != FP8 or _scale_of(name) not in stored.shapes:
+                    if piece.dtype not in CODES.values() or _scale_of(name) not in stored.shapes:
                         raise MercuryError(
                             f"{name} is {piece.dtype}, which its config does not say"
                         )
-                    if view.dtype != FP8:
-                        own = stored.read(_scale_of(name), rows).to(view.device)
-                        piece = from_fp8(piece, own, view.dtype)
-                elif view.dtype == FP8:
-                    piece, scale[rows, ..., 0] = to_fp8(piece)
+                    own = stored.read(_scale_of(name), rows).to(view.device)
+                    if view.dtype == piece.dtype:
+                        scale[rows, ..., 0] = own
+                    else:
+                        piece = dequantised(piece, own, torch.float32)
+                if view.element_size() == 1 and piece.dtype != view.dtype:
+                    piece, scale[rows, ..., 0] = quantised(piece, view.dtype)
                 view[rows] = piece
             first += len(view)
 

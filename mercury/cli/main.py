@@ -18,6 +18,7 @@ _COMMANDS = {
     "calibrate": "fit an export's temperature schedule",
     "report": "merge evaluations into tables and plots",
     "lm-eval": "run a task of lm-evaluation-harness",
+    "bench": "time the engine on a preset or a checkpoint",
     "info": "print what a preset or a checkpoint costs",
     "export": "write a copy of a model as an export, in any precision",
 }

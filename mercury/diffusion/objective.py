@@ -101,9 +101,10 @@ class Objective:
         weight, sigma = config.score_entropy_weight * rate, noised.sigma.take(noisy)
         known = noised.tokens.take(noisy), batch.tokens.take(noisy), sigma
         even = rate.new_full(clean.shape, config.next_token_weight)
+        process, rest = self.process, tuple(x[taught:] for x in known)
         terms = [
-            Term(self.process.score_entropy, weight[taught:], tuple(x[taught:] for x in known)),
-            Term(self._next_token, even, (batch.next_token.take(clean),)),
+            Term(process.score_entropy, weight[taught:], rest, process.fused_entropy, process),
+            Term(self._next_token, even, (batch.next_token.take(clean),), self._fused_next_token),
         ]
         if taught:
             lesson = hidden.detach()[len(noisy) + teachers], sigma[:taught]
@@ -129,6 +130,11 @@ class Objective:
         if isinstance(self.process, Absorbing):
             logits = self.process.without_mask(logits)
         return F.cross_entropy(logits, target, reduction="none")
+
+    def _fused_next_token(self, logits: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        from mercury.kernels.score_entropy import masked_entropy
+
+        return masked_entropy(logits, weight, target, self.config.mask_token_id, False)
 
     def _divergence(self, head: Tensor, logits: Tensor, teacher: Tensor, sigma: Tensor) -> Tensor:
         """Score entropy, with the distribution of `teacher`'s hidden states in a token's place."""

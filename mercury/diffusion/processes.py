@@ -54,6 +54,12 @@ class Process(ABC):
         """The loss at `scored` positions, before the weight d sigma / dt."""
 
     @abstractmethod
+    def fused_entropy(
+        self, logits: Tensor, weight: Tensor, noisy: Tensor, clean: Tensor, sigma: Tensor
+    ) -> Tensor:
+        """`score_entropy` by its Triton kernel, which leaves the weighted gradient in `logits`."""
+
+    @abstractmethod
     def end_points(self, sigma_min: float, sigma_max: float) -> float:
         """The nats per token that the bound owes for the noise outside this range."""
 
@@ -93,6 +99,14 @@ class Absorbing(Process):
             log_scale = self.log_scale(logits.logsumexp(-1))
             loss = loss + _tame_exp(log_scale) - 1 - log_scale
         return loss / sigma.expm1()
+
+    def fused_entropy(
+        self, logits: Tensor, weight: Tensor, noisy: Tensor, clean: Tensor, sigma: Tensor
+    ) -> Tensor:
+        from mercury.kernels.score_entropy import masked_entropy
+
+        odds = sigma.expm1()
+        return masked_entropy(logits, weight / odds, clean, self.mask_id, self.free_scores) / odds
 
     def end_points(self, sigma_min: float, sigma_max: float) -> float:
         # Tokens that are already visible at the top, or still masked at the bottom, are guessed.
@@ -156,6 +170,18 @@ class Uniform(Process):
         loss = loss + log_ratio.exp() * (others * (log_ratio - 1) - log_score.sum(-1))
         clean_term = log_odds.exp() * log_odds - log_odds.expm1() * (1 + _at(log_score, clean))
         return (loss + clean_term * ~kept) / self.vocab_size
+
+    def fused_entropy(
+        self, logits: Tensor, weight: Tensor, noisy: Tensor, clean: Tensor, sigma: Tensor
+    ) -> Tensor:
+        from mercury.kernels.score_entropy import uniform_entropy
+
+        size, kept, log_odds = self.vocab_size, noisy == clean, self._log_odds(sigma)
+        log_ratio, excess = -log_odds * kept, log_odds.expm1() * ~kept
+        factors = torch.stack([weight / size, sigma.expm1() / size, log_ratio.exp(), excess], 1)
+        loss = uniform_entropy(logits, torch.stack([noisy, clean], 1), factors, self.free_scores)
+        rest = log_ratio.exp() * (size - 1) * (log_ratio - 1) + log_odds.exp() * log_odds * ~kept
+        return (loss + rest - excess) / size
 
     def end_points(self, sigma_min: float, sigma_max: float) -> float:
         # The distance from the prior at the top, and the noise still left at the bottom.

@@ -29,7 +29,7 @@ class Here:
         self.lm = load(checkpoint, **options)
         self.facts = {
             "weights": _hash(self.lm.model),
-            "machine": _machine(self.lm.model.head.device),
+            "machine": machine_of(self.lm.model.head.device),
         }
 
     def run(self, work: Work, jobs: Sequence[Any]) -> Iterator[list[Fields]]:
@@ -137,7 +137,7 @@ def _hash(model: torch.nn.Module) -> dict[str, str]:
     return {"sha256": digest.hexdigest()}
 
 
-def _machine(device: torch.device) -> str:
+def machine_of(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"

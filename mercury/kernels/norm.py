@@ -11,8 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mercury.kernels import native
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if (out := native.rms_norm(x, weight, eps)) is not None:
+        return out
     eager = not torch.compiler.is_compiling()
     if eager and x.is_cpu and x.requires_grad and x.dtype == weight.dtype:
         return _RMSNorm.apply(x, weight, eps)

@@ -1,18 +1,22 @@
 """Who sees whom. One rule gives every attention pattern, in training and in decoding."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from mercury.kernels.attention import TILE, tiled_attention, tiles_of
+from mercury.kernels.dispatch import require_close, trusted
 
 # (layer, query [B, T, heads, D], key, value [B, T, kv_heads, D]) -> [B, T, heads, D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 PADDING = -1  # the `document` of a slot that holds no token
+_WORTH_SKIPPING = 512  # slots in a row
 
 
 class Layout(NamedTuple):
@@ -25,9 +29,12 @@ class Layout(NamedTuple):
 
 
 def visible(query: Layout, key: Layout) -> Tensor:
-    """[B, Tq, Tk]: a token sees the clean blocks before its own, and its block in its stream."""
-    q = Layout(*(field[:, :, None] for field in query))
-    k = Layout(*(field[:, None, :] for field in key))
+    """[B, Tq, Tk]."""
+    return sees(Layout(*(x[:, :, None] for x in query)), Layout(*(x[:, None, :] for x in key)))
+
+
+def sees(q: Layout, k: Layout) -> Tensor:
+    """A token sees the clean blocks before its own, and its block in its stream."""
     past = k.clean & (k.block < q.block)
     own_block = (k.clean == q.clean) & (k.block == q.block)
     return (k.document == q.document) & (past | own_block)
@@ -48,8 +55,47 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor
     return out.transpose(1, 2)
 
 
+def block_sparse(layout: Layout, dtype: torch.dtype) -> Attend:
+    """FlexAttention, which skips the tiles that the rule hides. It has never run on a GPU."""
+
+    def rule(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return sees(*(Layout(*(x[row, slot] for x in layout)) for slot in (query, key)))
+
+    (rows, length), device = layout.clean.shape, layout.clean.device
+    mask, flex = create_block_mask(rule, rows, None, length, length, device), _flex(device.type)
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        own = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
+        return flex(*own, block_mask=mask, enable_gqa=True).transpose(1, 2)
+
+    return attend
+
+
+@functools.cache
+def _flex(kind: str) -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True) if kind == "cuda" else flex_attention
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _check(layout: Layout, dtype: torch.dtype) -> None:
+    layout = Layout(*(field[:1, :1024].clone() for field in layout))
+    x = torch.randn(*layout.clean.shape, 4, 64, generator=torch.Generator().manual_seed(0))
+    x = x.to(layout.clean.device, dtype).requires_grad_()
+    ours = block_sparse(layout, dtype)(0, *x.split([2, 1, 1], 2))
+    theirs = attention(*x.split([2, 1, 1], 2), as_bias(visible(layout, layout), dtype))  # type: ignore[call-arg]
+    require_close(ours, theirs, dtype)
+    found, wanted = (torch.autograd.grad(out.square().sum(), x)[0] for out in (ours, theirs))
+    require_close(found, wanted, dtype)
+
+
 def within_batch(layout: Layout, dtype: torch.dtype) -> Attend:
     """Attention among the slots of a batch, with no cache."""
+    device, long = layout.clean.device, layout.clean.shape[1] >= _WORTH_SKIPPING
+    if long and device.type == "cuda":
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else dtype
+        if trusted("block-sparse attention", device, dtype, lambda: _check(layout, dtype)):
+            return block_sparse(layout, dtype)
     bias = as_bias(visible(layout, layout), dtype)
     tiled = bias.is_cpu and bias.shape[2] > 2 * TILE and not torch.is_autocast_enabled("cpu")
     tiles = tiles_of(bias) if tiled else None

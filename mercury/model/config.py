@@ -63,7 +63,7 @@ class ModelConfig(Checked):
     # A learned offset on noisy tokens, for noise that has no mask token to tell the streams apart.
     stream_embedding: bool = False
     moe: MoEConfig | None = None
-    quantize: Literal["fp8"] | None = None  # how the matrices inside the layers are stored
+    quantize: Literal["fp8", "int8"] | None = None  # how the matrices inside the layers are stored
     drafter_rank: Count | None = None  # of the change to each dense matrix that noisy tokens meet
 
     # Ways in which imported families differ.

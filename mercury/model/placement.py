@@ -1,7 +1,9 @@
 """Where a model runs and in what precision, from the names that users type."""
 
 import os
+import time
 
+import numpy as np
 import torch
 
 from mercury.errors import MercuryError, unknown
@@ -27,6 +29,24 @@ def choose_dtype(name: str | torch.dtype) -> torch.dtype:
     if short not in _DTYPES:
         raise unknown("dtype", name, _DTYPES)
     return _DTYPES[short]
+
+
+def on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for the device's queue."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def measured_peak(device: torch.device, dtype: torch.dtype, cpu_size: int = 2048) -> float:
+    """FLOPs per second: the best of a few large products."""
+    size, best = 8192 if device.type == "cuda" else cpu_size, 0.0
+    x, deadline = torch.ones(size, size, device=device, dtype=dtype), time.perf_counter() + 2
+    for _ in range(5):
+        began = time.perf_counter()
+        (x @ x)[0, 0].item()
+        best = max(best, 2 * size**3 / (time.perf_counter() - began))
+        if time.perf_counter() > deadline:  # a CPU may only emulate this precision
+            break
+    return best
 
 
 def cores() -> int:

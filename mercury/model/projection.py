@@ -1,4 +1,4 @@
-"""The matrices inside the layers: what Muon trains, and what `quantize=fp8` stores in a byte."""
+"""The matrices inside the layers: what Muon trains, and what `quantize` stores in a byte."""
 
 import dataclasses
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mercury.kernels.fp8 import FP8
+from mercury.kernels import native
 from mercury.kernels.matmul import grouped_linear, linear
+from mercury.kernels.quantised import CODES
 from mercury.model.config import ModelConfig
 
 # By the width and never by the batch: under ZeRO-3 every device must make the same calls.
@@ -28,7 +29,7 @@ class Projection(nn.Module):
         if config.quantize is None:
             self.weight, self.scale = nn.Parameter(torch.empty(shape)), None
         else:
-            self.weight = nn.Buffer(torch.empty(shape, dtype=FP8))
+            self.weight = nn.Buffer(torch.empty(shape, dtype=CODES[config.quantize]))
             self.scale = nn.Buffer(torch.empty(shape[:-1]))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         rank = None if experts else config.drafter_rank
@@ -96,5 +97,7 @@ class MLP(nn.Module):
     def _activated(self, x: Tensor, counts: Tensor | None, noisy: Tensor | None) -> Tensor:
         if not self.gated:
             return self.out(nn.functional.gelu(x, approximate="tanh"), counts, noisy)
-        gate, up = x.chunk(2, -1)
-        return self.out(nn.functional.silu(gate) * up, counts, noisy)
+        if (mixed := native.swiglu(x)) is None:
+            gate, up = x.chunk(2, -1)
+            mixed = nn.functional.silu(gate) * up
+        return self.out(mixed, counts, noisy)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mercury.kernels import native
 from mercury.model.config import ModelConfig, RopeScaling
 
 Rotate = Callable[[Tensor], Tensor]  # on [B, T, heads, head_width]
@@ -23,6 +24,8 @@ def rotation(position: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotat
     cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def rotate(x: Tensor) -> Tensor:
+        if (out := native.rotate(x, cos, sin)) is not None:
+            return out
         return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)
 
     if width == config.head_width:

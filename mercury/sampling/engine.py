@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury.cache.attention import CachedAttention
 from mercury.cache.tables import CacheConfig, KVCache, Span
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.schedules import MIN_TIME, Step
 from mercury.kernels.sampling import Settings
+from mercury.model.placement import on_device
 from mercury.model.transformer import Transformer
 from mercury.sampling.checked import CheckedReply
+from mercury.sampling.passes import run_pass
 from mercury.sampling.reply import Reply, Request, Slots
 from mercury.sampling.revising import RevisingReply
 from mercury.sampling.rules import REVIEW, RULES, Draft, Prediction, Refined, Rule
@@ -87,10 +88,9 @@ class Engine:
         sigma = None
         if self.model.config.time_conditioning:
             levels = self._noise_levels(list(spans))
-            sigma = self._tensor(np.repeat(levels, list(map(len, tokens)))[None])
-        attend = CachedAttention(self.cache, list(spans.values()))
-        row, chosen = (self._tensor(np.concatenate(parts)) for parts in (tokens, select))
-        return self.model(row[None], attend.layout, sigma, chosen, attend)
+            sigma = np.repeat(levels, list(map(len, tokens)))
+        row, chosen = np.concatenate(tokens), np.concatenate(select)
+        return run_pass(self.model, self.cache, list(spans.values()), row, chosen, sigma)
 
     def _refine(self, group: list[Slots], hidden: Tensor) -> None:
         """Apply the rule that `group` shares."""
@@ -105,6 +105,7 @@ class Engine:
             per_slot([reply.options.top_p for reply in replies], np.float32),
             self._tensor(np.concatenate([slots.seeds for slots in group])),
             self.diffusion.mask_token_id,
+            min(slots.reply.options.top_p if slots.temperature else 1 for slots in group),
         )
         step = None
         if rule.timed:
@@ -139,4 +140,4 @@ class Engine:
         return np.where(timed, self._steps(replies).sigma.numpy(), implied)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.model.head.device)
+        return on_device(array, self.cache.full.device)

@@ -27,6 +27,7 @@ class _Held(NamedTuple):
 class RevisingReply(Reply):
     def __init__(self, request: Request, model: ModelConfig, diffusion: DiffusionConfig) -> None:
         super().__init__(request, model, diffusion)
+        assert diffusion.mask_token_id is not None
         self._mask = diffusion.mask_token_id
         self._held: _Held | None = None
         self._dropped_pass = 0

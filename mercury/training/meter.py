@@ -12,6 +12,7 @@ from mercury.api.footprint import flop_costs, multiplied_weights
 from mercury.data.batches import Part
 from mercury.diffusion.objective import Loss
 from mercury.model.attention import PADDING, Layout
+from mercury.model.placement import measured_peak
 from mercury.model.transformer import Transformer
 
 
@@ -71,10 +72,4 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The maker's figure for a GPU that Lightning knows, else the best of a few large products."""
     if device.type == "cuda" and (listed := get_available_flops(device, dtype)):
         return listed
-    size, best = 4096 if device.type == "cuda" else 768, 0.0
-    x = torch.ones(size, size, device=device, dtype=dtype)
-    for _ in range(5):
-        began = time.perf_counter()
-        (x @ x)[0, 0].item()
-        best = max(best, 2 * size**3 / (time.perf_counter() - began))
-    return best
+    return measured_peak(device, dtype, cpu_size=768)

@@ -1,10 +1,10 @@
 """The fused sampling step: output head, confidence, entropy, temperature, top-p and the draw."""
 
-import functools
-import importlib.util
-
+import torch
 from torch import Tensor
 
+from mercury.kernels.dispatch import require_close, trusted
+from mercury.kernels.matmul import linear
 from mercury.kernels.sampling.contract import Draw, Settings
 from mercury.kernels.sampling.dense import sample_logits
 
@@ -13,13 +13,24 @@ __all__ = ["Draw", "Settings", "sample_logits", "sample_tokens"]
 
 def sample_tokens(hidden: Tensor, head: Tensor, settings: Settings) -> Draw:
     """Draw a token for each of `hidden` [N, width] from the logits `hidden @ head.T`."""
-    if hidden.is_cuda and _has_triton():
+    if trusted("the sampling kernel", head.device, (head.dtype, head.shape), lambda: _check(head)):
         from mercury.kernels.sampling.fused import sample_fused
 
         return sample_fused(hidden, head, settings)
-    return sample_logits(hidden @ head.T, settings)
+    return sample_logits(linear(hidden, head), settings)
 
 
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+def _check(head: Tensor) -> None:
+    from mercury.kernels.sampling.fused import sample_fused
+
+    rows = torch.arange(24, device=head.device)
+    hidden = torch.randn(len(rows), head.shape[1], generator=torch.Generator().manual_seed(0))
+    hidden = hidden.to(head.device) * (3 / head[:999].float().norm(dim=1).mean())
+    settings = Settings(rows % 3 * 0.5, 1 - rows % 2 * 0.3, rows, 0, 0.7)
+    found = sample_fused(hidden := hidden.to(head.dtype), head, settings)
+    logits = torch.cat([hidden.float() @ part.float().T for part in head.split(8192)], 1)
+    wanted = sample_logits(logits, settings)
+    for ours, theirs in zip(found[1:], wanted[1:], strict=True):
+        require_close(ours, theirs, torch.float32)
+    if (found.token != wanted.token).sum() > 2:  # rounding can move a draw across a border
+        raise ArithmeticError("it draws other tokens than its reference")

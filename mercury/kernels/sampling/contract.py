@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     top_p: Tensor
     seed: Tensor  # int64
     banned: int | None = None  # a token that has no probability, such as the mask
+    least_top_p: float = 0.0  # of the sampled rows, for a kernel that must not wait for the device
 
 
 class Draw(NamedTuple):

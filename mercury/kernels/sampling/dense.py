@@ -1,4 +1,4 @@
-"""The sampling step on stored logits, tuned for CPUs.
+"""The sampling step on stored logits, by the C kernel or else in PyTorch.
 
 Every pass over the vocabulary is a vectorised float operation into one of two buffers. There is no
 sort, no boolean mask and no argmax over a whole row, which on a CPU all cost several times more.
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mercury.kernels import native
 from mercury.kernels.sampling.contract import (
     MIN_TEMPERATURE,
     TILE,
@@ -30,6 +31,8 @@ def sample_logits(logits: Tensor, settings: Settings) -> Draw:
     if logits.shape[1] % TILE:
         logits = torch.nn.functional.pad(logits, (0, -logits.shape[1] % TILE), value=-torch.inf)
     tiles = logits.unflatten(1, (-1, TILE))
+    if (fields := native.sample(tiles, *settings[:3])) is not None:
+        return Draw(*fields)
     top, best_tile = tiles.amax(2).max(1)
     every = torch.arange(len(tiles), device=tiles.device)
     best = tiles[every, best_tile].argmax(1).add_(best_tile, alpha=TILE)

@@ -1,0 +1,188 @@
+"""The GPU path without a GPU: Triton's interpreter under the real engine and training step."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, diffusion_config, document, language_model, python, random_model
+
+from mercury.cache.attention import CachedAttention
+from mercury.cache.tables import CacheConfig
+from mercury.diffusion.objective import Objective
+from mercury.diffusion.streams import Row, make_batch
+from mercury.kernels import dispatch
+from mercury.model.attention import block_sparse, within_batch
+from mercury.model.config import MoEConfig
+from mercury.sampling import graphs
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("error:.*failed its check")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ROWS = [Row([document([1, 2], range(3, 14))], [0]), Row([document([3], [9, 9, 8, 1])], [1])]
+
+
+@pytest.fixture
+def both(monkeypatch):
+    """The result of `work` with the kernels, and then without."""
+
+    def results(work):
+        for choice in ("on", "off"):
+            monkeypatch.setenv("MERCURY_KERNELS", choice)
+            dispatch.choice.cache_clear()
+            yield work()
+
+    yield lambda work: list(results(work))
+    dispatch.choice.cache_clear()
+
+
+def small(vocab=24, **shape):
+    shape = {"layers": 1, "heads": 2, "kv_heads": 1, "head_width": 12, **shape}
+    return random_model(vocab, context_length=400, **shape).to(DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("config", "shape", "cache", "options"),
+    [
+        ({}, {"layers": 2, "kv_heads": 2}, "full", {"top_p": 0.7}),
+        ({}, {"time_conditioning": True}, "fp8", {"sampler": "verified", "max_tokens": 3}),
+        ({}, {"moe": MoEConfig(4)}, "int4", {"refinement_steps": 1}),
+        ({"whole_sequence": True}, {}, "int4", {"cache": "dual", "block_size": 4}),
+    ],
+)
+def test_the_engine_gives_the_same_replies_through_the_kernels(both, config, shape, cache, options):
+    lm = language_model(small(**shape), diffusion_config(**config), cache=CacheConfig(cache))
+    prompts = [[3, 1], [n % 23 for n in range(63)]]
+    options = {"seed": 0, "max_tokens": 8, "refinement_steps": 2, "top_p": 1, **options}
+    found, wanted = both(lambda: lm.generate(prompts, **options))
+    assert found == wanted
+    assert {"paged attention", "the sampling kernel"} <= {key[0] for key in dispatch.VERDICTS}
+
+
+def test_a_recorded_pass_needs_only_its_inputs_whichever_engine_replays_it(both, monkeypatch):
+    replays = []
+
+    def record(self, work):
+        return lambda: replays.append(None) or work()
+
+    if DEVICE == "cpu":
+        monkeypatch.setattr(graphs.Graphs, "record", record)
+    lm = language_model(small(), diffusion_config(block_size=3))
+    options = {"temperature": 0, "max_tokens": 6, "refinement_steps": 3, "threshold": 1}
+    found, wanted = both(
+        lambda: [lm.generate([n] * size, **options) for n, size in enumerate([2, 5])]
+    )
+    assert found == wanted and (DEVICE == "cuda" or len(replays) >= 6)
+
+
+def test_buckets_are_few_and_waste_little():
+    sizes = np.arange(1, 2049)
+    rounded = np.array([graphs.bucket(size) for size in sizes.tolist()])
+    assert (rounded >= sizes).all() and (rounded <= 1.25 * sizes)[64:].all()
+    assert len(set(rounded)) == 27
+
+
+@pytest.mark.parametrize("noise", ["absorbing", "uniform"])
+@pytest.mark.parametrize("scores", ["normalised", "free"])
+def test_a_training_step_has_the_same_loss_and_gradient(both, noise, scores, monkeypatch):
+    monkeypatch.setattr("mercury.kernels.score_entropy.SPAN", 16)  # so that a row takes two
+    config, model = diffusion_config(noise=noise, scores=scores), small(time_conditioning=True)
+
+    def step():
+        loss = Objective(config, 24).loss(model, make_batch(ROWS, config).to(DEVICE))
+        grads = torch.autograd.grad(loss.total, list(model.parameters()))
+        return loss.score_entropy, loss.next_token, *grads
+
+    torch.testing.assert_close(*both(step), atol=1e-4, rtol=1e-4)
+    assert any(key[2][0] == config.process(24) for key in dispatch.VERDICTS if "loss" in key[0])
+
+
+@pytest.mark.parametrize("noise", ["absorbing", "uniform"])
+@pytest.mark.parametrize("scores", ["normalised", "free"])
+def test_the_loss_kernel_stays_finite_at_extreme_logits_and_noise(noise, scores):
+    process = diffusion_config(noise=noise, scores=scores).process(24)
+    logits = (80 * torch.randn(4, 24, generator=torch.manual_seed(0)).sign()).to(DEVICE).bfloat16()
+    noisy, clean = torch.tensor([[1, 2, 3, 4], [1, 5, 3, 6]], device=DEVICE)
+    sigma = torch.tensor([1e-3, 1e-3, 7, 7], dtype=torch.float64, device=DEVICE)
+    wanted = process.score_entropy(logits.double(), noisy, clean, sigma)
+    found = process.fused_entropy(logits, torch.ones_like(sigma), noisy, clean, sigma)
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+    assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize("kernel", ["attention", "sampling", "loss"])
+def test_a_kernel_that_is_wrong_is_left_out_with_a_warning(both, monkeypatch, kernel):
+    name, wrong = {
+        "attention": ("paged_attention.paged_attention", lambda query, *_: query),
+        "sampling": ("sampling.fused.sample_fused", lambda *_: 1 / 0),
+        "loss": ("score_entropy.masked_entropy", lambda logits, *_: logits[:, 0] * torch.nan),
+    }[kernel]
+    monkeypatch.setattr(f"mercury.kernels.{name}", wrong)
+    monkeypatch.setattr(dispatch, "VERDICTS", {})
+    config, model = diffusion_config(), small()
+
+    def work():
+        if kernel == "loss":
+            return (
+                Objective(config, 24).loss(model, make_batch(ROWS, config).to(DEVICE)).total.item()
+            )
+        return language_model(model, config).generate([1], temperature=0, max_tokens=2)
+
+    with pytest.warns(UserWarning, match=f"{kernel}.* failed its check on {DEVICE}"):
+        found, wanted = both(work)
+    assert found == wanted
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_block_sparse_attention_follows_the_one_rule():
+    rows = [Row([document([1] * 9, [2] * 90), document([1], [2] * 30)], [0]), *ROWS]
+    layout = make_batch(rows, diffusion_config()).to(DEVICE).layout
+    parts = torch.randn(*layout.clean.shape, 6, 16, device=DEVICE).split([2, 2, 2], 2)
+    found, wanted = (
+        make(layout, torch.float32)(0, *parts) for make in (block_sparse, within_batch)
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+@pytest.mark.parametrize("cache", ["full", "int4"])
+@torch.no_grad()
+def test_a_decoding_pass_traces_without_a_graph_break(cache):
+    lm = language_model(small(), diffusion_config(), cache=CacheConfig(cache))
+    engine = lm.engine(2)
+    replies = [engine.submit(lm.request([1] * size, lm.options())) for size in (3, 70)]
+    spans = engine.scheduler.next_batch()
+    attend = CachedAttention(engine.cache, list(spans.values()))
+    tokens = np.concatenate([one.tokens[spans[one].start : spans[one].stop] for one in replies])
+    inputs = torch.tensor(tokens[None], device=DEVICE), attend.layout, None, torch.arange(4), attend
+    traced = torch.compile(lm.model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(traced(*inputs), lm.model(*inputs))
+
+
+@pytest.mark.parametrize(("kernels", "count"), [("sampling", 4), ("loss", 4), ("attention", 4)])
+def test_the_kernels_compile_for_a100_and_h100_without_spills(tmp_path, kernels, count):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path / "cache")
+    done = python(ROOT / "tests/compile_kernels.py", tmp_path, kernels, env=environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+    cubins = sorted(tmp_path.glob("*.cubin"))
+    assert len(cubins) == 2 * count
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    for cubin in cubins:
+        usage = subprocess.check_output([tool, "-res-usage", cubin], text=True)
+        assert re.findall(r"STACK:(\d+)", usage) == ["0"], (cubin.name, usage)
+
+
+def test_the_gpu_script_runs_without_the_training_libraries():
+    absent = "hydra omegaconf datasets pyarrow lightning".split()
+    script = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
+    done = python(
+        "-c", script + "runpy.run_path('benchmarks/gpu_check.py', run_name='__main__')", cwd=ROOT
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "paged attention, the loss kernel, the sampling kernel" in done.stdout
