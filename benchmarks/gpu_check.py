@@ -27,16 +27,18 @@ from mercury.diffusion.streams import Document, Row, make_batch
 from mercury.kernels import dispatch
 from mercury.kernels.sampling import Settings, sample_tokens
 from mercury.model.config import ModelConfig
+from mercury.sampling.passes import graphs_of
 
 GPU = torch.cuda.is_available()
 DEVICE, HALF = torch.device("cuda", 0) if GPU else torch.device("cpu"), torch.bfloat16
 SMOL = ModelConfig(49_152, 4096, 30, 576, 9, 3, 64, 1536, qk_norm=False)
 SHAPE = SMOL if GPU else ModelConfig(40, 512, 1, 16, 2, 1, 16, 16)
 BATCHES, PROMPT, LENGTH, BLOCK = ((1, 32), 128, 128, 32) if GPU else ((1,), 3, 2, 2)
+ON_GPU_ALONE = {"block-sparse attention"} if GPU else set()
 DEADLINE = time.monotonic() + 420
 
 Work = Callable[[], Any]
-Case = tuple[str, Work, Callable[[Any, Any], bool] | None]
+Case = tuple[str, Work, Callable[[Any, Any], bool]]
 
 
 def sampling() -> Iterator[Case]:
@@ -50,21 +52,27 @@ def sampling() -> Iterator[Case]:
 
 
 def decoding() -> Iterator[Case]:
-    """In bfloat16 two paths round apart, so replies are compared in float32 alone."""
-    rng = np.random.default_rng(0)
-    for dtype in (torch.float32, HALF):
-        lm = untrained(SHAPE, DEVICE, dtype)
-        cases: list[Any] = [("confidence", "full", batch) for batch in BATCHES]
-        cases += [("autoregressive", "full", 1), ("confidence", "adaptive", BATCHES[-1])]
-        for sampler, cache, batch in cases[: 1 if dtype == torch.float32 else None]:
-            lm.cache = CacheConfig(cache)
-            prompts = rng.integers(SHAPE.vocab_size - 1, size=(batch, PROMPT)).tolist()
-            options: dict[str, Any] = {"max_tokens": LENGTH, "seed": 0, "ignore_eos": True}
-            options |= {"block_size": BLOCK} if sampler == "confidence" else {}
-            options |= {"temperature": 0} if dtype == torch.float32 else {}
-            work = functools.partial(lm.generate, prompts, sampler=sampler, **options)
-            name = f"{batch} x {LENGTH} tokens, {sampler}, {dtype}, kv_cache={cache}"
-            yield name, work, (lambda a, b: a == b) if dtype == torch.float32 else None
+    """An untrained model is full of near ties, so hidden states are compared and not replies."""
+    lm, rng = untrained(SHAPE, DEVICE, HALF if GPU else torch.float32), np.random.default_rng(0)
+
+    def first_states(prompts: list[list[int]], options: Any) -> torch.Tensor:
+        engine, states = lm.engine(len(prompts)), []
+        engine.watch = lambda group, prediction, _: states.append(prediction.hidden)
+        for prompt in prompts:
+            engine.submit(lm.request(prompt, options))
+        while engine.step():
+            del states[1:]
+        return states[0].float()
+
+    cases: list[Any] = [("confidence", "full", batch) for batch in BATCHES]
+    cases += [("autoregressive", "full", 1), ("confidence", "adaptive", BATCHES[-1])]
+    for sampler, cache, batch in cases:
+        lm.cache = CacheConfig(cache)
+        prompts = rng.integers(SHAPE.vocab_size - 1, size=(batch, PROMPT)).tolist()
+        size = BLOCK if sampler == "confidence" else None
+        options = lm.options(sampler=sampler, block_size=size, max_tokens=LENGTH, ignore_eos=True)
+        name = f"{batch} x {LENGTH} tokens, {sampler}, kv_cache={cache}"
+        yield name, functools.partial(first_states, prompts, options), close
 
 
 def training() -> Iterator[Case]:
@@ -111,18 +119,22 @@ def timed(work: Work, kernels: str) -> tuple[Any, float]:
     return out, min(times)
 
 
-def waits_in_a_pass() -> int:
-    """How often the host waits for the GPU between a pass's start and its result."""
+def faults_of_a_pass() -> list[str]:
+    """It should be a replay, and the host should not wait before its result."""
     lm = untrained(dataclasses.replace(SHAPE, layers=2), DEVICE, HALF)
+    timed(lambda: None, "on")
     engine, options = lm.engine(1), lm.options(sampler="confidence", refinement_steps=16)
     engine.submit(lm.request([1, 2], options))
-    timed(lambda: [engine.step() for _ in range(2)], "on")
+    for _ in range(6):
+        engine.step()
     engine.watch = lambda *_: torch.cuda.set_sync_debug_mode("default")
     with warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         engine.step()
-    return sum("called a synchronizing" in str(one.message) for one in waits)
+    count = sum("called a synchronizing" in str(one.message) for one in waits)
+    faults = [f"the host waits {count} times inside a pass"] * bool(count)
+    return faults + ["no CUDA graph was recorded"] * (not graphs_of(lm.model))
 
 
 def main() -> int:
@@ -144,15 +156,13 @@ def main() -> int:
                     f"{name:66}{ours:9.2f} against {theirs:9.2f} ms ({theirs / ours:.2f}x)",
                     flush=True,
                 )
-                faults += (
-                    [f"{name}: the results differ"] if agree and not agree(found, wanted) else []
-                )
+                faults += [f"{name}: the results differ"] if not agree(found, wanted) else []
     faults += [str(one.message) for one in caught if "failed its check" in str(one.message)]
-    if GPU and (waits := waits_in_a_pass()):
-        faults.append(f"the host waits {waits} times inside a pass")
-    print(
-        "checked:", ", ".join(sorted({key[0] for key, good in dispatch.VERDICTS.items() if good}))
-    )
+    faults += faults_of_a_pass() if GPU else []
+    checked = {key[0] for key, good in dispatch.VERDICTS.items() if good}
+    wanted = {"paged attention", "the loss kernel", "the sampling kernel"}
+    faults += [f"{name} never ran" for name in (wanted | ON_GPU_ALONE) - checked]
+    print("checked:", ", ".join(sorted(checked)))
     print("\n".join(f"FAILED {fault}" for fault in faults) or "every check passed")
     return bool(faults)
 

@@ -147,3 +147,13 @@ def test_bench_counts_fixed_passes_for_a_preset_and_a_checkpoint(capsys, export)
 )
 def test_bench_refuses(export, options, cause):
     assert cause in refusal("bench", *options.replace("EXPORT", f"checkpoint={export}").split())
+
+
+def test_autocast_bypasses_them_and_logits_that_are_not_finite_are_an_error(in_c):
+    lm = language_model(random_model(context_length=400), diffusion_config())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not native.serves(torch.ones(1))
+        assert len(lm.generate([1] * 300, max_tokens=4).token_ids) == 4
+    lm.model.head[3] = torch.nan
+    with pytest.raises(mercury.MercuryError, match="not finite"):
+        lm.generate([1])

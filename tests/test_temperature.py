@@ -91,7 +91,7 @@ def test_the_fit_finds_the_least_divergence_that_enumeration_does():
     assert found.best == "learned" and reached - least < 0.1 * (divergence(1) - least)
     for schedule, wanted in {"constant": divergence(1), "learned": reached}.items():
         nats, error = found.divergence[schedule]
-        assert abs(nats - wanted) < 4 * error
+        assert abs(nats - wanted) < 4 * error + 0.005  # when it is cold, all draws may be alike
 
 
 def test_calibrate_saves_a_schedule_that_further_training_drops(export, train, tmp_path, capsys):

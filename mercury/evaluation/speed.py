@@ -91,7 +91,7 @@ class BenchConfig(LoadOptions):
             masks = lm.card.diffusion.noise == "absorbing"
             chosen |= {"sampler": "confidence" if masks else "analytic"}
             chosen |= {"refinement_steps": self.refinement_steps}
-            if masks or not lm.card.diffusion.objective.whole_sequence:
+            if not _one_block(lm.card.diffusion):
                 chosen |= {"block_size": self.block_size}
         return lm.options(**chosen)
 
@@ -119,13 +119,18 @@ def speed_table(config: BenchConfig) -> Table:
         Column(heading, [row.get(name) for row in rows.values()], style)
         for name, (heading, style) in _COLUMNS.items()
     ]
+    unit = "reply" if _one_block(diffusion) else "block"
     context = (
         f"{machine_of(head.device)}; the peak is a large {config.dtype} product,"
         f" {peak / 1e9:,.0f} GFLOP/s. Prompts are {config.prompt_length} random tokens, and"
-        f" diffusion takes {config.refinement_steps} passes a block. This measures the engine, and"
+        f" diffusion takes {config.refinement_steps} passes a {unit}. This measures the engine, and"
         " no quality."
     )
     return Table(columns, [context, *notes * ("verified" in modes)])
+
+
+def _one_block(diffusion: DiffusionConfig) -> bool:
+    return diffusion.noise == "uniform" and diffusion.objective.whole_sequence
 
 
 def as_diffusion(lm: LanguageModel) -> DiffusionConfig:
@@ -138,7 +143,7 @@ def measure(lm: LanguageModel, options: Options, batch: int, prompt_length: int)
     ids = np.random.default_rng(0).integers(lm.card.model.vocab_size, size=(batch, prompt_length))
     asks = [questions.Ask((index, 0), prompt) for index, prompt in enumerate(ids.tolist())]
     replies, device = questions.warmed_replies(options, batch, lm, asks), lm.model.head.device
-    if device.type == "cuda":  # kernels are compiled and graphs recorded for each shape
+    for _ in range(2 * (device.type == "cuda")):  # to compile kernels, and then to record graphs
         list(questions.replies(options, batch, lm, asks))
     _forget_peak(device)
     figures = questions.cost_figures(list(itertools.chain.from_iterable(replies)))

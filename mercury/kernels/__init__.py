@@ -1,1 +1,1 @@
-"""Fused operations. Each has a PyTorch reference, a tuned CPU path and a Triton kernel."""
+"""Fused operations. Each has a PyTorch reference, and a kernel in C, in Triton or in both."""

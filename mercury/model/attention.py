@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from mercury.kernels.attention import TILE, tiled_attention, tiles_of
 from mercury.kernels.dispatch import require_close, trusted
+from mercury.model.config import ModelConfig
 
 # (layer, query [B, T, heads, D], key, value [B, T, kv_heads, D]) -> [B, T, heads, D]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -76,26 +77,28 @@ def _flex(kind: str) -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True) if kind == "cuda" else flex_attention
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def _check(layout: Layout, dtype: torch.dtype) -> None:
-    layout = Layout(*(field[:1, :1024].clone() for field in layout))
-    x = torch.randn(*layout.clean.shape, 4, 64, generator=torch.Generator().manual_seed(0))
+def _check(layout: Layout, dtype: torch.dtype, config: ModelConfig) -> None:
+    """With the model's own heads, since each shape is compiled apart."""
+    layout = Layout(*(field[:2, :1024].clone() for field in layout))
+    heads, generator = [config.heads, *[config.kv_heads] * 2], torch.Generator().manual_seed(0)
+    x = torch.randn(*layout.clean.shape, sum(heads), config.head_width, generator=generator)
     x = x.to(layout.clean.device, dtype).requires_grad_()
-    ours = block_sparse(layout, dtype)(0, *x.split([2, 1, 1], 2))
-    theirs = attention(*x.split([2, 1, 1], 2), as_bias(visible(layout, layout), dtype))  # type: ignore[call-arg]
+    query, key, value = x.split(heads, 2)
+    ours = block_sparse(layout, dtype)(0, query, key, value)
+    theirs = attention(query, key, value, as_bias(visible(layout, layout), dtype))
     require_close(ours, theirs, dtype)
     found, wanted = (torch.autograd.grad(out.square().sum(), x)[0] for out in (ours, theirs))
     require_close(found, wanted, dtype)
 
 
-def within_batch(layout: Layout, dtype: torch.dtype) -> Attend:
+def within_batch(layout: Layout, dtype: torch.dtype, config: ModelConfig | None = None) -> Attend:
     """Attention among the slots of a batch, with no cache."""
     device, long = layout.clean.device, layout.clean.shape[1] >= _WORTH_SKIPPING
-    if long and device.type == "cuda":
-        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else dtype
-        if trusted("block-sparse attention", device, dtype, lambda: _check(layout, dtype)):
-            return block_sparse(layout, dtype)
+    if config and long and device.type == "cuda" and torch.is_grad_enabled():
+        own = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else dtype
+        variant = own, config.heads, config.kv_heads, config.head_width
+        if trusted("block-sparse attention", device, variant, lambda: _check(layout, own, config)):
+            return block_sparse(layout, own)
     bias = as_bias(visible(layout, layout), dtype)
     tiled = bias.is_cpu and bias.shape[2] > 2 * TILE and not torch.is_autocast_enabled("cpu")
     tiles = tiles_of(bias) if tiled else None

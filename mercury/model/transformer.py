@@ -83,7 +83,7 @@ class Transformer(nn.Module):
             slots = torch.arange(tokens.numel(), device=tokens.device) if select is None else select
             select = slots - (~layout.clean & (layout.position > 0)).flatten()[slots].long()
         rope = rotation(layout.position, self.config, x.dtype)
-        attend = attend or within_batch(layout, x.dtype)
+        attend = attend or within_batch(layout, x.dtype, self.config)
         noisy = ~layout.clean[..., None] if self.config.drafter_rank else None
         for depth, layer in enumerate(self.layers, 1):
             inputs = x, time, rope, attend, noisy, select if depth == self.config.layers else None

@@ -14,11 +14,12 @@ from torch import Tensor
 from mercury.cache.tables import CacheConfig, KVCache, Span
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.schedules import MIN_TIME, Step
+from mercury.errors import MercuryError
 from mercury.kernels.sampling import Settings
 from mercury.model.placement import on_device
 from mercury.model.transformer import Transformer
 from mercury.sampling.checked import CheckedReply
-from mercury.sampling.passes import run_pass
+from mercury.sampling.passes import graphs_of, run_pass
 from mercury.sampling.reply import Reply, Request, Slots
 from mercury.sampling.revising import RevisingReply
 from mercury.sampling.rules import REVIEW, RULES, Draft, Prediction, Refined, Rule
@@ -36,6 +37,7 @@ class Engine:
         self.cache = KVCache(model.config, cache, model.head.device, model.head.dtype)
         self._process = diffusion.process(model.config.vocab_size)
         self.scheduler = Scheduler(self.cache, batch_size)
+        self._graphs = graphs_of(model)
         self.watch: Watch | None = None
 
     @property
@@ -90,7 +92,9 @@ class Engine:
             levels = self._noise_levels(list(spans))
             sigma = np.repeat(levels, list(map(len, tokens)))
         row, chosen = np.concatenate(tokens), np.concatenate(select)
-        return run_pass(self.model, self.cache, list(spans.values()), row, chosen, sigma)
+        return run_pass(
+            self.model, self._graphs, self.cache, list(spans.values()), row, chosen, sigma
+        )
 
     def _refine(self, group: list[Slots], hidden: Tensor) -> None:
         """Apply the rule that `group` shares."""
@@ -122,6 +126,8 @@ class Engine:
         if self.watch is not None:
             self.watch(group, prediction, refined)
         parts = [part.cpu().numpy() for part in refined]
+        if not np.isfinite(parts[2]).all():
+            raise MercuryError("the model's logits are not finite; try a wider dtype")
         for slots, count, end in zip(group, counts, itertools.accumulate(counts), strict=True):
             slots.reply.advance(slots.positions, *(part[end - count : end] for part in parts))
 

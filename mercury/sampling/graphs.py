@@ -20,6 +20,7 @@ Replay = Callable[[], Tensor]
 
 _EAGER_RUNS = 2  # of a bucket before it is recorded, which costs as much as several passes
 _MOST_GRAPHS = 256
+_RECORDING = threading.Lock()  # a process records one graph at a time
 
 
 def bucket(size: int) -> int:
@@ -46,7 +47,11 @@ class Graphs:
         self._runs: collections.Counter[Hashable] = collections.Counter()
         self._recorded: dict[Hashable, _Recorded] = {}
         self._room = _MOST_GRAPHS
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        if device.type == "cuda":  # graphs share memory only if they are recorded on one stream
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def __len__(self) -> int:
+        return len(self._recorded)
 
     def run(self, work: Work, variant: Hashable, arrays: Sequence[np.ndarray]) -> Tensor:
         """`work(*arrays)`, which must be the same work whenever `variant` and the shapes are."""
@@ -77,10 +82,16 @@ class Graphs:
         if self._device.type != "cuda":
             return None
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device):
-            stream = torch.cuda.Stream()
-            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-                out = work()
+        torch.cuda.synchronize(self._device)
+        recording = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+        # A recording that fails does not leave its stream, so that is entered apart.
+        with (
+            _RECORDING,
+            torch.cuda.device(self._device),
+            torch.cuda.stream(self._stream),
+            recording,
+        ):
+            out = work()
 
         def replay() -> Tensor:
             graph.replay()

@@ -3,6 +3,7 @@
 import weakref
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mercury.cache.attention import CachedAttention
@@ -17,11 +18,23 @@ from mercury.sampling.graphs import Graphs, bucket, padded
 _MOST_RECORDED_TOKENS = 2048  # a larger pass keeps a GPU busy anyway
 _LEAST_PAGES = 1024  # listed, so that growing sequences keep their bucket
 
-_GRAPHS: weakref.WeakKeyDictionary[Transformer, Graphs] = weakref.WeakKeyDictionary()
+_GRAPHS: weakref.WeakKeyDictionary[Transformer, tuple[object, Graphs]] = weakref.WeakKeyDictionary()
+
+
+def graphs_of(model: Transformer) -> Graphs | None:
+    """They hold the weights' addresses, so they are dropped if those have moved."""
+    # Experts' products wait for the host on most devices, which a graph cannot.
+    if not has_kernels(model.head.device) or model.config.moe:
+        return None
+    weights = [(x.data_ptr(), x.dtype) for x in model.state_dict().values()]
+    if model not in _GRAPHS or _GRAPHS[model][0] != weights:
+        _GRAPHS[model] = weights, Graphs(model.head.device)
+    return _GRAPHS[model][1]
 
 
 def run_pass(
     model: Transformer,
+    graphs: Graphs | None,
     cache: KVCache,
     spans: list[Span],
     tokens: np.ndarray,
@@ -30,7 +43,7 @@ def run_pass(
 ) -> Tensor:
     """The hidden states at `select`, of the spans' `tokens` laid end to end."""
     device, timed = cache.full.device, sigma is not None
-    if not reads_directly(cache, model.config):
+    if torch.is_autocast_enabled(device.type) or not reads_directly(cache, model.config):
         attend = CachedAttention(cache, spans)
         row, chosen = on_device(tokens[None], device), on_device(select, device)
         levels = None if sigma is None else on_device(sigma[None], device)
@@ -44,9 +57,7 @@ def run_pass(
     direct = DirectPass(cache, spans, model.config)
     target, limit, boundary, tiles, pages, addresses = direct.arrays()
     own = [tokens, np.zeros(len(tokens)) if sigma is None else sigma, *direct.placement.fields()]
-    # Experts' products wait for the host on most devices, which a graph cannot.
-    small = len(tokens) <= _MOST_RECORDED_TOKENS
-    if not (has_kernels(device) and direct.repeatable and small) or model.config.moe:
+    if graphs is None or not direct.repeatable or len(tokens) > _MOST_RECORDED_TOKENS:
         arrays = *own, target, limit, boundary, tiles, pages, addresses, select
         return work(*(on_device(array, device) for array in arrays))
     size = bucket(len(tokens))
@@ -58,6 +69,4 @@ def run_pass(
         addresses,
         padded(select, size // 2 if 2 * len(select) <= size else size),
     ]
-    if model not in _GRAPHS:
-        _GRAPHS[model] = Graphs(device)
-    return _GRAPHS[model].run(work, cache.precision, fixed)[: len(select)]
+    return graphs.run(work, cache.precision, fixed)[: len(select)]

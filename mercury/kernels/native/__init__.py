@@ -8,9 +8,11 @@ returns None where it does not apply.
 import ctypes
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,7 @@ _INT8_ROWS = 192  # at a time, so that they stay in the cache
 _WORTH_THREADS = 2**19  # multiplications
 
 _library: Any = None  # False once it has turned out to be unavailable
+_settled, _loading, _CPU = False, threading.RLock(), torch.device("cpu")
 
 
 def serves(*tensors: Tensor) -> bool:
@@ -42,9 +45,9 @@ def serves(*tensors: Tensor) -> bool:
     for tensor in tensors:
         if tensor.dtype != torch.float32 or not tensor.is_cpu:
             return False
-    if _library is None and choice() != "off":
-        _load()
-    return bool(_library) and choice() != "off"
+    if choice() == "off" or torch.is_autocast_enabled("cpu"):
+        return False
+    return bool(_library) if _settled else _load()
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor | None:
@@ -115,6 +118,7 @@ def paged_attention(paging: Paging) -> Callable[[int, Tensor, Tensor, Tensor], T
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, (_, tokens, heads, width) = query.contiguous(), key.contiguous(), key.shape
         assert tokens == len(target) and value.stride()[2:] == (width, 1)
+        assert query.dtype == key.dtype == value.dtype == torch.float32
         out = torch.empty_like(query)
         _library.attention(
             *(query.data_ptr(), key.data_ptr(), value.data_ptr(), out.data_ptr()),
@@ -139,12 +143,19 @@ def sample(tiles: Tensor, temperature: Tensor, top_p: Tensor, seed: Tensor) -> l
     return [token, *figures]
 
 
-def _load() -> None:
-    global _library
-    _library, compiler = False, shutil.which(os.environ.get("CC") or "cc")
-    if compiler and _MOST_ROWS and sys.platform == "linux":
-        if not passes("the C library", torch.device("cpu"), lambda: _build_and_check(compiler)):
-            _library = False
+def _load() -> bool:
+    """Other threads wait here until it is checked. The check's own calls pass."""
+    global _library, _settled
+    with _loading:
+        if _library is None:
+            _library, compiler = False, shutil.which(os.environ.get("CC") or "cc")
+            usable = compiler and _MOST_ROWS and sys.platform == "linux"
+            if usable and not passes(
+                "the C library", _CPU, lambda: _build_and_check(str(compiler))
+            ):
+                _library = False
+            _settled = True
+        return bool(_library)
 
 
 def _build_and_check(compiler: str) -> None:
@@ -162,7 +173,8 @@ def _build_and_check(compiler: str) -> None:
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise OSError(done.stderr.strip() or f"{compiler} failed")
 
-    digest = hashlib.sha256(repr([_FLAGS, *map(Path.read_bytes, _SOURCES)]).encode()).hexdigest()
+    made_by = compiler, _FLAGS, platform.libc_ver()  # a home folder may serve several machines
+    digest = hashlib.sha256(repr([*made_by, *map(Path.read_bytes, _SOURCES)]).encode()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mercury")
     library = ctypes.CDLL(str(made_once(folder / f"kernels-{digest[:16]}.so", write)))
     for name, (pointers, sizes) in _POINTERS_AND_SIZES.items():

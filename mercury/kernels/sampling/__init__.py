@@ -28,7 +28,7 @@ def _check(head: Tensor) -> None:
     hidden = hidden.to(head.device) * (3 / head[:999].float().norm(dim=1).mean())
     settings = Settings(rows % 3 * 0.5, 1 - rows % 2 * 0.3, rows, 0, 0.7)
     found = sample_fused(hidden := hidden.to(head.dtype), head, settings)
-    logits = torch.cat([hidden.float() @ part.float().T for part in head.split(8192)], 1)
+    logits = torch.cat([hidden.double() @ part.double().T for part in head.split(8192)], 1)
     wanted = sample_logits(logits, settings)
     for ours, theirs in zip(found[1:], wanted[1:], strict=True):
         require_close(ours, theirs, torch.float32)
