@@ -202,3 +202,13 @@ def test_what_cannot_work_is_refused():
         language_model(random_model(), whole, cache=CacheConfig("int4")).generate([1])
     with pytest.raises(MercuryError, match="kv_budget must be a size"):
         CacheConfig(kv_budget="lots")
+
+
+@pytest.mark.parametrize("precision", ["full", "int4"])
+def test_pools_that_grow_in_place_give_the_same_replies(precision, monkeypatch):
+    model = random_model(context_length=700, layers=1)
+    lm = language_model(model, diffusion_config(block_size=16), cache=CacheConfig(precision))
+    prompts, options = [[1] * 5, [2] * 560, [3] * 70], {"seed": 0, "max_tokens": 300}
+    wanted = lm.generate(prompts, refinement_steps=1, **options)
+    monkeypatch.setattr("mercury.cache.pool._WORTH_MAPPING", 1)
+    assert lm.generate(prompts, refinement_steps=1, **options) == wanted

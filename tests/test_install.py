@@ -50,6 +50,7 @@ def test_the_commands_work_from_an_empty_folder(tmp_path, origin):
         env / "bin/python", "-c", "from mercury.cli.launch import CONF; print(CONF)", cwd=empty
     )
     assert Path(where.strip()) == packages.resolve() / "mercury/_conf"
+    assert (packages / "mercury/kernels/native/vectors.h").exists()
     mercury, model = env / "bin/mercury", "checkpoint=runs/quickstart/export"
     call(mercury, "train", *QUICK, "trainer.max_steps=20", cwd=empty)
     assert call(

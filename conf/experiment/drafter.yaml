@@ -27,6 +27,6 @@ optimizer:
   ema_decay: 0
 
 trainer:
-  max_steps: 500
+  max_steps: 400
   val_rows: 16
   val_samples: 0

@@ -1,5 +1,6 @@
 """The device memory for the pages of one format."""
 
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,10 @@ from torch import Tensor
 from mercury.cache.formats import PAGE, Format
 from mercury.model.config import ModelConfig
 from mercury.model.placement import on_device
+
+# On a CPU, a tensor of this many bytes gets a mapping of its own, with room to grow in place. That
+# room is not resident until it is used. On the heap, every resize would leave a hole.
+_WORTH_MAPPING, _ROOM = 2**18, 4
 
 
 @dataclass(eq=False)
@@ -40,6 +45,7 @@ class Pool:
         self._idle: dict[Page, None] = {}  # oldest first; kept while nothing needs their slots
         self._unplaced: list[Page] = []
         self._free: list[int] = []
+        self._mappings: dict[tuple[int, int], mmap.mmap] = {}  # by layer and part
 
     @property
     def capacity(self) -> int:
@@ -79,22 +85,44 @@ class Pool:
             assert page.key is not None
             del self._idle[page], self.by_key[page.key]
             self._free.append(page.slot)
-        if capacity != self.capacity:
-            self._resize(capacity)
+        if capacity > self.capacity:
+            self._grow(capacity)
+        elif capacity < self.capacity:
+            self._shrink(capacity)
         for page in self._unplaced:
             page.slot = self._free.pop()
         self._unplaced.clear()
 
-    def _resize(self, capacity: int) -> None:
+    def _grow(self, capacity: int) -> None:
+        self._free += range(self.capacity, capacity)
+        for layer, parts in enumerate(self.layers):
+            for index, old in enumerate(parts):
+                parts[index] = self._storage(old, capacity, (layer, index))
+                if parts[index].data_ptr() != old.data_ptr():
+                    parts[index][: len(old)] = old
+
+    def _shrink(self, capacity: int) -> None:
         kept = [page for page in (*self.held, *self._idle) if page.slot >= 0]
         slots = self.slots(kept)
-        for parts in self.layers:
+        self._mappings.clear()
+        for layer, parts in enumerate(self.layers):
             for index, old in enumerate(parts):
-                parts[index] = old.new_zeros(capacity, *old.shape[1:])
+                parts[index] = self._storage(old, capacity, (layer, index))
                 torch.index_select(old, 0, slots, out=parts[index][: len(kept)])
         for slot, page in enumerate(kept):
             page.slot = slot
         self._free = list(range(len(kept), capacity))
+
+    def _storage(self, like: Tensor, capacity: int, name: tuple[int, int]) -> Tensor:
+        """Zeros, or the mapping of this `name` with what it holds."""
+        shape = torch.Size([capacity, *like.shape[1:]])
+        size = shape.numel() * like.element_size()
+        if not like.is_cpu or size < _WORTH_MAPPING:
+            return like.new_zeros(shape)
+        if len(self._mappings.get(name, b"")) < size:
+            self._mappings[name] = mmap.mmap(-1, _ROOM * size, mmap.MAP_PRIVATE)
+        flat = torch.frombuffer(self._mappings[name], dtype=like.dtype, count=shape.numel())
+        return flat.view(shape)
 
     def slots(self, pages: Sequence[Page]) -> Tensor:
         return on_device(np.array([page.slot for page in pages], np.int64), self.device)
