@@ -1,3 +1,4 @@
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -8,7 +9,12 @@ import torch
 if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers would fight for every core
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-USERS_ENVIRONMENT = dict(os.environ)
+
+# Workers inherit the settings below, so what the user had of the hub's is handed down apart.
+_OF_THE_HUB = "HF_HOME", "HF_HUB_OFFLINE", "XDG_CACHE_HOME"
+_own = json.dumps({name: os.environ[name] for name in _OF_THE_HUB if name in os.environ})
+USERS_ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in _OF_THE_HUB}
+USERS_ENVIRONMENT |= json.loads(os.environ.setdefault("MERCURY_TEST_USERS_HUB", _own))
 
 # Set before any library reads them: no test reaches a service or the user's caches unasked.
 _SCRATCH = tempfile.TemporaryDirectory(prefix="mercury-tests-")
