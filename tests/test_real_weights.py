@@ -57,7 +57,7 @@ def test_compression_keeps_next_token_accuracy(folder, public_data):
     text = public_data / "wikitext2/wiki.test.raw"
     done = python(ROOT / "benchmarks/compression.py", folder, text, "--windows=3", timeout=600)
     kept = [float(line.split("(")[1].split("%")[0]) for line in done.stdout.splitlines()]
-    assert len(kept) == 5 and min(kept) > 97, done.stdout + done.stderr  # 3 windows are noisy
+    assert len(kept) == 6 and min(kept) > 97, done.stdout + done.stderr  # 3 windows are noisy
 
 
 @pytest.mark.parametrize(
