@@ -36,6 +36,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Workers must collect the same names, and bytes can hold a time, as gzip's do."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture
 def public_data():
     folder = os.environ.get("MERCURY_TEST_DATA")
