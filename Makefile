@@ -7,7 +7,7 @@ DEMO := runs/quickstart
 QUESTION := Mia has 47 stamps. Mia buys 8 more. Mia gives away 6. How many stamps does Mia have now?
 SCORE := checkpoint=$(DEMO)/export task=word_problems batch_size=1
 
-.PHONY: setup demo test test-slow test-long lint format
+.PHONY: setup setup-triton demo test test-slow test-long lint format
 
 setup: $(READY)
 
@@ -31,6 +31,11 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest $(WORKERS) -m "not slow"
+
+# Triton Inference Server wants numpy 1, so it has an environment of its own.
+setup-triton: $(READY)
+	$(BIN)/python -m venv .venv/triton
+	.venv/triton/bin/pip install --quiet --disable-pip-version-check nvidia-pytriton==0.7.0 "numpy<2"
 
 test-slow: $(READY)
 	$(BIN)/pytest $(WORKERS) -m "slow and not long"

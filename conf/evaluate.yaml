@@ -7,6 +7,8 @@ defaults:
 run_dir: runs/eval/${now:%Y-%m-%d_%H-%M-%S}  # the same command with the same run_dir resumes
 limit: null              # only the first rows
 predictions: null        # a JSONL file of `id` and `text` to grade, in place of a checkpoint
+endpoint: null           # a server to ask, such as http://127.0.0.1:8000, in place of a checkpoint
+endpoint_model: null     # which of its models, if it has several
 workers: 1               # processes that share the rows; one for each GPU
 rows: null               # of a table: for each name, the options that it changes
 

@@ -1,4 +1,4 @@
-# What sample.yaml and evaluate.yaml share.
+# What the commands that generate text share.
 defaults:
   - common
   - _self_
@@ -16,4 +16,5 @@ temperature_schedule: null  # over a block's passes: constant, linear, or learne
 stop: null               # text that ends a reply, or a list of such
 ignore_eos: null         # true runs on to max_tokens
 suffix: null             # text after the reply, for models that fill a gap
+response_format: null    # json_object, a JSON schema, or a file that holds one
 cache: null              # exact or none; for whole-sequence models none, prefix or dual

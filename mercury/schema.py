@@ -9,6 +9,7 @@ import functools
 import math
 import numbers
 import re
+import sys
 import types
 from collections.abc import Mapping
 from typing import (
@@ -147,12 +148,12 @@ def check(name: str, value: Any, hint: Any) -> Any:
 def _check_plain(name: str, value: Any, kind: type) -> Any:
     if kind in (int, float):
         number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
-        if number and not isinstance(value, bool) and abs(value) < math.inf:
+        if number and not isinstance(value, bool) and abs(value) <= sys.float_info.max:
             return kind(value)
     elif isinstance(value, kind):
         return value
     wanted = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
-    raise MercuryError(f"{name} must be {wanted.get(kind, 'a mapping')}, got {value!r}")
+    raise MercuryError(f"{name} must be {wanted.get(kind, 'a mapping')}, got {value!r:.200}")
 
 
 @functools.cache

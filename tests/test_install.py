@@ -24,7 +24,7 @@ def call(*command, cwd):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_commands_work_from_an_empty_folder(tmp_path, origin):
     source, env, empty = tmp_path / "source", tmp_path / "env", tmp_path / "empty"
-    for name in ("mercury", "conf"):
+    for name in ("mercury", "mercury_client", "conf"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
@@ -51,6 +51,8 @@ def test_the_commands_work_from_an_empty_folder(tmp_path, origin):
     )
     assert Path(where.strip()) == packages.resolve() / "mercury/_conf"
     assert (packages / "mercury/kernels/native/vectors.h").exists()
+    assert (packages / "mercury/serving/playground.html").exists()
+    assert (packages / "mercury_client/client.py").exists()
     mercury, model = env / "bin/mercury", "checkpoint=runs/quickstart/export"
     call(mercury, "train", *QUICK, "trainer.max_steps=20", cwd=empty)
     assert call(

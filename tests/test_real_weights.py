@@ -53,6 +53,7 @@ def test_logits_and_greedy_chats_are_transformers(folder):
     assert "Paris" in ours[0].text and ours[0].finish_reason == "stop"
 
 
+@pytest.mark.long
 def test_compression_keeps_next_token_accuracy(folder, public_data):
     text = public_data / "wikitext2/wiki.test.raw"
     done = python(ROOT / "benchmarks/compression.py", folder, text, "--windows=3", timeout=600)

@@ -1,6 +1,8 @@
 """A loaded model."""
 
 import dataclasses
+import functools
+import hashlib
 import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +21,7 @@ from mercury.sampling.engine import Engine
 from mercury.sampling.options import Options, resolve_options
 from mercury.sampling.reply import Reply, Request
 from mercury.schema import ByteSize, Count, NonNegative, check
+from mercury.text.json_format import Grammars
 from mercury.text.tokenizer import Message, Tokenizer, check_messages
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -63,7 +66,7 @@ class LanguageModel:
         def updates() -> Iterator[Update]:
             shown = ""
             while engine.step():
-                update = update_of(reply, shown, self.card.diffusion.noise == "absorbing")
+                update = update_of(reply, shown)
                 shown = update.text
                 yield update
 
@@ -110,24 +113,38 @@ class LanguageModel:
         card, kv_cache = self.card, self.cache.kv_cache
         return resolve_options(card.diffusion, card.defaults, chosen, kv_cache, bool(card.fill_in))
 
+    def prefer(self, chosen: Mapping[str, Any]) -> None:
+        """Make these options the defaults, if they take effect."""
+        self.options(**chosen)
+        self.card = dataclasses.replace(self.card, tuned={**self.card.tuned, **chosen})
+
     def engine(self, batch_size: int) -> Engine:
         size = check("batch_size", batch_size, Count)
         return Engine(self.model, self.card.diffusion, self.cache, size)
 
-    def request(self, prompt: Prompt, options: Options) -> Request:
+    def fingerprint(self) -> str:
+        """Of the tensors as they were loaded."""
+        digest = hashlib.sha256()
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def request(self, prompt: Prompt, options: Options, plain: bool = False) -> Request:
+        """A `plain` text is continued, even by a model that would take it for a user's turn."""
         # Decoded text has no special tokens, so those are looked for by id.
         specials = (self._text_tokenizer().special_id(stop) for stop in options.stop)
         suffix = self._encode_plain(options.suffix)
         if self.card.fill_in and options.suffix is not None:
             ids, suffix = self._encode_gap(prompt, suffix), []
         else:
-            ids = self.encode(prompt)
+            ids = self.encode(prompt, plain)
         request = Request(
             ids,
             options,
             suffix,
             (*self.card.end_token_ids, *(token for token in specials if token is not None)),
             None if self.tokenizer is None else self.tokenizer.decode,
+            self._grammars.start(options.response_format) if options.response_format else None,
         )
         request.room(self.model.config.context_length)  # refused now, before any work is done
         return request
@@ -140,6 +157,18 @@ class LanguageModel:
                 engine.step()
             yield generation_of(reply)
 
+    def warm_up(self, options: Options) -> None:
+        """Build and check the kernels, and compile any schema."""
+        list(
+            self.run(
+                [self.request([0], dataclasses.replace(options, max_tokens=2, suffix=None))], 1
+            )
+        )
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._text_tokenizer(), self.model.config.vocab_size)
+
     def _through_cache(self, tokens: Tensor) -> Tensor:
         unlimited = CacheConfig(self.cache.kv_cache, ByteSize(2**52))
         cache = KVCache(self.model.config, unlimited, tokens.device, self.model.head.dtype)
@@ -150,9 +179,9 @@ class LanguageModel:
         attend = CachedAttention(cache, [span])
         return self.model(tokens[None], attend.layout, attend=attend)
 
-    def encode(self, prompt: Any) -> list[int]:
+    def encode(self, prompt: Any, plain: bool = False) -> list[int]:
         if isinstance(prompt, str):
-            if self.card.chat:
+            if self.card.chat and not plain:
                 return self._text_tokenizer().encode_chat([{"role": "user", "content": prompt}])
             ids = self._text_tokenizer().encode(prompt)
             return [self._text_tokenizer().start_id] * (self.card.start_token or not ids) + ids
@@ -178,7 +207,7 @@ class LanguageModel:
     def _ids(self, values: Any) -> Tensor:
         try:
             ids = torch.as_tensor(values)
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise MercuryError(f"expected token ids: {first_line(error)}") from error
         size = self.model.config.vocab_size
         if not ids.numel() or ids.is_floating_point() or ids.min() < 0 or ids.max() >= size:

@@ -31,8 +31,8 @@ def generation_of(reply: Reply) -> Generation:
     return Generation(reply.text(), reply.token_ids, reply.finish_reason, reply.forward_passes)
 
 
-def update_of(reply: Reply, shown: str, masks: bool) -> Update:
-    """`shown` is the last update's text. Without `masks`, undecided slots hold real tokens."""
+def update_of(reply: Reply, shown: str = "", drafts: bool = True) -> Update:
+    """`shown` is the last update's text."""
     text = reply.text()
     if reply.finish_reason:
         return Update(text, text[len(shown) :], text, generation_of(reply))
@@ -40,15 +40,15 @@ def update_of(reply: Reply, shown: str, masks: bool) -> Update:
     final = text.rstrip("\ufffd")
     starts = (stop[:size] for stop in reply.options.stop for size in range(1, len(stop)))
     final = final[: len(final) - max((len(s) for s in starts if final.endswith(s)), default=0)]
-    return Update(final, final[len(shown) :], _draft(reply, masks), None)
+    return Update(final, final[len(shown) :], _draft(reply) if drafts else final, None)
 
 
-def _draft(reply: Reply, masks: bool) -> str:
+def _draft(reply: Reply) -> str:
     decode = reply.request.decode
     if decode is None:
         return ""
     end = min(reply.end, reply.horizon) if reply.block_passes else reply.start
-    runs = itertools.groupby(range(reply.first, end), lambda slot: masks and reply.open[slot])
+    runs = itertools.groupby(range(reply.first, end), lambda at: reply.masks and reply.open[at])
     return "".join(
         UNDECIDED * len(list(slots)) if hidden else decode(reply.tokens[list(slots)].tolist())
         for hidden, slots in runs

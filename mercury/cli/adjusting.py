@@ -5,18 +5,14 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mercury.api import LanguageModel, load
 from mercury.api.loading import LoadOptions
 from mercury.checkpoint.card import Card
 from mercury.checkpoint.export import new_folder, revise_card, stored_card
-from mercury.cli.launch import Job
 from mercury.errors import MercuryError
-from mercury.sampling.options import OPTION_NAMES
-from mercury.schema import Count, build, given
-
-Config = TypeVar("Config", bound="Adjusting")
+from mercury.schema import Count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +23,6 @@ class Adjusting(LoadOptions):
     output: str | None = None
     limit: Count | None = None
     batch_size: Count = 32
-
-    @classmethod
-    def of(cls: type[Config], job: Job, typed: dict[str, Any]) -> Config:
-        values = {**job.values, **typed}
-        decoding = given({name: values.pop(name) for name in OPTION_NAMES})
-        return build(cls, {**values, "decoding": decoding})
 
     def load(self) -> LanguageModel:
         """A place that the result could not be saved in is refused now."""

@@ -2,9 +2,10 @@
 
 import dataclasses
 
+from mercury.cli.decoding import with_decoding
 from mercury.cli.launch import Job, launch
 from mercury.errors import MercuryError
-from mercury.schema import Count, check
+from mercury.schema import Count, build, check
 
 
 def main(arguments: list[str]) -> None:
@@ -15,16 +16,18 @@ def _calibrate(job: Job) -> None:
     from mercury.checkpoint.card import Card
     from mercury.cli.adjusting import Adjusting, say
     from mercury.evaluation.calibration import Calibrator
-    from mercury.evaluation.questions import asks_for, fitting
+    from mercury.evaluation.questions import asks_for, fitting, reader_of
     from mercury.evaluation.tasks import task_from_dict
     from mercury.evaluation.tasks.base import WritingTask
 
     rounds, replies = (check(name, job.values.pop(name), Count) for name in ("rounds", "replies"))
-    config = Adjusting.of(job, {})
+    config = build(Adjusting, with_decoding(job.values))
     if not isinstance(task := task_from_dict(config.task), WritingTask):
         raise MercuryError(f"task={task.name} has no prompts")
     lm, items = config.load(), task.items()
-    asks = asks_for(lm, task, items, [(index, 0) for index in list(items)[: config.limit]])
+    asks = asks_for(
+        reader_of(lm), task, items, [(index, 0) for index in list(items)[: config.limit]]
+    )
     prompts = [ask.prompt for ask in fitting(lm, asks, lm.options(**config.decoding))]
     found = Calibrator(lm, prompts, config.decoding, replies, config.batch_size).fit(rounds, say)
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mercury.cli.decoding import VERBATIM, with_decoding
 from mercury.cli.launch import Job, launch
 from mercury.cli.verbatim import take_verbatim
 from mercury.errors import MercuryError
-from mercury.schema import build, given
+from mercury.schema import build
 
 if TYPE_CHECKING:
     from mercury.evaluation.hosts import Hosts
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, ["suffix", "stop"])
+    typed, arguments = take_verbatim(arguments, VERBATIM)
     # A row names only what it changes, so any other option of its task is a new key.
     arguments = [re.sub(r"^(?=rows\.\w+\.task\.)", "++", argument) for argument in arguments]
     jobs = _Jobs(typed, [argument.partition("=")[0] for argument in arguments])
@@ -60,7 +61,6 @@ class _Jobs:
 
     def _configs(self, job: Job) -> Iterator["EvaluationConfig"]:
         from mercury.evaluation.run import EvaluationConfig
-        from mercury.sampling.options import OPTION_NAMES
 
         shared = {**job.values, **self._typed}
         rows = shared.pop("rows") or {"": {}}
@@ -74,8 +74,7 @@ class _Jobs:
                     raise MercuryError(f"this table's rows set {name}; write rows.{label}.{name}")
                 folder = str(job.run_dir() / str(label))
                 values = {**shared, **own, "run_dir": folder, "label": str(label) or None}
-                decoding = given({name: values.pop(name) for name in OPTION_NAMES})
-                yield build(EvaluationConfig, {**values, "decoding": decoding})
+                yield build(EvaluationConfig, with_decoding(values))
 
     def finish(self) -> None:
         if self._hosts is not None:

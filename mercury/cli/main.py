@@ -14,6 +14,7 @@ _COMMANDS = {
     "train": "train a model and export it",
     "sample": "generate text from an export",
     "evaluate": "score an export or saved predictions on a task",
+    "serve": "answer OpenAI's and Mercury's API, with a playground",
     "tune": "save the fastest decoding that keeps a task's accuracy",
     "calibrate": "fit an export's temperature schedule",
     "report": "merge evaluations into tables and plots",
@@ -21,6 +22,7 @@ _COMMANDS = {
     "bench": "time the engine on a preset or a checkpoint",
     "info": "print what a preset or a checkpoint costs",
     "export": "write a copy of a model as an export, in any precision",
+    "export-triton": "write a model repository for Triton Inference Server",
 }
 
 
@@ -28,7 +30,7 @@ def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
         print("usage: mercury COMMAND [name=value ...]   (mercury COMMAND --help has examples)\n")
-        print("\n".join(f"  {command:11}{purpose}" for command, purpose in _COMMANDS.items()))
+        print("\n".join(f"  {command:15}{purpose}" for command, purpose in _COMMANDS.items()))
     elif name == "--version":
         print(mercury.__version__)
     else:

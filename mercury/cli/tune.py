@@ -3,14 +3,15 @@
 import dataclasses
 from typing import Any
 
+from mercury.cli.decoding import VERBATIM, with_decoding
 from mercury.cli.launch import Job, launch
 from mercury.cli.verbatim import take_verbatim
 from mercury.errors import MercuryError
-from mercury.schema import Fraction, check, given
+from mercury.schema import Fraction, build, check, given
 
 
 def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, ["suffix", "stop"])
+    typed, arguments = take_verbatim(arguments, VERBATIM)
     launch("tune", arguments, lambda job: _tune(job, typed), sweeps=False)
 
 
@@ -23,7 +24,7 @@ def _tune(job: Job, typed: dict[str, Any]) -> None:
     from mercury.evaluation.tuning import Tuner, spelt
 
     allowed = check("allowed_loss", job.values.pop("allowed_loss"), Fraction)
-    config = Adjusting.of(job, typed)
+    config = build(Adjusting, with_decoding(job.values | typed))
     if not isinstance(task := task_from_dict(config.task), QuestionTask):
         raise MercuryError(f"task={task.name} has no accuracy to keep")
     lm = config.load()

@@ -1,4 +1,4 @@
-"""Take a user's text out of the arguments before Hydra can parse it, or expand `${...}` in it."""
+"""Arguments in forms that are not Hydra's. It must not parse a user's text, or expand `${...}`."""
 
 import re
 from collections.abc import Collection
@@ -6,7 +6,11 @@ from typing import Any
 
 from mercury.errors import MercuryError
 
-_HYDRA_FORMS = re.compile(r"""(stop|suffix)=null|stop=[\['"].*|suffix=\[[\d, ]+\]""", re.DOTALL)
+_HYDRA_FORMS = re.compile(
+    r"""(stop|suffix|response_format|name)=null|stop=[\['"].*|suffix=\[[\d, ]+\]""", re.DOTALL
+)
+
+_HYDRA_FLAGS = "--help", "--cfg", "--config-dir", "--multirun"
 
 
 def take_verbatim(arguments: list[str], names: Collection[str]) -> tuple[dict[str, Any], list[str]]:
@@ -18,7 +22,7 @@ def take_verbatim(arguments: list[str], names: Collection[str]) -> tuple[dict[st
     rest, remaining = [], iter(arguments)
     for argument in remaining:
         key, equals, text = argument.partition("=")
-        name = key.removeprefix("--")
+        name = key.removeprefix("--").replace("-", "_")
         for_hydra = _HYDRA_FORMS.fullmatch(argument)
         if name not in names or for_hydra or not (equals or key.startswith("--")):
             rest.append(argument)
@@ -33,3 +37,20 @@ def take_verbatim(arguments: list[str], names: Collection[str]) -> tuple[dict[st
         else:
             typed[name] = value
     return typed, rest
+
+
+def as_options(arguments: list[str], positional: list[str]) -> list[str]:
+    """For commands that also take bare words in this order, and `--some-name VALUE`."""
+    options, remaining, names = list[str](), iter(arguments), iter(positional)
+    for argument in remaining:
+        key, equals, value = argument.partition("=")
+        if key.startswith("--") and key not in _HYDRA_FLAGS:
+            if not equals and (value := next(remaining, "--")).startswith("--"):
+                raise MercuryError(f"{key} needs a value after it")
+            argument = f"{key[2:].replace('-', '_')}={value}"
+        elif key in _HYDRA_FLAGS:  # what follows is Hydra's
+            return [*options, argument, *remaining]
+        elif not key.startswith("-") and not (equals and re.fullmatch(r"[\w.+]+", key)):
+            argument = f"{name}={argument}" if (name := next(names, None)) else argument
+        options.append(argument)
+    return options

@@ -19,7 +19,7 @@ from mercury.checkpoint.export import Export
 from mercury.errors import MercuryError
 from mercury.evaluation.likelihood import per_token
 from mercury.evaluation.tasks.base import Prompt
-from mercury.sampling.options import Options
+from mercury.sampling.options import Options, for_sample
 from mercury.sampling.reply import Reply, Slots
 from mercury.sampling.rules import RULES, Prediction, Refined
 from mercury.sampling.temperature import LOG_RANGE, Stage
@@ -79,6 +79,7 @@ class Calibrator:
         if not self.lm.card.diffusion.can_verify:
             raise MercuryError("calibrate needs a model with masked blocks and a next-token loss")
         fixed = {"top_p": 1.0, "temperature_schedule": "constant", "revision": 0.0, "stop": ()}
+        fixed["response_format"] = "text"
         for name in sorted(fixed.keys() & self.chosen.keys()):
             raise MercuryError(f"{name} has no effect with calibrate")
         sampler = self.lm.options(**self.chosen).sampler
@@ -101,9 +102,8 @@ class Calibrator:
         engine = LanguageModel(export, self.lm.cache).engine(self.batch_size)
         drawn: dict[Reply, np.ndarray] = {}  # for each slot, its log q and then its score
         for index in range(number * self.replies, (number + 1) * self.replies):
-            own = options[index % len(options)]
-            seed = ((own.seed or 0) + (index << 32)) % 2**64
-            own = dataclasses.replace(own, seed=seed, temperature_schedule=schedule)
+            own = for_sample(options[index % len(options)], index)
+            own = dataclasses.replace(own, temperature_schedule=schedule)
             reply = engine.submit(
                 self.lm.request(self.prompts[index // len(options) % len(self.prompts)], own)
             )

@@ -4,7 +4,6 @@ The jobs of a sweep share it for as long as they name the same model.
 """
 
 import dataclasses
-import hashlib
 import multiprocessing
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +27,7 @@ class Here:
     def __init__(self, checkpoint: str, options: dict[str, Any]) -> None:
         self.lm = load(checkpoint, **options)
         self.facts = {
-            "weights": _hash(self.lm.model),
+            "weights": {"sha256": self.lm.fingerprint()},
             "machine": machine_of(self.lm.model.head.device),
         }
 
@@ -127,14 +126,6 @@ def _received(pipe: Connection) -> Any:
     if isinstance(message, MercuryError):
         raise message
     return message
-
-
-def _hash(model: torch.nn.Module) -> dict[str, str]:
-    """Of the tensors as they were loaded."""
-    digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
-    return {"sha256": digest.hexdigest()}
 
 
 def machine_of(device: torch.device) -> str:

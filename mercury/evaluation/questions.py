@@ -19,12 +19,14 @@ from mercury.data.rows import Fields
 from mercury.errors import MercuryError
 from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask
 from mercury.model.placement import cores
-from mercury.sampling.options import Options
+from mercury.sampling.options import Options, for_sample
 from mercury.sampling.reply import PromptTooLongError, Reply
 from mercury.sampling.rules import RULES
-from mercury.schema import given
+from mercury.text.json_format import check_format
 
 Key = tuple[int, int]  # a row's `id` and `sample`
+
+_TOO_LONG = "prompt_too_long"
 
 
 class Ask(NamedTuple):
@@ -40,21 +42,33 @@ class _Timing:
     first_token: float | None = None
 
 
-def task_options(lm: LanguageModel, task: WritingTask, chosen: Mapping[str, Any]) -> Options:
+def protocol(task: WritingTask, chat: bool, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Greedy, seeded and with the task's own limits, unless `chosen` says otherwise."""
-    protocol = {"temperature": 0.0, "seed": 0, "max_tokens": task.max_tokens}
-    options = lm.options(**{**protocol, "stop": task.stop(lm.card.chat), **given(chosen)})
-    if task.samples > 1 and not options.temperature and not RULES[options.sampler].timed:
+    stop = () if check_format(chosen.get("response_format")) else task.stop(chat)
+    return {"temperature": 0.0, "seed": 0, "max_tokens": task.max_tokens, "stop": stop, **chosen}
+
+
+def refuse_equal_samples(task: WritingTask, temperature: float, sampler: str | None) -> None:
+    if task.samples > 1 and not temperature and not (sampler in RULES and RULES[sampler].timed):
         raise MercuryError(
             "task.samples needs a temperature above 0, or they would all be the same"
         )
+
+
+def task_options(lm: LanguageModel, task: WritingTask, chosen: Mapping[str, Any]) -> Options:
+    options = lm.options(**protocol(task, lm.card.chat, chosen))
+    refuse_equal_samples(task, options.temperature, options.sampler)
     return options
 
 
+def reader_of(lm: LanguageModel) -> Reader:
+    return Reader(lm.card.chat, lambda prompt: len(lm.encode(prompt)))
+
+
 def asks_for(
-    lm: LanguageModel, task: WritingTask, items: Mapping[int, Item], keys: Sequence[Key]
+    reader: Reader, task: WritingTask, items: Mapping[int, Item], keys: Sequence[Key]
 ) -> list[Ask]:
-    prompt = task.prompter(items, Reader(lm.card.chat, lambda one: len(lm.encode(one))))
+    prompt = task.prompter(items, reader)
     prompts = {index: prompt(items[index]) for index in dict.fromkeys(key[0] for key in keys)}
     return [Ask(key, prompts[key[0]]) for key in keys]
 
@@ -85,12 +99,11 @@ def replies(
         began, rows = time.perf_counter(), []
         while waiting and len(running) < batch_size:
             key, prompt = waiting.popleft()
-            seed = ((options.seed or 0) + (key[1] << 32)) % 2**64
             try:
-                request = lm.request(prompt, dataclasses.replace(options, seed=seed))
+                request = lm.request(prompt, for_sample(options, key[1]))
                 running[engine.submit(request)] = _Timing(key, clock)
             except PromptTooLongError:
-                rows.append(_row(key, "", "prompt_too_long"))
+                rows.append(unanswered(key))
         active = engine.step()
         clock += (spent := time.perf_counter() - began)
         for reply in active:
@@ -100,7 +113,9 @@ def replies(
                 timing.first_token = clock - timing.began
             if reply.finish_reason:
                 del running[reply]
-                cost = {
+                row = {
+                    "text": reply.text(),
+                    "finish_reason": reply.finish_reason,
                     "tokens": len(reply.token_ids),
                     "forward_passes": reply.forward_passes,
                     "flops": costs.of(*reply.work),
@@ -108,7 +123,7 @@ def replies(
                     "first_token_seconds": timing.first_token,
                     "latency_seconds": clock - timing.began,
                 }
-                rows.append(_row(timing.key, reply.text(), reply.finish_reason) | cost)
+                rows.append(unanswered(timing.key) | row)
         if rows:
             yield rows
 
@@ -117,13 +132,14 @@ def warmed_replies(
     options: Options, batch_size: int, lm: LanguageModel, asks: Sequence[Ask]
 ) -> Iterator[list[Fields]]:
     """After an untimed request, or the first job of a sweep would pay for starting the kernels."""
-    list(lm.run([lm.request([0], dataclasses.replace(options, max_tokens=2, suffix=None))], 1))
+    lm.warm_up(options)
     return replies(options, batch_size, lm, asks)
 
 
-def _row(key: Key, text: str, finish_reason: str) -> Fields:
+def unanswered(key: Key) -> Fields:
+    """The row of a prompt that is too long."""
     nothing = {"tokens": 0, "forward_passes": 0}
-    return {"id": key[0], "sample": key[1], "text": text, "finish_reason": finish_reason, **nothing}
+    return {"id": key[0], "sample": key[1], "text": "", "finish_reason": _TOO_LONG, **nothing}
 
 
 def assessed(
@@ -146,9 +162,10 @@ def assessed(
 
 def cost_figures(rows: Sequence[Fields]) -> dict[str, Any]:
     """Only the replies' tokens count, over all that was done for them."""
-    ran = [row for row in rows if row["forward_passes"]]
-    tokens, passes, flops, seconds = (
-        sum(row[name] for row in ran) for name in ("tokens", "forward_passes", "flops", "seconds")
+    ran = [row for row in rows if row["finish_reason"] != _TOO_LONG]
+    tokens, passes, flops, seconds = (  # a server may not count the middle two
+        sum(row.get(name) or 0 for row in ran)
+        for name in ("tokens", "forward_passes", "flops", "seconds")
     )
     first, whole = (
         [row[f"{x}_seconds"] for row in ran] or [np.nan] for x in ("first_token", "latency")
@@ -160,7 +177,7 @@ def cost_figures(rows: Sequence[Fields]) -> dict[str, Any]:
         "seconds": seconds,
         "tokens_per_second": tokens / (seconds or np.nan),
         "tokens_per_forward": tokens / (passes or np.nan),
-        "flops_per_token": flops / (tokens or np.nan),
+        "flops_per_token": (flops or np.nan) / (tokens or np.nan),
         "first_token_seconds": float(np.median(first)),
         "latency_median_seconds": float(np.median(whole)),
         "latency_p95_seconds": float(np.percentile(whole, 95)),

@@ -16,6 +16,7 @@ from mercury.atomic import locked
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError
 from mercury.evaluation import perplexity, questions
+from mercury.evaluation.endpoint import Endpoint
 from mercury.evaluation.hosts import Here, Hosts, Workers
 from mercury.evaluation.predictions import read_predictions
 from mercury.evaluation.questions import Key, key_of
@@ -45,6 +46,8 @@ class EvaluationConfig(LoadOptions):
     task: dict[str, Any]
     checkpoint: str | None = None
     predictions: str | None = None
+    endpoint: str | None = None
+    endpoint_model: str | None = None
     limit: Count | None = None
     batch_size: Count = 32
     workers: Count = 1
@@ -54,8 +57,10 @@ class EvaluationConfig(LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.checkpoint is None) == (self.predictions is None):
-            raise MercuryError("give either checkpoint=FOLDER or predictions=FILE")
+        if [self.checkpoint, self.predictions, self.endpoint].count(None) != 2:
+            raise MercuryError("give either checkpoint=FOLDER or predictions=FILE or endpoint=URL")
+        if self.endpoint_model and not self.endpoint:
+            raise MercuryError("endpoint_model has no effect without endpoint")
 
 
 class _Plan(NamedTuple):
@@ -78,7 +83,12 @@ def evaluate(config: EvaluationConfig, hosts: Hosts) -> Results:
     if config.published:
         record["published"] = given(dataclasses.asdict(config.published))
 
-    if config.checkpoint is None:
+    if config.endpoint is not None:
+        assert isinstance(task, WritingTask)
+        endpoint = Endpoint(config.endpoint, config.endpoint_model)
+        record |= endpoint.facts
+        plan = _calling(config, task, items, endpoint)
+    elif config.checkpoint is None:
         assert isinstance(task, WritingTask)
         plan = _regrading(config, task, items)
     else:
@@ -94,7 +104,7 @@ def evaluate(config: EvaluationConfig, hosts: Hosts) -> Results:
 
     with locked(folder, "evaluating"):
         record = {"settings": settings | plan.settings, **record}
-        journal = Journal(folder, record, resume=config.checkpoint is not None)
+        journal = Journal(folder, record, resume=config.predictions is None)
         wanted = set(plan.keys).difference(map(key_of, journal.rows))
         if journal.rows:
             print(f"{folder} has {len(journal.rows)} of {len(plan.keys)} rows", file=sys.stderr)
@@ -113,17 +123,46 @@ def _writing(
 ) -> _Plan:
     options = questions.task_options(host.lm, task, config.decoding)
     keys = questions.keys_of(task, items, config.limit)
-    asks = questions.asks_for(host.lm, task, items, keys)
+    asks = questions.asks_for(questions.reader_of(host.lm), task, items, keys)
     questions.refuse_if_none_fits(host.lm, asks, options)
     work = functools.partial(questions.warmed_replies, options, config.batch_size)
+    return _asking(
+        task, items, asks, functools.partial(host.run, work), dataclasses.asdict(options)
+    )
 
+
+def _calling(
+    config: EvaluationConfig, task: WritingTask, items: Mapping[int, Any], endpoint: Endpoint
+) -> _Plan:
+    options = questions.protocol(task, endpoint.reader.chat, config.decoding)
+    check("seed", options["seed"], Seed)
+    settings = {
+        **endpoint.settings,
+        "batch_size": config.batch_size,
+        **endpoint.defaults,
+        **options,
+    }
+    questions.refuse_equal_samples(task, settings["temperature"], settings.get("sampler"))
+    keys = questions.keys_of(task, items, config.limit)
+    asks = questions.asks_for(endpoint.reader, task, items, keys)
+    answer = functools.partial(endpoint.replies, options, config.batch_size)
+    return _asking(task, items, asks, answer, settings)
+
+
+def _asking(
+    task: WritingTask,
+    items: Mapping[int, Any],
+    asks: list[questions.Ask],
+    answer: Callable[[list[questions.Ask]], Iterable[list[Fields]]],
+    settings: dict[str, Any],
+) -> _Plan:
     def make(wanted: set[Key]) -> Iterable[Fields]:
-        return questions.assessed(task, items, host.run(work, [a for a in asks if a.key in wanted]))
+        return questions.assessed(task, items, answer([ask for ask in asks if ask.key in wanted]))
 
     def figures(rows: Sequence[Fields]) -> dict[str, Any]:
         return task.figures(rows) | questions.cost_figures(rows)
 
-    return _Plan(keys, make, figures, dataclasses.asdict(options))
+    return _Plan([ask.key for ask in asks], make, figures, settings)
 
 
 def _reading(
@@ -163,8 +202,14 @@ def _regrading(config: EvaluationConfig, task: WritingTask, items: Mapping[int, 
 
 def _refuse_unused(config: EvaluationConfig, likelihood: bool) -> None:
     chosen = {*config.decoding, *given(config.load_options())} - {"device", "dtype"}
-    if likelihood and config.predictions:
+    if likelihood and config.checkpoint is None:
         raise MercuryError("task=perplexity needs a checkpoint; it has no text to grade")
+    if config.endpoint is not None:
+        changed = (
+            x for x, value in config.load_options().items() if value != getattr(LoadOptions, x)
+        )
+        for name in (*changed, *["workers"] * (config.workers > 1)):
+            raise MercuryError(f"{name} has no effect with endpoint; the server loads the model")
     if config.predictions:
         unused, mode = chosen | ({"workers"} if config.workers > 1 else set()), "predictions"
     else:

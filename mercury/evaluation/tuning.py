@@ -65,7 +65,7 @@ class Tuner:
         self.task.check()
         self._items = self.task.items()
         keys = questions.keys_of(self.task, self._items, self.limit)
-        asks = questions.asks_for(self.lm, self.task, self._items, keys)
+        asks = questions.asks_for(questions.reader_of(self.lm), self.task, self._items, keys)
         ids = list(dict.fromkeys(key[0] for key in keys))
         if len(ids) < 2:
             raise MercuryError("tune needs a row to tune on and another to confirm on")

@@ -10,7 +10,7 @@ from mercury.cache.formats import PAGE
 from mercury.cache.tables import Feed
 from mercury.diffusion.config import DiffusionConfig
 from mercury.model.config import ModelConfig
-from mercury.sampling.reply import Reply, Request, Slots
+from mercury.sampling.reply import Outcome, Reply, Request, Slots
 
 
 class CheckedReply(Reply):
@@ -38,10 +38,8 @@ class CheckedReply(Reply):
     def most_open(self) -> int:
         return 2 * self._block_size + 1
 
-    def advance(
-        self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray
-    ) -> None:
-        super().advance(positions, tokens, settled, confidence)
+    def _advance(self, outcome: Outcome) -> None:
+        super()._advance(outcome)
         # With no count of passes, a position has the random numbers that `autoregressive` gives it.
         self.start, self.block_passes = self.settled, 0
         if self.finish_reason:

@@ -4,8 +4,11 @@ A step is one forward pass over whatever requests are running, each at its own b
 step with its own options. They share the pass and nothing else.
 """
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,16 +17,15 @@ from torch import Tensor
 from mercury.cache.tables import CacheConfig, KVCache, Span
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.schedules import MIN_TIME, Step
-from mercury.errors import MercuryError
 from mercury.kernels.sampling import Settings
 from mercury.model.placement import on_device
 from mercury.model.transformer import Transformer
-from mercury.sampling.checked import CheckedReply
+from mercury.sampling.kinds import new_reply
 from mercury.sampling.passes import graphs_of, run_pass
-from mercury.sampling.reply import Reply, Request, Slots
-from mercury.sampling.revising import RevisingReply
-from mercury.sampling.rules import REVIEW, RULES, Draft, Prediction, Refined, Rule
+from mercury.sampling.reply import Outcome, Reply, Request, Slots
+from mercury.sampling.rules import Draft, Prediction, Refined, Rule
 from mercury.sampling.scheduler import Scheduler
+from mercury.schema import ByteSize
 
 # Sees the slots of some replies, and what a pass makes of them, before the replies take it in.
 Watch = Callable[[list[Slots], Prediction, Refined], None]
@@ -34,24 +36,33 @@ class Engine:
         self, model: Transformer, diffusion: DiffusionConfig, cache: CacheConfig, batch_size: int
     ) -> None:
         self.model, self.diffusion = model, diffusion
-        self.cache = KVCache(model.config, cache, model.head.device, model.head.dtype)
         self._process = diffusion.process(model.config.vocab_size)
-        self.scheduler = Scheduler(self.cache, batch_size)
+        self._cache_config, self._batch_size = cache, batch_size
         self._graphs = graphs_of(model)
         self.watch: Watch | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every request, as after a pass that raised. The cache's budget stays."""
+        head = self.model.head
+        self.cache = KVCache(self.model.config, self._cache_config, head.device, head.dtype)
+        self.scheduler = Scheduler(self.cache, self._batch_size)
+        if self.cache.budget < math.inf:
+            budget = ByteSize(self.cache.budget)
+            self._cache_config = dataclasses.replace(self._cache_config, kv_budget=budget)
 
     @property
     def busy(self) -> bool:
         return len(self.scheduler) > 0
 
+    def reply_to(self, request: Request) -> Reply:
+        """It refuses what `submit` would, and changes nothing."""
+        reply = new_reply(request, self.model.config, self.diffusion, self.cache.packs)
+        self.scheduler.check(reply)
+        return reply
+
     def submit(self, request: Request) -> Reply:
-        given = request, self.model.config, self.diffusion
-        reply: Reply
-        if RULES[request.options.sampler].checks:
-            reply = CheckedReply(*given, self.cache.packs)
-        else:
-            reply = RevisingReply(*given) if request.options.revision else Reply(*given)
-        self.scheduler.add(reply)
+        self.scheduler.add(reply := self.reply_to(request))
         return reply
 
     def cancel(self, reply: Reply) -> None:
@@ -60,17 +71,21 @@ class Engine:
             self.scheduler.remove(reply)
 
     @torch.inference_mode()
-    def step(self) -> list[Reply]:
-        """Run one pass, and return the replies that took part."""
+    def step(self, strict: bool = True) -> list[Reply]:
+        """Run one pass, and return the replies that took part.
+
+        A reply that fails leaves with its `error`, which is raised if `strict`. The others go on.
+        """
         spans = self.scheduler.next_batch()
         if not spans:
             return []
-        by_rule: dict[Rule, list[Slots]] = {REVIEW: []}  # first: a review may void what follows it
+        by_rule: dict[Rule, list[Slots]] = {}
         for reply, span in spans.items():
             for slots in (own := reply.slots()):
                 by_rule.setdefault(slots.rule, []).append(slots)
             reply.count(span, sum(len(slots.positions) for slots in own))
-        groups = list(filter(None, by_rule.values()))
+        # The clean stream's come first, since what it finds may void a reply's other slots.
+        groups = sorted(by_rule.values(), key=lambda group: not group[0].rule.causal)
         hidden = self._forward(spans, list(itertools.chain(*groups)))
         sizes = [sum(len(slots.positions) for slots in group) for group in groups]
         for group, part in zip(groups, hidden.split(sizes), strict=True):
@@ -78,6 +93,8 @@ class Engine:
         for reply in spans:
             if reply.finish_reason:
                 self.scheduler.remove(reply)
+        for error in (reply.error for reply in spans if strict and reply.error):
+            raise error
         return list(spans)
 
     def _forward(self, spans: dict[Reply, Span], wanted: list[Slots]) -> Tensor:
@@ -126,10 +143,10 @@ class Engine:
         if self.watch is not None:
             self.watch(group, prediction, refined)
         parts = [part.cpu().numpy() for part in refined]
-        if not np.isfinite(parts[2]).all():
-            raise MercuryError("the model's logits are not finite; try a wider dtype")
         for slots, count, end in zip(group, counts, itertools.accumulate(counts), strict=True):
-            slots.reply.advance(slots.positions, *(part[end - count : end] for part in parts))
+            rows = slice(end - count, end)
+            own = Outcome(slots.positions, *(part[rows] for part in parts))
+            slots.reply.take(own, partial(prediction.rows, rows))
 
     def _steps(self, replies: list[Reply]) -> Step:
         progress = [(reply.block_passes, reply.options.refinement_steps) for reply in replies]

@@ -8,7 +8,8 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError, unknown
 from mercury.sampling.rules import LEAST_DRAFTING, RULES
 from mercury.sampling.temperature import TemperatureSchedule
-from mercury.schema import Checked, Count, NonNegative, Range, Seed, build, given
+from mercury.schema import Checked, Count, NonNegative, Range, Seed, build
+from mercury.text.json_format import check_format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Options(Checked):
     ignore_eos: bool = False
     suffix: object = None  # text or token ids, which `LanguageModel.request` checks
     cache: Literal["exact", "none", "prefix", "dual"] = "exact"
+    response_format: dict[str, Any] | None = None  # from `check_format`
 
 
 _CONVERT = "use sampler=autoregressive, or train one from this with experiment=convert"
+_BREAKS_JSON = {"stop": (), "ignore_eos": False, "revision": 0.0}
 
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 
@@ -47,8 +50,11 @@ def resolve_options(
             raise MercuryError(f"{name} is an option of mercury.load")
         if name not in OPTION_NAMES:
             raise unknown("option", name, OPTION_NAMES)
-    chosen = given(chosen)
-    options = build(Options, {"sampler": _default_sampler(diffusion), **defaults, **chosen})
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    values = {"sampler": _default_sampler(diffusion), **defaults, **chosen}
+    if json_only := check_format(values.get("response_format")):  # other defaults give way to it
+        values |= {name: chosen.get(name, off) for name, off in _BREAKS_JSON.items()}
+    options = build(Options, {**values, "response_format": json_only})
     if options.sampler not in RULES:
         raise unknown("sampler", options.sampler, RULES)
     rule = RULES[options.sampler]
@@ -103,6 +109,10 @@ def resolve_options(
             approximate and not canvas and "cache" in chosen
         ),
         "stop must not be empty text": "" in options.stop,
+        **{
+            f"{name} cannot go with response_format": json_only and getattr(options, name)
+            for name in _BREAKS_JSON
+        },
     }
     for message, refused in refusals.items():
         if refused:
@@ -116,6 +126,15 @@ def resolve_options(
     size = 1 if rule.causal else options.block_size or diffusion.block_size
     cache = options.cache if "cache" in chosen else "exact"
     return dataclasses.replace(options, block_size=size, cache=cache)
+
+
+def sample_seed(seed: int | None, index: int) -> int:
+    """For the `index`-th of several replies to one prompt. The first has `seed` itself."""
+    return ((seed or 0) + (index << 32)) % 2**64
+
+
+def for_sample(options: Options, index: int) -> Options:
+    return dataclasses.replace(options, seed=sample_seed(options.seed, index))
 
 
 def _default_sampler(diffusion: DiffusionConfig) -> str:

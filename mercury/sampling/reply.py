@@ -9,7 +9,7 @@ import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +19,15 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError
 from mercury.kernels.sampling.contract import split_seed, uniform
 from mercury.model.config import ModelConfig
+from mercury.sampling.guide import Guide
 from mercury.sampling.options import Options
-from mercury.sampling.rules import RULES, Rule
+from mercury.sampling.rules import RULES, Prediction, Rule
 from mercury.sampling.temperature import Stage, factor
 
-FinishReason = Literal["stop", "length", "cancelled"]
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+FinishReason = Literal["stop", "length", "cancelled", "failed"]
 
 
 class PromptTooLongError(MercuryError):
@@ -37,11 +41,16 @@ class Request:
     suffix: Sequence[int] = ()
     end_ids: Sequence[int] = ()
     decode: Callable[[Sequence[int]], str] | None = None  # needed for stop strings
+    grammar: "LLMatcher | None" = None  # of `options.response_format`
+
+    @property
+    def given(self) -> int:
+        """How many tokens it brings."""
+        return len(self.prompt) + len(self.suffix)
 
     def room(self, context: int) -> int:
         """How many new tokens fit in `context`: at least one, or it is an error."""
-        taken = len(self.prompt) + len(self.suffix)
-        if taken >= context:
+        if (taken := self.given) >= context:
             raise PromptTooLongError(
                 f"the prompt is too long: {taken} tokens leave no room in a context of {context}"
             )
@@ -59,6 +68,15 @@ class Slots(NamedTuple):
     temperature: float
     threshold: float
     passes_left: int
+
+
+class Outcome(NamedTuple):
+    """What a pass made of some `Slots`."""
+
+    positions: np.ndarray
+    tokens: np.ndarray
+    settled: np.ndarray
+    confidence: np.ndarray
 
 
 class Reply:
@@ -91,7 +109,10 @@ class Reply:
         self.block_passes = self.forward_passes = 0
         self.work = (0, 0, 0)  # tokens fed, pairs of a query and a key, and predictions
         self.finish_reason: FinishReason | None = None
+        self.error: MercuryError | None = None
         self.table = Table()
+        self._guide = request.grammar and Guide(request.grammar, request.end_ids)
+        self.masks = diffusion.noise == "absorbing"  # or else open slots hold real tokens
         self._stop_index: int | None = None
 
     @property
@@ -130,7 +151,7 @@ class Reply:
         return self.start + self.open[self.start : min(self.end, self.horizon)].nonzero()[0]
 
     def slots(self) -> list[Slots]:
-        """`advance` is then called for each."""
+        """`take` is then called for each."""
         positions, options = self.undecided(), self.options
         seeds = split_seed(self._seeds[positions], self.block_passes + 1)
         settings = self._temperature(), options.threshold, self._passes_left()
@@ -163,19 +184,42 @@ class Reply:
         pairs = int((clean // size + 1).sum()) * size + (fed - len(clean)) * span.end
         self.work = self.work[0] + fed, self.work[1] + pairs, self.work[2] + predictions
 
-    def advance(
-        self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray
-    ) -> None:
-        """Take in one pass's result."""
-        self._write(positions, tokens, settled, confidence)
+    def take(self, outcome: Outcome, prediction: Callable[[], Prediction]) -> None:
+        """Take in one pass's result, or fail."""
+        if self.finish_reason:  # by an earlier part of the pass
+            return
+        try:
+            if not np.isfinite(outcome.confidence).all():
+                raise MercuryError("the model's logits are not finite; try a wider dtype")
+            self._advance(
+                self._guided(outcome, self._guide, prediction) if self._guide else outcome
+            )
+        except MercuryError as error:
+            self.finish_reason, self.error = "failed", error
+
+    def _guided(
+        self, outcome: Outcome, guide: Guide, prediction: Callable[[], Prediction]
+    ) -> Outcome:
+        positions, tokens, settled, confidence = outcome
+        # Under uniform noise every slot is free to change until the last pass, which settles all.
+        early = not self.rule.sequential and (self.masks or self._passes_left() == 1)
+        least = max(len(positions) // self._passes_left(), 1) if early else None
+        taken = guide.walk(tokens, settled, least, prediction())
+        if guide.complete:
+            self.horizon = min(self.horizon, int(positions[0]) + len(taken))
+        tokens = np.where(settled, self.tokens[positions], tokens)
+        tokens[: len(taken)] = taken
+        return Outcome(positions, tokens, np.arange(len(tokens)) < len(taken), confidence)
+
+    def _advance(self, outcome: Outcome) -> None:
+        self._write(outcome)
         self.block_passes += 1
         self._commit(self.end)
         if self.settled == self.end and not self.finish_reason:
             self.start, self.block_passes = self.end, 0
 
-    def _write(
-        self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray
-    ) -> None:
+    def _write(self, outcome: Outcome) -> None:
+        positions, tokens, settled, confidence = outcome
         self.tokens[positions], self.open[positions] = tokens, ~settled
         self.settled_in[positions], self.confidence[positions] = self.forward_passes, confidence
         if not self.options.ignore_eos:  # nothing after an end token needs deciding

@@ -13,7 +13,7 @@ from mercury.cache.tables import Feed
 from mercury.diffusion.config import DiffusionConfig
 from mercury.kernels.sampling.contract import split_seed
 from mercury.model.config import ModelConfig
-from mercury.sampling.reply import Reply, Request, Slots
+from mercury.sampling.reply import Outcome, Reply, Request, Slots
 from mercury.sampling.rules import LEAST_DRAFTING, REVIEW
 
 
@@ -55,21 +55,19 @@ class RevisingReply(Reply):
         steps = self.options.refinement_steps
         return max(min(steps, max(steps // 2, LEAST_DRAFTING)) - self.block_passes, 1)
 
-    def advance(
-        self, positions: np.ndarray, tokens: np.ndarray, settled: np.ndarray, confidence: np.ndarray
-    ) -> None:
-        if self.finish_reason or self._dropped_pass == self.forward_passes:
+    def _advance(self, outcome: Outcome) -> None:
+        if self._dropped_pass == self.forward_passes:
             return
         if self._held is None:
-            self._write(positions, tokens, settled, confidence)
-        elif settled.all():
+            self._write(outcome)
+        elif outcome.settled.all():
             self._held = None
             self._commit(self.start)
             if self.options.cache == "exact":  # the block's keys are in place
                 self.table.length = self.start - 1
             return
         else:
-            self._revise(positions, tokens, settled, confidence)
+            self._revise(*outcome)
         self.block_passes += 1
         if self.finish_reason or len(self.undecided()):
             return
@@ -92,5 +90,5 @@ class RevisingReply(Reply):
         else:  # no pass is left to fill a mask, nor what an end token has left open
             fallen = decided = ~stands & (positions != self.horizon)
         tokens, self.horizon = np.where(decided, tokens, self._mask), self._canvas_end
-        self._write(*(values[fallen] for values in (positions, tokens, decided, confidence)))
+        self._write(Outcome(*(x[fallen] for x in (positions, tokens, decided, confidence))))
         self._commit(first + 1)

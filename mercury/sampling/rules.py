@@ -38,6 +38,11 @@ class Prediction(NamedTuple):
     head: Tensor
     settings: Settings
 
+    def rows(self, rows: slice) -> "Prediction":
+        every = self.settings
+        own = Settings(every.temperature[rows], every.top_p[rows], every.seed[rows], every.banned)
+        return Prediction(self.hidden[rows], self.head, own)
+
 
 class Refined(NamedTuple):
     """Each is [N]."""

@@ -24,7 +24,7 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, reply: Reply) -> None:
+    def check(self, reply: Reply) -> None:
         needed = self._cache.peak_bytes(len(reply.tokens), reply.most_open())
         if needed > self._cache.budget:
             raise MercuryError(
@@ -32,6 +32,8 @@ class Scheduler:
                 f" cache, and kv_budget is {ByteSize(self._cache.budget).readable()};"
                 " raise it or lower max_tokens"
             )
+
+    def add(self, reply: Reply) -> None:
         self._waiting.append(reply)
 
     def remove(self, reply: Reply) -> None:

@@ -81,10 +81,14 @@ class Tokenizer:
     def __len__(self) -> int:
         return max(self._backend.get_vocab().values()) + 1
 
+    def rules(self) -> str | None:
+        """What `tokenizer.json` would hold. A tokenizer that is written in Python has none."""
+        rules = getattr(self._backend, "backend_tokenizer", None)
+        return rules.to_str() if rules else None
+
     def fingerprint(self) -> str:
         """Changes whenever the ids of some text or chat would."""
-        rules = getattr(self._backend, "backend_tokenizer", None)
-        state = rules.to_str() if rules else sorted(self._backend.get_vocab().items())
+        state = self.rules() or sorted(self._backend.get_vocab().items())
         identity = state, self._backend.chat_template, self.start_id, self.end_id
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 

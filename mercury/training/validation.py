@@ -25,6 +25,7 @@ from mercury.evaluation.likelihood import row_losses, summarise
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import QuestionTask
 from mercury.model.transformer import holding
+from mercury.schema import given
 from mercury.training.adapters import merged
 from mercury.training.config import RunConfig
 from mercury.training.module import DiffusionModule
@@ -56,18 +57,18 @@ class Validation(Periodic):
             self._task, self._items = task, task.items()
             task.check()
             lm, decoding = LanguageModel(start), start.card.decoding
-            chosen = {"max_tokens": decoding.get("max_tokens")}
+            chosen = given({"max_tokens": decoding.get("max_tokens")})
             chosen |= {"temperature": lm.options().temperature} if task.samples > 1 else {}
             self._options = questions.task_options(lm, task, chosen)
             keys = questions.keys_of(task, self._items, config.trainer.val_questions)
-            self._asks = questions.asks_for(lm, task, self._items, keys)
+            self._asks = questions.asks_for(questions.reader_of(lm), task, self._items, keys)
             questions.refuse_if_none_fits(lm, self._asks, self._options)
 
     def _prompt(self, document: Document) -> list[int]:
         """A chat up to its first answer, or the empty text."""
-        given = int(document.target.argmax())
-        if given > 1 or self._start.tokenizer is None:
-            return document.tokens[:given].tolist()
+        first = int(document.target.argmax())
+        if first > 1 or self._start.tokenizer is None:
+            return document.tokens[:first].tolist()
         return [self._start.tokenizer.start_id]
 
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:

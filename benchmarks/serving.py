@@ -1,0 +1,170 @@
+"""A real `mercury serve` under calls from loopback clients.
+
+python benchmarks/serving.py load runs/quickstart/export
+python benchmarks/serving.py latency runs/quickstart/export
+python benchmarks/serving.py throughput
+"""
+
+import argparse
+import collections
+import contextlib
+import http.client
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+_CHAT = "/v1/chat/completions"
+_MALFORMED = b"{", b"[]", b'{"messages": 3}', b'{"prompt": "a", "max_tokens": -1}'
+
+
+class Server:
+    def __init__(self, port: int) -> None:
+        self._port = port
+
+    def send(self, route: str, body: Any = None) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=900)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", route, data)
+        return connection
+
+    def call(self, route: str, body: Any = None) -> tuple[int, bytes]:
+        with contextlib.closing(self.send(route, body)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def metric(self, pattern: str) -> float:
+        page = self.call("/metrics")[1].decode()
+        return sum(map(float, re.findall(rf"^{pattern} (\S+)$", page, re.MULTILINE)))
+
+
+@contextlib.contextmanager
+def serving(checkpoint: object) -> Iterator[Server]:
+    command = [sys.executable, "-c", "from mercury.cli.main import main; main()", "serve"]
+    with subprocess.Popen([*command, str(checkpoint), "port=0"], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout is not None
+            yield Server(int(process.stdout.readline().rpartition(b":")[2]))
+        finally:
+            process.terminate()
+
+
+def together(clients: int, work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
+    with ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(work, jobs))
+
+
+def question(number: int, max_tokens: int) -> dict[str, Any]:
+    text = (
+        f"Mia has {20 + number % 53} stamps. Mia buys {2 + number % 7} more."
+        f" Mia gives away {2 + number % 8}. How many stamps does Mia have now?"
+    )
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
+
+
+def load(chosen: argparse.Namespace) -> dict[str, Any]:
+    """A tenth of the calls leave early and a tenth are malformed. Of the rest, half stream."""
+
+    def call(number: int) -> str:
+        body = question(number, chosen.max_tokens) | {"stream": bool(number // 10 % 2)}
+        if number % 10 == 0:
+            return str(server.call(_CHAT, _MALFORMED[number // 10 % len(_MALFORMED)])[0])
+        if number % 10 == 1:
+            with contextlib.closing(server.send(_CHAT, body | {"ignore_eos": True})) as connection:
+                connection.getresponse().readline() if body["stream"] else time.sleep(0.01)
+            return "left"
+        status, text = server.call(_CHAT, body | {"diffusing": body["stream"] and number % 2 == 0})
+        whole = text.endswith(b"data: [DONE]\n\n") or not body["stream"]
+        return str(status) if whole else "broken"
+
+    with serving(chosen.checkpoint) as server:
+        outcomes, memory = collections.Counter[str](), []
+        for first in range(0, chosen.calls, part := chosen.calls // 4):
+            outcomes.update(together(64, call, range(first, min(first + part, chosen.calls))))
+            memory.append(round(server.metric("process_resident_memory_bytes") / 1e6, 1))
+        time.sleep(1)
+        return {
+            "outcomes": outcomes,
+            "server errors": server.metric(r'mercury_http_requests_total{.*status="5.."}'),
+            "slots held": server.metric("mercury_requests_(?:running|waiting)"),
+            "cache bytes held": server.metric("mercury_cache_bytes"),
+            "MB after each quarter": memory,
+        }
+
+
+def latency(chosen: argparse.Namespace) -> dict[str, Any]:
+    """Of whole replies, with each client calling again as soon as it is answered."""
+
+    def call(number: int) -> float:
+        began = time.perf_counter()
+        status, text = server.call(_CHAT, question(number, chosen.max_tokens))
+        assert status == 200, text
+        return 1000 * (time.perf_counter() - began)
+
+    found = {}
+    with serving(chosen.checkpoint) as server:
+        together(8, call, range(32))
+        for clients in (1, 8, 32):
+            cuts = statistics.quantiles(together(clients, call, range(chosen.calls // 4)), n=20)
+            found[f"{clients} clients"] = f"median {cuts[9]:.0f} ms, p95 {cuts[18]:.0f} ms"
+    return found
+
+
+def throughput(chosen: argparse.Namespace) -> dict[str, Any]:
+    """The yardstick of docs/performance.md, offline and then streamed, at the same batch."""
+    import numpy as np
+    import torch
+    from workload import preset
+
+    from mercury.api.presets import untrained
+    from mercury.evaluation.speed import BenchConfig, measure
+    from mercury.text.bpe import train_bpe
+
+    lm = untrained(preset("smol", 49_152, 256)[0], torch.device("cpu"), torch.float32)
+    lm.tokenizer = train_bpe([Path(__file__).read_text()], 1000)
+    options = BenchConfig().options(lm, "diffusion", 128)
+    names = "sampler refinement_steps block_size temperature top_p seed max_tokens ignore_eos"
+    body = {name: getattr(options, name) for name in names.split()}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+
+    def call(prompt: list[int]) -> int:
+        text = server.call("/v1/completions", body | {"prompt": prompt})[1].decode()
+        return int(re.findall(r'"completion_tokens": (\d+)', text)[0])
+
+    found = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        lm.save(scratch)
+        with serving(scratch) as server:
+            for batch in (1, 8, 32):
+                offline = measure(lm, options, batch, 128)["tokens_per_second"]
+                prompts = np.random.default_rng(batch).integers(49_000, size=(batch, 128)).tolist()
+                began = time.perf_counter()
+                served = sum(together(batch, call, prompts)) / (time.perf_counter() - began)
+                found[f"batch {batch}"] = (
+                    f"{served:.1f} tokens/s served, {offline:.1f} offline: {served / offline:.0%}"
+                )
+    return found
+
+
+def main() -> None:
+    modes = {work.__name__: work for work in (load, latency, throughput)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mode", choices=modes)
+    parser.add_argument("checkpoint", nargs="?", default="runs/quickstart/export")
+    parser.add_argument("--calls", type=int, default=2000)
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--json", action="store_true")
+    chosen = parser.parse_args()
+    found = modes[chosen.mode](chosen)
+    print(json.dumps(found) if chosen.json else "\n".join(f"{k}: {v}" for k, v in found.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,14 @@
+"""A client for `mercury serve`. It needs nothing but the standard library."""
+
+from mercury_client.client import MercuryClient, Response, Update
+from mercury_client.errors import APIError, ClientError, ConnectionFailed, TimedOut
+
+__all__ = [
+    "APIError",
+    "ClientError",
+    "ConnectionFailed",
+    "MercuryClient",
+    "Response",
+    "TimedOut",
+    "Update",
+]

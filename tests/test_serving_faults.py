@@ -1,0 +1,145 @@
+"""A full queue, callers that leave, requests that fail, and signals."""
+
+import json
+import queue
+import signal
+import socket
+import threading
+
+import pytest
+import torch
+from helpers import ROOT, Scripted, diffusion_config, language_model, python, refusal
+from servers import CHAT, ask, babbler, eventually, serving
+
+from mercury import MercuryError
+from mercury.serving.limits import Limits
+from mercury.serving.runner import Job, Runner
+from mercury_client import ClientError, ConnectionFailed, MercuryClient, TimedOut
+
+ENDLESS = {"ignore_eos": True, "max_tokens": 4000, "sampler": "euler", "refinement_steps": 4000}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    babbler(4096).save(folder := tmp_path_factory.mktemp("served") / "a=b [1]")
+    return folder
+
+
+def test_a_small_server_refuses_frees_and_drains(folder):
+    limits = ["--batch-size", "2", "--max-queue=1", "max_prompt_tokens=50", "max_reply_tokens=4000"]
+    with serving(folder, *limits, "temperature=0", "max_tokens=5", "--name", "7") as server:
+        assert server.call(CHAT, ask("x" * 60))[1]["error"]["code"] == "context_length_exceeded"
+        first, again = (server.call(CHAT, ask())[1] for _ in range(2))
+        assert first["choices"] == again["choices"] and first["model"] == "7"
+
+        held = [server.send(CHAT, ask(stream=bool(n % 2), **ENDLESS)) for n in range(3)]
+        eventually(lambda: server.metric("mercury_requests_waiting") == 1)
+        status, answer = server.call(CHAT, ask())
+        assert (status, answer["error"]["type"]) == (429, "rate_limit_error")
+        for connection in held:
+            connection.close()
+        server.settle()
+        assert server.metric('mercury_replies_total{finish_reason="cancelled"}') == 3
+
+        client = MercuryClient(base_url=server.url, timeout=1)
+        with pytest.raises(TimedOut, match="sent nothing for 1 s"):
+            client.generate("a", **ENDLESS)
+        next(updates := client.stream("a", diffusing=True, **ENDLESS))
+        updates.close()
+        server.settle()
+
+        long = ask(ignore_eos=True, max_tokens=600)
+        held = [server.send(CHAT, long) for _ in range(3)]
+        eventually(lambda: server.metric("mercury_requests_waiting") == 1)
+        server.process.send_signal(signal.SIGTERM)
+        for connection in held:
+            assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 600
+        assert server.process.wait(30) == 0 and server.log() == ""
+        with pytest.raises(ConnectionFailed, match="mercury serve"):
+            client.generate("a")
+
+
+def test_a_drain_has_an_end(folder):
+    with serving(folder, "drain_seconds=0.2") as server:
+        updates = MercuryClient(base_url=server.url).stream("a", **ENDLESS)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(ClientError, match="shutting down"):
+            list(updates)
+        assert server.process.wait(30) == 0 and "Traceback" not in server.log()
+
+
+def test_bad_settings_are_one_line(folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in refusal("serve", folder, "--port", port)
+    for arguments, message in [
+        ([], "checkpoint is required"),
+        ([folder, "--prot", "1"], "did you mean 'port'"),
+        ([folder, "--port"], "--port needs a value"),
+        ([folder, "port=0", "--api-key", ""], "api_key must be"),
+        ([folder, "port=0", "sampler=verified", "threshold=0.5"], "threshold has no effect"),
+    ]:
+        assert message in refusal("serve", *arguments)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:8000", "http://127.0.0.1:x", "http://a@127.0.0.1"])
+def test_the_client_refuses_a_bad_address(address):
+    with pytest.raises(ClientError, match="must look like"):
+        MercuryClient(base_url=address)
+
+
+def test_the_clients_default_address_is_loopback(monkeypatch):
+    monkeypatch.delenv("MERCURY_BASE_URL", raising=False)
+    assert MercuryClient().base_url == "http://127.0.0.1:8000"
+
+
+@pytest.mark.parametrize("fault", ["raises", "is not finite"])
+def test_one_failing_request_leaves_the_others_whole(fault):
+    table, poison, gate = torch.randn(512, 24), 22, threading.Event()
+    table[:, poison] = -99
+
+    def logits(tokens, layout, sigma):
+        rows = table[layout.position]
+        if (tokens == poison).any() and fault == "raises":
+            gate.set()
+            raise RuntimeError("out of memory")
+        poisoned = torch.isin(layout.document, layout.document[tokens == poison])
+        return rows.masked_fill(poisoned[:, None], torch.nan)
+
+    lm = language_model(Scripted(24, logits), diffusion_config())
+    runner, news = Runner(lm, Limits()), queue.Queue()
+    requests = runner.requests([[1], [2, 3], [4, poison], [5]], {"max_tokens": 40}, 1, True)
+    runner.start(Job(lambda *pair: news.put(pair), "end"), requests)
+    found = dict(news.get(timeout=30) for _ in requests)
+    runner.close()
+    assert isinstance(found.pop(2), Exception) and gate.is_set() == (fault == "raises")
+    for index, update in found.items():
+        assert update.result == next(lm.run([requests[index]], 1))
+    assert (runner.running, runner.waiting, runner.cache_bytes) == (0, 0, 0)
+    with pytest.raises(RuntimeError if fault == "raises" else MercuryError):
+        lm.generate([[1], [poison]])
+
+
+def test_a_stream_that_is_run_again_repeats_nothing(monkeypatch):
+    lm, news = babbler(), queue.Queue()
+    runner = Runner(lm, Limits())
+    step, calls = runner._engine.step, iter(range(10**6))
+    monkeypatch.setattr(
+        runner._engine, "step", lambda strict: 1 / (next(calls) - 9) and step(strict)
+    )
+    requests = runner.requests(["a", "b"], {"max_tokens": 60, "ignore_eos": True}, 1, False)
+    runner.start(Job(lambda *pair: news.put(pair), "text"), requests)
+    runner.close(30)
+    texts = ["", ""]
+    for index, update in news.queue:
+        texts[index] += update.delta
+    assert texts == [out.text for out in lm.run(requests, 2)]
+
+
+@pytest.mark.slow
+def test_2000_calls_from_64_unruly_clients(folder):
+    done = python(ROOT / "benchmarks/serving.py", "load", folder, "--json", "--max-tokens=16")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert found["outcomes"] == {"200": 1600, "400": 200, "left": 200}
+    assert found["server errors"] == found["slots held"] == found["cache bytes held"] == 0
