@@ -21,7 +21,8 @@ import transformers
 
 import mercury
 from mercury.api import LanguageModel
-from mercury.evaluation.speed import BenchConfig, Mode, as_diffusion, measure
+from mercury.api.presets import any_diffusion
+from mercury.evaluation.speed import BenchConfig, Mode, measure
 from mercury.kernels import native
 from mercury.model.placement import measured_peak
 
@@ -111,7 +112,7 @@ def main() -> None:
     arguments = parser.parse_args()
     models = {kind: mercury.load(arguments.checkpoint, quantize=kind) for kind in ("none", "int8")}
     for lm in models.values():
-        lm.card = dataclasses.replace(lm.card, diffusion=as_diffusion(lm))
+        lm.card = dataclasses.replace(lm.card, diffusion=any_diffusion(lm.card.model))
     others, speeds, peaks, flops = peers(arguments.checkpoint), defaultdict(list), [], {}
     modes: tuple[Mode, ...] = "autoregressive", "diffusion"
     for _ in range(arguments.turns):

@@ -47,7 +47,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(checkpoint: object) -> Iterator[Server]:
-    command = [sys.executable, "-c", "from mercury.cli.main import main; main()", "serve"]
+    command = [sys.executable, "-m", "mercury", "serve"]
     with subprocess.Popen([*command, str(checkpoint), "port=0"], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout is not None

@@ -30,7 +30,4 @@ hydra:
         mercury bench model=smol
         mercury bench checkpoint=runs/a/export batch_sizes=1 lengths=[32,512] quantize=int8
 
-      $APP_CONFIG_GROUPS
       Options, given as name=value:
-
-      $CONFIG

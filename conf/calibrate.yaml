@@ -16,7 +16,4 @@ hydra:
         mercury calibrate checkpoint=runs/a/export task=word_problems task.seed=1
         mercury calibrate checkpoint=runs/a/export task=generation task.path=openings.txt
 
-      $APP_CONFIG_GROUPS
       Options, given as name=value:
-
-      $CONFIG

@@ -13,5 +13,3 @@ hydra:
         mercury data data.path=table.csv data.columns.prompt=problem data.columns.response=solution
 
       Options, given as name=value:
-
-      $CONFIG

@@ -22,7 +22,4 @@ hydra:
         mercury evaluate task=gsm8k task.path=test.jsonl predictions=saved.jsonl
         mercury evaluate experiment=table_fast_dllm workers=8
 
-      $APP_CONFIG_GROUPS
       Options, given as name=value (null takes the checkpoint's default):
-
-      $CONFIG

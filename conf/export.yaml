@@ -19,5 +19,3 @@ hydra:
         mercury export checkpoint=runs/a/export output=runs/a/fp8 quantize=fp8 dtype=bfloat16
 
       Options, given as name=value:
-
-      $CONFIG

@@ -15,5 +15,3 @@ hydra:
         mercury export-triton checkpoint=runs/a/export output=repository quantize=fp8 dtype=bfloat16
 
       Options, given as name=value or --name value. Decoding options are the requests' defaults:
-
-      $CONFIG

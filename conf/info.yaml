@@ -19,7 +19,4 @@ hydra:
         mercury info model=moe_large length=4096 memory=80GB quantize=fp8 kv_cache=adaptive
         mercury info checkpoint=runs/a/export
 
-      $APP_CONFIG_GROUPS
       Options, given as name=value:
-
-      $CONFIG

@@ -17,5 +17,3 @@ hydra:
         mercury sample checkpoint=runs/a/export prompts=in.jsonl output=out.jsonl
 
       Options, given as name=value (null takes the checkpoint's default):
-
-      $CONFIG

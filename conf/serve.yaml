@@ -21,5 +21,3 @@ hydra:
         mercury serve runs/a/export --api-key SECRET quantize=int8 refinement_steps=8
 
       Options, given as name=value or --name value. Decoding options are the requests' defaults:
-
-      $CONFIG

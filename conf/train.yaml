@@ -64,7 +64,4 @@ hydra:
         mercury train experiment=finetune init_from=runs/a/export data.path=chat.jsonl
         mercury train experiment=owt_block trainer=fsdp trainer.devices=8
 
-      $APP_CONFIG_GROUPS
       Options, given as name=value:
-
-      $CONFIG

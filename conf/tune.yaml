@@ -16,7 +16,4 @@ hydra:
         mercury tune checkpoint=runs/a/export task=word_problems task.seed=1 batch_size=1
         mercury tune checkpoint=runs/a/export task=gsm8k task.path=dev.jsonl allowed_loss=0.02
 
-      $APP_CONFIG_GROUPS
       Options, given as name=value:
-
-      $CONFIG

@@ -84,7 +84,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(checkpoint, *arguments, key=None):
-    command = [sys.executable, "-c", "from mercury.cli.main import main; main()", "serve"]
+    command = [sys.executable, "-m", "mercury", "serve"]
     command += [str(checkpoint), "--port", "0", "device=cpu", *arguments]
     environment = os.environ | {"MERCURY_API_KEY": key or ""}
     with tempfile.TemporaryFile("a+") as log:

@@ -2,14 +2,18 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
+import yaml
 from helpers import QUICK, ROOT, load_rows, mercury_cli, python, refusal, write_rows
 
 import mercury
 from mercury.api import LanguageModel
+from mercury.cli.main import _COMMANDS
+from mercury.schema import flatten
 
 AWKWARD = [
     "Hello, world",
@@ -165,8 +169,20 @@ def test_the_line_is_all_that_a_process_prints(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "evaluate"])
-def test_help_shows_examples_without_loading_torch(command):
-    done = python("-X", "importtime", ROOT / f"{command}.py", "--help")
+@pytest.mark.parametrize("command", _COMMANDS)
+def test_help_shows_examples_without_loading_torch_or_hydra(command):
+    script = ROOT / f"{command}.py"
+    start = [script] if script.exists() else ["-m", "mercury", command]
+    done = python("-X", "importtime", *start, "--help")
     assert done.returncode == 0 and f"  mercury {command} " in done.stdout
-    assert "torch" not in done.stderr
+    assert "torch" not in done.stderr and "hydra" not in done.stderr
+
+
+@pytest.mark.parametrize("command", [["train", "model=moe_tiny"], ["evaluate", "task=lcb"]])
+def test_help_lists_the_options_that_hydra_composes(command, capsys):
+    mercury_cli(*command, "--cfg", "job")
+    composed = flatten(yaml.safe_load(capsys.readouterr().out))
+    mercury_cli(*command, "--help")
+    listed = dict(re.findall(r"^  ([\w.]+)=(\[.*?\]|\S+)", capsys.readouterr().out, re.M))
+    for name, value in composed.items():
+        assert name.endswith(".name") or yaml.safe_load(listed[name]) == value, name

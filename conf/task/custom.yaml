@@ -5,6 +5,6 @@ defaults:
 
 name: custom
 path: null               # prompts with answers, or chats that end in one
-grader: exact            # exact, contains, number, math, choice or code
+grader: exact            # exact, contains, overlap, number, math, choice or code
 prompt_column: null      # if the rows have none of the usual names
 answer_column: null

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import numbers
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,20 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mercury.api.logits import logits_of
 from mercury.api.outputs import Generation, Update, generation_of, update_of
-from mercury.cache.attention import CachedAttention
-from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
+from mercury.api.prompts import Encoder, Prompt, is_many
+from mercury.cache.tables import CacheConfig
 from mercury.checkpoint.export import Export, new_folder, save_export
-from mercury.errors import MercuryError, first_line
-from mercury.model.attention import Layout
+from mercury.errors import MercuryError
 from mercury.sampling.engine import Engine
 from mercury.sampling.options import Options, resolve_options
-from mercury.sampling.reply import Reply, Request
-from mercury.schema import ByteSize, Count, NonNegative, check
+from mercury.sampling.reply import Reply
+from mercury.sampling.request import Request
+from mercury.schema import Count, check
 from mercury.text.json_format import Grammars
-from mercury.text.tokenizer import Message, Tokenizer, check_messages
-
-Prompt = str | Sequence[Message] | Sequence[int]
 
 
 class LanguageModel:
@@ -38,7 +35,7 @@ class LanguageModel:
         self, prompt: Prompt | Sequence[Prompt], *, batch_size: int = 32, **options: Any
     ) -> Any:
         """A `Generation` for one prompt, or a list for a list. `seed` may be a list to match."""
-        many = _is_many(prompt)
+        many = is_many(prompt)
         prompts: Any = prompt if many else [prompt]
         seeds = options.pop("seed", None)
         if not isinstance(seeds, list | tuple):
@@ -58,7 +55,7 @@ class LanguageModel:
         return self.follow(prompt, options)[1]
 
     def follow(self, prompt: Prompt, options: Mapping[str, Any]) -> tuple[Reply, Iterator[Update]]:
-        if _is_many(prompt):
+        if is_many(prompt):
             raise MercuryError("stream takes one prompt, not a list of prompts")
         engine = self.engine(1)
         reply = engine.submit(self.request(prompt, self.options(**options)))
@@ -72,7 +69,6 @@ class LanguageModel:
 
         return reply, updates()
 
-    @torch.no_grad()
     def logits(self, token_ids: Any, sigma: float | Tensor | None = None) -> Tensor:
         """[B, T, V] for `token_ids` [B, T] or [T].
 
@@ -80,30 +76,8 @@ class LanguageModel:
         through the compressed cache if there is one. A whole-sequence model is read at noise level
         `sigma` (one, or one per row), and gives log-scores if it learnt free ones.
         """
-        tokens = torch.atleast_2d(self._ids(token_ids)).to(self.model.head.device)
-        diffusion, config = self.card.diffusion, self.model.config
-        if tokens.ndim != 2 or tokens.shape[1] > config.context_length:
-            raise MercuryError(f"token_ids must be [B, T] with T at most {config.context_length}")
-        causal = not diffusion.objective.whole_sequence
-        timed = config.time_conditioning and not config.time_is_zero
-        scores = not causal and diffusion.objective.scores == "free"
-        if sigma is None and not causal and (scores or timed):
-            raise MercuryError("this model's output depends on the noise level: give sigma")
-        levels = torch.as_tensor(0.0 if sigma is None else sigma).reshape(-1, 1).double()
-        if len(levels) not in (1, len(tokens)):
-            raise MercuryError(f"sigma has {len(levels)} entries for {len(tokens)} rows")
-        check("sigma", levels.min().item(), NonNegative)
-        levels = levels.to(tokens.device).expand(tokens.shape)
-        if causal and self.cache.kv_cache != "full":
-            return torch.cat([self._through_cache(row) for row in tokens]) @ self.model.head.T
-        position = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape)
-        block = position - position % diffusion.clean_block_size
-        clean = torch.full_like(tokens, causal, dtype=torch.bool)
-        layout = Layout(torch.zeros_like(tokens), position, block * causal, clean)
-        logits = self.model(tokens, layout, levels) @ self.model.head.T
-        if scores:
-            return diffusion.process(config.vocab_size).log_score(logits, tokens, levels)
-        return logits
+        tokens = torch.atleast_2d(self._encoder.ids(token_ids)).to(self.model.head.device)
+        return logits_of(self.model, self.card.diffusion, self.cache.kv_cache, tokens, sigma)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Export the model as it was loaded, in its `dtype` and `quantize`, to a new folder."""
@@ -129,15 +103,14 @@ class LanguageModel:
             digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
+    def encode(self, prompt: Prompt, plain: bool = False) -> list[int]:
+        return self._encoder.prompt(prompt, plain)
+
     def request(self, prompt: Prompt, options: Options, plain: bool = False) -> Request:
-        """A `plain` text is continued, even by a model that would take it for a user's turn."""
+        encoder = self._encoder
         # Decoded text has no special tokens, so those are looked for by id.
-        specials = (self._text_tokenizer().special_id(stop) for stop in options.stop)
-        suffix = self._encode_plain(options.suffix)
-        if self.card.fill_in and options.suffix is not None:
-            ids, suffix = self._encode_gap(prompt, suffix), []
-        else:
-            ids = self.encode(prompt, plain)
+        specials = (encoder.text().special_id(stop) for stop in options.stop)
+        ids, suffix = encoder.around(prompt, options.suffix, plain)
         request = Request(
             ids,
             options,
@@ -167,62 +140,8 @@ class LanguageModel:
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self._text_tokenizer(), self.model.config.vocab_size)
+        return Grammars(self._encoder.text(), self.model.config.vocab_size)
 
-    def _through_cache(self, tokens: Tensor) -> Tensor:
-        unlimited = CacheConfig(self.cache.kv_cache, ByteSize(2**52))
-        cache = KVCache(self.model.config, unlimited, tokens.device, self.model.head.dtype)
-        block = self.card.diffusion.clean_block_size
-        span = cache.reserve(Table(), Feed(tokens.cpu().numpy(), len(tokens), False, block))
-        assert span is not None
-        cache.place()
-        attend = CachedAttention(cache, [span])
-        return self.model(tokens[None], attend.layout, attend=attend)
-
-    def encode(self, prompt: Any, plain: bool = False) -> list[int]:
-        if isinstance(prompt, str):
-            if self.card.chat and not plain:
-                return self._text_tokenizer().encode_chat([{"role": "user", "content": prompt}])
-            ids = self._text_tokenizer().encode(prompt)
-            return [self._text_tokenizer().start_id] * (self.card.start_token or not ids) + ids
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self._text_tokenizer().encode_chat(check_messages(prompt))
-        tensor = self._ids(prompt)
-        if tensor.ndim != 1:
-            raise MercuryError("a prompt is text, a list of chat messages or a list of token ids")
-        return tensor.tolist()
-
-    def _encode_gap(self, prefix: Any, suffix: list[int]) -> list[int]:
-        assert self.card.fill_in is not None
-        if not isinstance(prefix, str) and len(prefix) and isinstance(prefix[0], Mapping):
-            raise MercuryError("suffix goes with the text before a gap, and not with chat messages")
-        start = [self._text_tokenizer().start_id] * self.card.start_token
-        return start + self.card.fill_in.prompt(self._encode_plain(prefix), suffix)
-
-    def _encode_plain(self, part: object) -> list[int]:
-        if isinstance(part, str):
-            return self._text_tokenizer().encode(part) if part else []
-        return [] if part is None else self._ids(part).flatten().tolist()
-
-    def _ids(self, values: Any) -> Tensor:
-        try:
-            ids = torch.as_tensor(values)
-        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            raise MercuryError(f"expected token ids: {first_line(error)}") from error
-        size = self.model.config.vocab_size
-        if not ids.numel() or ids.is_floating_point() or ids.min() < 0 or ids.max() >= size:
-            raise MercuryError(f"token ids must be one or more whole numbers in [0, {size})")
-        return ids.long()
-
-    def _text_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise MercuryError(
-                "text needs a tokenizer, and this model has none; name one as tokenizer="
-            )
-        return self.tokenizer
-
-
-def _is_many(prompt: Any) -> bool:
-    if isinstance(prompt, list | tuple):
-        return not prompt or not isinstance(prompt[0], Mapping | numbers.Number)
-    return getattr(prompt, "ndim", 1) == 2
+    @property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.card, self.tokenizer)

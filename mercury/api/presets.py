@@ -1,6 +1,8 @@
-"""A model with random weights, for measuring speed."""
+"""A preset in place of a checkpoint: its shape, and random weights for measuring speed."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -8,25 +10,42 @@ from mercury.api.language_model import LanguageModel
 from mercury.cache.tables import CacheConfig
 from mercury.checkpoint.card import Card
 from mercury.checkpoint.export import Export
+from mercury.checkpoint.tensors import scale_of
 from mercury.diffusion.config import DiffusionConfig
+from mercury.errors import MercuryError
 from mercury.kernels.quantised import quantised
 from mercury.model.config import ModelConfig
 from mercury.model.transformer import Transformer, skeleton
+from mercury.schema import build
+
+
+def refuse_both(checkpoint: str | None, model: Mapping[str, Any], vocab_size: int | None) -> None:
+    if checkpoint and (model or vocab_size):
+        raise MercuryError("a checkpoint has its own shape; leave out model and vocab_size")
+
+
+def preset_shape(model: Mapping[str, Any], vocab_size: int, length: int) -> ModelConfig:
+    sizes = {"vocab_size": vocab_size, "context_length": length}
+    return build(ModelConfig, {**sizes, **model}, "model.")
+
+
+def any_diffusion(shape: ModelConfig) -> DiffusionConfig:
+    """With the last token as the mask: a pass costs the same whether or not it has been learnt."""
+    return DiffusionConfig(mask_token_id=shape.vocab_size - 1)
 
 
 def untrained(
     shape: ModelConfig, device: torch.device, dtype: torch.dtype, cache: CacheConfig | None = None
 ) -> LanguageModel:
-    """Its last token is the mask. One seed gives the same weights in any precision."""
+    """One seed gives the same weights in any precision."""
     torch.manual_seed(0)
     with device:
         weights = Transformer(dataclasses.replace(shape, quantize=None)).state_dict()
     model = skeleton(shape, dtype)
     for name, wanted in model.state_dict().items():
         if wanted.element_size() == 1:
-            scale = name.removesuffix("weight") + "scale"
-            weights[name], weights[scale] = quantised(weights[name], wanted.dtype)
+            weights[name], weights[scale_of(name)] = quantised(weights[name], wanted.dtype)
         weights[name] = weights[name].to(wanted.dtype)
     model.load_state_dict(weights, assign=True)
-    card = Card(shape, DiffusionConfig(mask_token_id=shape.vocab_size - 1))
+    card = Card(shape, any_diffusion(shape))
     return LanguageModel(Export(card, model.eval(), None), cache)

@@ -4,6 +4,7 @@ A token reads the pages before its block's own from their packed form, even in t
 them. So what it sees does not depend on how its sequence was cut into passes.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class Placement:
         self.row = np.repeat(np.arange(len(spans)), self.fed)
         self.position = np.arange(len(self.row)) + (self.start - self.first)[self.row]
 
+    @functools.cached_property
     def fields(self) -> list[np.ndarray]:
         return self.fields_at(self.row, self.position)
 
@@ -49,12 +51,12 @@ class Placement:
 
     def limit(self) -> np.ndarray:
         """`visible`, for keys that lie in order: each token sees the positions below this."""
-        _, _, block, clean = self.fields()
+        _, _, block, clean = self.fields
         own_block = np.minimum(block + self._block[self.row], self._clean_end[self.row])
         return np.where(clean, own_block, self.end[self.row])
 
     def own_page(self) -> np.ndarray:
-        return np.maximum(self.fields()[2], self.start[self.row]) // PAGE
+        return np.maximum(self.fields[2], self.start[self.row]) // PAGE
 
 
 class CachedAttention:

@@ -91,7 +91,7 @@ def fill(model: Transformer, stored: Stored, table: Table) -> None:
     tensors = model.state_dict()
     scales = table(
         {
-            name: tensors[_scale_of(name)][..., None] if tensor.element_size() == 1 else tensor
+            name: tensors[scale_of(name)][..., None] if tensor.element_size() == 1 else tensor
             for name, tensor in tensors.items()
         }
     )
@@ -104,11 +104,11 @@ def fill(model: Transformer, stored: Stored, table: Table) -> None:
                 piece = stored.read(name, slice(first + rows.start, first + rows.stop))
                 piece = piece.to(view.device)
                 if piece.element_size() == 1:
-                    if piece.dtype not in CODES.values() or _scale_of(name) not in stored.shapes:
+                    if piece.dtype not in CODES.values() or scale_of(name) not in stored.shapes:
                         raise MercuryError(
                             f"{name} is {piece.dtype}, which its config does not say"
                         )
-                    own = stored.read(_scale_of(name), rows).to(view.device)
+                    own = stored.read(scale_of(name), rows).to(view.device)
                     if view.dtype == piece.dtype:
                         scale[rows, ..., 0] = own
                     else:
@@ -119,7 +119,7 @@ def fill(model: Transformer, stored: Stored, table: Table) -> None:
             first += len(view)
 
 
-def _scale_of(name: str) -> str:
+def scale_of(name: str) -> str:
     return name.removesuffix("weight") + "scale"
 
 

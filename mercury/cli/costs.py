@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 from mercury.api.footprint import footprint
+from mercury.api.presets import preset_shape, refuse_both
 from mercury.cache.formats import Precision
 from mercury.checkpoint.loading import Changes, Storage, read_shape
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.placement import choose_dtype
-from mercury.schema import ByteSize, Checked, Count, build
+from mercury.schema import ByteSize, Checked, Count
 
 _PRESET_VOCAB_SIZE = 50_258  # GPT-2's, and the mask
 _PRESET_LENGTH = 1024
@@ -52,12 +53,8 @@ def describe(config: InfoConfig) -> str:
 
 
 def _shape(config: InfoConfig) -> ModelConfig:
-    if config.checkpoint is None:
-        sizes = {
-            "vocab_size": config.vocab_size or _PRESET_VOCAB_SIZE,
-            "context_length": config.length or _PRESET_LENGTH,
-        }
-        return build(ModelConfig, {**sizes, **config.model}, "model.")
-    if config.model or config.vocab_size:
-        raise MercuryError("a checkpoint has its own shape; leave out model and vocab_size")
-    return read_shape(config.checkpoint)
+    refuse_both(config.checkpoint, config.model, config.vocab_size)
+    if config.checkpoint is not None:
+        return read_shape(config.checkpoint)
+    sizes = config.vocab_size or _PRESET_VOCAB_SIZE, config.length or _PRESET_LENGTH
+    return preset_shape(config.model, *sizes)

@@ -13,9 +13,9 @@ from mercury.errors import MercuryError
 from mercury.schema import build
 
 if TYPE_CHECKING:
+    from mercury.evaluation.config import EvaluationConfig
     from mercury.evaluation.hosts import Hosts
     from mercury.evaluation.report.runs import Run
-    from mercury.evaluation.run import EvaluationConfig
 
 
 def main(arguments: list[str]) -> None:
@@ -60,7 +60,7 @@ class _Jobs:
             raise MercuryError("; ".join(failures))
 
     def _configs(self, job: Job) -> Iterator["EvaluationConfig"]:
-        from mercury.evaluation.run import EvaluationConfig
+        from mercury.evaluation.config import EvaluationConfig
 
         shared = {**job.values, **self._typed}
         rows = shared.pop("rows") or {"": {}}

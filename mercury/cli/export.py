@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from mercury.cli.launch import Job, launch
+from mercury.cli.verbatim import as_options
 from mercury.errors import MercuryError
 from mercury.schema import given
 
 
 def main(arguments: list[str]) -> None:
-    launch("export", arguments, _export)
+    launch("export", as_options(arguments, ["checkpoint", "output"]), _export)
 
 
 def _export(job: Job) -> None:

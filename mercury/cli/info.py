@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from mercury.cli.launch import CONF, Job, launch
+from mercury.cli.help import CONF
+from mercury.cli.launch import Job, launch
 from mercury.errors import MercuryError
 
 

@@ -22,15 +22,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mercury.cli.help import CONF, TABLE
 from mercury.errors import MercuryError, first_line, unknown
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-CONF = _PACKAGE / "_conf" if (_PACKAGE / "_conf").is_dir() else _PACKAGE.parent / "conf"
+from mercury.registry import plugin_folders
 
 _PATHS = {"run_dir", "checkpoint", "init_from", "prompts", "output", "predictions"}
 _PATHS |= {"data.path", "data.validation_path", "data.cache_dir", "task.path"}
 _PATHS |= {"tokenizer", "data.tokenizer", "task.shots_path", "task.judge", "trace"}
-_TABLE = "table_"  # begins the names of the experiments that evaluate
 
 
 class Job(NamedTuple):
@@ -55,7 +53,7 @@ def launch(
         raise MercuryError(f"{name} takes one value per option; sweeps are for evaluate and train")
 
     for choice in (a.partition("=")[2] for a in arguments if a.startswith("experiment=")):
-        own = "evaluate" if choice.startswith(_TABLE) else "train"
+        own = "evaluate" if choice.startswith(TABLE) else "train"
         if (own == "evaluate") != (name == "evaluate") and (
             CONF / f"experiment/{choice}.yaml"
         ).exists():
@@ -76,6 +74,8 @@ def launch(
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra prints the error and exits by itself
     try:
         sys.argv = [typed[0], *(_prepared(argument, sweeping, swept) for argument in arguments)]
+        if folders := [QuotedString(f"file://{x}", Quote.single) for x in plugin_folders()]:
+            sys.argv.append(f"hydra.searchpath=[{','.join(x.with_quotes() for x in folders)}]")
         hydra.main(str(CONF), name, version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException) as error:
         untasked = not any(

@@ -2,11 +2,14 @@
 
 import importlib
 import io
+import itertools
 import os
+import re
 import sys
 from collections.abc import Sequence
 
 import mercury
+from mercury.cli.help import CONF, help_page
 from mercury.errors import MercuryError, unknown
 
 _COMMANDS = {
@@ -25,12 +28,21 @@ _COMMANDS = {
     "export-triton": "write a model repository for Triton Inference Server",
 }
 
+_FLAG = re.compile("--(prompt|suffix|stop|api.key)")
+_EXAMPLES = """
+  mercury train experiment=quickstart run_dir=runs/a
+  mercury sample checkpoint=runs/a/export --prompt "Any text" refinement_steps=4
+  mercury serve runs/a/export"""
+
 
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
-        print("usage: mercury COMMAND [name=value ...]   (mercury COMMAND --help has examples)\n")
+        print(
+            "usage: mercury COMMAND [name=value ...]   (mercury COMMAND --help has its options)\n"
+        )
         print("\n".join(f"  {command:15}{purpose}" for command, purpose in _COMMANDS.items()))
+        print(_EXAMPLES)
     elif name == "--version":
         print(mercury.__version__)
     else:
@@ -45,8 +57,11 @@ def run(name: str, arguments: Sequence[str] | None = None) -> None:
     try:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)
-        command = importlib.import_module(f"mercury.cli.{name.replace('-', '_')}")
-        command.main(list(sys.argv[1:] if arguments is None else arguments))
+        stem, given = name.replace("-", "_"), list(sys.argv[1:] if arguments is None else arguments)
+        if _asks_for_help(given) and (CONF / f"{stem}.yaml").exists():
+            print(help_page(stem, given))
+        else:
+            importlib.import_module(f"mercury.cli.{stem}").main(given)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -55,3 +70,9 @@ def run(name: str, arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {' '.join(str(error).splitlines())}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _asks_for_help(arguments: list[str]) -> bool:
+    """After a flag such as --prompt, the word is the user's text."""
+    pairs = itertools.pairwise(["", *arguments])
+    return any(word in ("-h", "--help") and not _FLAG.fullmatch(before) for before, word in pairs)

@@ -20,7 +20,7 @@ from mercury.data.examples import Columns, prompt_of
 from mercury.data.files import find_files
 from mercury.data.rows import Fields, field, read_rows
 from mercury.errors import MercuryError
-from mercury.sampling.reply import Request
+from mercury.sampling.request import Request
 from mercury.schema import Count
 
 

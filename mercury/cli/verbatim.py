@@ -10,7 +10,7 @@ _HYDRA_FORMS = re.compile(
     r"""(stop|suffix|response_format|name)=null|stop=[\['"].*|suffix=\[[\d, ]+\]""", re.DOTALL
 )
 
-_HYDRA_FLAGS = "--help", "--cfg", "--config-dir", "--multirun"
+_HYDRA_FLAGS = "--cfg", "--config-dir", "--multirun"
 
 
 def take_verbatim(arguments: list[str], names: Collection[str]) -> tuple[dict[str, Any], list[str]]:

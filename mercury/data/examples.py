@@ -126,6 +126,16 @@ def example_of(row: Fields, columns: Columns) -> Example:
     )
 
 
+def row_of(example: Example) -> Fields:
+    """What `example_of` reads back."""
+    if not isinstance(example, Ids):
+        return {"text" if isinstance(example, str) else "messages": example}
+    if example.target is None:
+        return {"input_ids": list(example.tokens)}
+    pairs = zip(example.tokens, example.target, strict=True)
+    return {"input_ids": list(example.tokens), "labels": [t if on else -100 for t, on in pairs]}
+
+
 def _opening(row: Fields, prompt: str) -> list[Message]:
     turns = _turns(row, prompt, "user")
     if prompt.lower() == "instruction":

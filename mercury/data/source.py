@@ -14,7 +14,15 @@ import numpy as np
 
 import mercury
 from mercury.atomic import made_once
-from mercury.data.examples import Columns, Example, exchange, read_examples, texts_of
+from mercury.data.examples import (
+    Columns,
+    Example,
+    example_of,
+    exchange,
+    read_examples,
+    row_of,
+    texts_of,
+)
 from mercury.data.files import cached, file_hash, find_files, kind_of
 from mercury.data.hub import local_copy, on_hub
 from mercury.data.word_problems import WordProblems
@@ -63,13 +71,30 @@ class Source:
         contents = [[(kind_of(file), file_hash(file)) for file in files] for files in found]
         self.hash = hashlib.sha256(repr(contents).encode()).hexdigest()
         generated = None if config.path else config.word_problems
-        reading = config.validation_share, config.separator, config.columns, config.limit
+        share = 0 if config.validation_path else config.validation_share
+        reading = share, config.separator, config.columns, config.limit
         self.identity = repr((self.hash, generated, reading))
 
     def examples(self, split: Split) -> Iterator[Example]:
-        if split == "validation" and self._validation_path:
+        if split == "train":
+            return self._side(held_out=False)
+        if self._validation_path:
             return self._read(self._validation_path)
-        held_out, cut = split == "validation", self._survey["cut"]
+        lines = self.held_out().read_text().splitlines()
+        return (example_of(json.loads(line), Columns()) for line in lines)
+
+    def held_out(self) -> Path:
+        """A file of the examples that `validation_share` keeps from training."""
+
+        def write(path: Path) -> None:
+            path.write_text(
+                "".join(json.dumps(row_of(x)) + "\n" for x in self._side(held_out=True))
+            )
+
+        return made_once(cached(self.cache, (mercury.__version__, self.identity), ".jsonl"), write)
+
+    def _side(self, held_out: bool) -> Iterator[Example]:
+        cut = self._survey["cut"]
         return (example for example in self._all() if (_key(example) < cut) == held_out)
 
     @property

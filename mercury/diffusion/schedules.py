@@ -8,12 +8,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from mercury.errors import MercuryError
+from mercury.registry import Registry
 from mercury.schema import Checked, Positive, Range, build_named
 
 MIN_TIME = 1e-3  # the loss weight diverges at t = 0, so training and sampling both stop here
@@ -33,9 +34,11 @@ class Schedule(Checked, ABC):
     @abstractmethod
     def sigma(self, t: Tensor) -> Tensor: ...
 
-    @abstractmethod
     def rate(self, t: Tensor) -> Tensor:
         """d sigma / dt."""
+        with torch.inference_mode(False), torch.enable_grad():
+            t = t.detach().clone().requires_grad_()
+            return torch.autograd.grad(self.sigma(t).sum(), t)[0]
 
     def step(self, t: Tensor, dt: Tensor) -> Step:
         return Step(self.sigma(t), self.sigma(t - dt), self.rate(t) * dt)
@@ -46,6 +49,16 @@ class Schedule(Checked, ABC):
         return low, high
 
 
+SCHEDULES = Registry[type[Schedule]]("schedule")
+Kind = TypeVar("Kind", bound=type[Schedule])
+
+
+def add_schedule(schedule: Kind) -> Kind:
+    SCHEDULES.add(schedule.name, schedule, schedule.__module__)
+    return schedule
+
+
+@add_schedule
 @dataclass(frozen=True)
 class LogLinear(Schedule):
     """A token is hit with probability (1 - eps) t."""
@@ -60,6 +73,7 @@ class LogLinear(Schedule):
         return (1 - self.eps) / (1 - (1 - self.eps) * t)
 
 
+@add_schedule
 @dataclass(frozen=True)
 class Cosine(Schedule):
     """A token escapes with probability eps + (1 - eps) cos(pi t / 2)."""
@@ -74,6 +88,7 @@ class Cosine(Schedule):
         return (1 - self.eps) * math.pi / 2 * torch.sin(t * math.pi / 2) * self.sigma(t).exp()
 
 
+@add_schedule
 @dataclass(frozen=True)
 class Geometric(Schedule):
     """sigma_min^(1 - t) sigma_max^t."""
@@ -94,11 +109,14 @@ class Geometric(Schedule):
         return self.sigma(t) * math.log(self.sigma_max / self.sigma_min)
 
 
-SCHEDULES: dict[str, type[Schedule]] = {cls.name: cls for cls in (LogLinear, Cosine, Geometric)}
-
-
 def schedule_from_dict(values: Mapping[str, Any]) -> Schedule:
-    return build_named("schedule", SCHEDULES, values)
+    schedule = build_named("schedule", SCHEDULES, values)
+    sigma = schedule.sigma(torch.linspace(MIN_TIME, 1, 64, dtype=torch.float64, device="cpu"))
+    if not (sigma.isfinite().all() and sigma[0] > 0 and (sigma.diff() > 0).all()):
+        raise MercuryError(
+            f"schedule={schedule.name} needs a sigma that is finite and rises from 0"
+        )
+    return schedule
 
 
 def schedule_to_dict(schedule: Schedule) -> dict[str, Any]:

@@ -110,8 +110,7 @@ class Calibrator:
             drawn[reply] = np.zeros((reply.horizon, 1 + _FEATURES))
 
         def watch(group: list[Slots], prediction: Prediction, out: Refined) -> None:
-            hidden, head, settings = prediction
-            logs = self._tempered(hidden @ head.T, settings.temperature[:, None])
+            logs = self._tempered(prediction.logits(), prediction.settings.temperature[:, None])
             log_q = logs.gather(1, out.tokens[:, None])[:, 0].where(out.settled, 0)
             by_log_temperature = -log_q - torch.special.entr(logs.exp()).sum(1)
             values = torch.stack([log_q, by_log_temperature], 1).cpu().numpy()

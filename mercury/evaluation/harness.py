@@ -15,7 +15,7 @@ from mercury.diffusion.streams import NO_TARGET, Document, Row, make_batch
 from mercury.errors import MercuryError
 from mercury.evaluation.likelihood import row_losses
 from mercury.sampling.options import OPTION_NAMES
-from mercury.sampling.reply import Request
+from mercury.sampling.request import Request
 from mercury.schema import Count, check, given
 
 _LOGITS = 2**26  # at a time
@@ -80,8 +80,7 @@ class HarnessModel(LM):
     def _encode(self, text: str) -> list[int]:
         if self._templated:
             return self._tokenizer.encode_rendered(text)
-        ids = self._tokenizer.encode(text)
-        return [self._tokenizer.start_id] * (self._lm.card.start_token or not ids) + ids
+        return self._lm.encode(text, plain=True)
 
     def _request(self, number: int, context: str, asked: dict[str, Any]) -> Request:
         asked = {"until": (), "max_gen_toks": None, **asked}

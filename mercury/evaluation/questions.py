@@ -20,7 +20,8 @@ from mercury.errors import MercuryError
 from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask
 from mercury.model.placement import cores
 from mercury.sampling.options import Options, for_sample
-from mercury.sampling.reply import PromptTooLongError, Reply
+from mercury.sampling.reply import Reply
+from mercury.sampling.request import PromptTooLongError
 from mercury.sampling.rules import RULES
 from mercury.text.json_format import check_format
 
@@ -49,7 +50,11 @@ def protocol(task: WritingTask, chat: bool, chosen: Mapping[str, Any]) -> dict[s
 
 
 def refuse_equal_samples(task: WritingTask, temperature: float, sampler: str | None) -> None:
-    if task.samples > 1 and not temperature and not (sampler in RULES and RULES[sampler].timed):
+    if (
+        task.samples > 1
+        and not temperature
+        and not (sampler in RULES and RULES[str(sampler)].timed)
+    ):
         raise MercuryError(
             "task.samples needs a temperature above 0, or they would all be the same"
         )

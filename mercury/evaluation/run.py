@@ -6,16 +6,16 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import track
 
-from mercury.api.loading import LoadOptions
 from mercury.atomic import locked
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError
 from mercury.evaluation import perplexity, questions
+from mercury.evaluation.config import EvaluationConfig
 from mercury.evaluation.endpoint import Endpoint
 from mercury.evaluation.hosts import Here, Hosts, Workers
 from mercury.evaluation.predictions import read_predictions
@@ -24,43 +24,10 @@ from mercury.evaluation.results import SAMPLES, Journal, Results
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import WritingTask
 from mercury.evaluation.tasks.perplexity import Perplexity
-from mercury.schema import Checked, Count, Positive, Range, Seed, check, given
+from mercury.schema import Count, Seed, check, given
 
 # They change how a reply is graded safely or where, and not its grade.
 _UNRECORDED = ("allow_unsandboxed", "judge_device")
-
-
-@dataclasses.dataclass(frozen=True)
-class Published(Checked):
-    """Someone else's figures, to print beside the measured ones."""
-
-    source: str
-    accuracy: Annotated[float, Range(0, 1)] | None = None
-    tokens_per_second: Positive | None = None
-    perplexity: Positive | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class EvaluationConfig(LoadOptions):
-    run_dir: str
-    task: dict[str, Any]
-    checkpoint: str | None = None
-    predictions: str | None = None
-    endpoint: str | None = None
-    endpoint_model: str | None = None
-    limit: Count | None = None
-    batch_size: Count = 32
-    workers: Count = 1
-    label: str | None = None
-    published: Published | None = None
-    decoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # only what was chosen
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if [self.checkpoint, self.predictions, self.endpoint].count(None) != 2:
-            raise MercuryError("give either checkpoint=FOLDER or predictions=FILE or endpoint=URL")
-        if self.endpoint_model and not self.endpoint:
-            raise MercuryError("endpoint_model has no effect without endpoint")
 
 
 class _Plan(NamedTuple):
@@ -72,7 +39,7 @@ class _Plan(NamedTuple):
 
 def evaluate(config: EvaluationConfig, hosts: Hosts) -> Results:
     task, folder = task_from_dict(config.task), Path(config.run_dir)
-    _refuse_unused(config, isinstance(task, Perplexity))
+    config.refuse_unused(isinstance(task, Perplexity))
     items = task.items()
     if isinstance(task, WritingTask):
         task.check()
@@ -198,22 +165,3 @@ def _regrading(config: EvaluationConfig, task: WritingTask, items: Mapping[int, 
         lambda rows: task.figures(rows) | untimed,
         {"predictions": config.predictions},
     )
-
-
-def _refuse_unused(config: EvaluationConfig, likelihood: bool) -> None:
-    chosen = {*config.decoding, *given(config.load_options())} - {"device", "dtype"}
-    if likelihood and config.checkpoint is None:
-        raise MercuryError("task=perplexity needs a checkpoint; it has no text to grade")
-    if config.endpoint is not None:
-        changed = (
-            x for x, value in config.load_options().items() if value != getattr(LoadOptions, x)
-        )
-        for name in (*changed, *["workers"] * (config.workers > 1)):
-            raise MercuryError(f"{name} has no effect with endpoint; the server loads the model")
-    if config.predictions:
-        unused, mode = chosen | ({"workers"} if config.workers > 1 else set()), "predictions"
-    else:
-        used = {"seed", "block_size", "quantize", "tokenizer", "chat", "mask_token_id"}
-        unused, mode = (chosen - used if likelihood else set()), "task=perplexity"
-    if unused:
-        raise MercuryError(f"{min(unused)} has no effect with {mode}, which generates nothing")

@@ -14,17 +14,16 @@ import torch
 
 from mercury.api import LanguageModel, load
 from mercury.api.loading import LoadOptions
-from mercury.api.presets import untrained
+from mercury.api.presets import any_diffusion, preset_shape, refuse_both, untrained
 from mercury.cache.tables import CacheConfig
 from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
 from mercury.evaluation.hosts import machine_of
-from mercury.evaluation.report.tables import Column, Table
-from mercury.model.config import ModelConfig
+from mercury.evaluation.report.tables import COST, SPEED, Column, Table
 from mercury.model.placement import choose_device, choose_dtype, measured_peak
 from mercury.sampling.options import Options
-from mercury.schema import Count, NonNegative, Range, build, given
+from mercury.schema import Count, NonNegative, Range, given
 
 Mode = Literal["diffusion", "verified", "autoregressive"]
 
@@ -33,12 +32,9 @@ _COLUMNS = {
     "mode": ("decoding", None),
     "batch": ("batch", "{}"),
     "length": ("tokens", "{}"),
-    "tokens_per_second": ("tokens/s", "{:,.1f}"),
+    **SPEED,
     "speed_up": ("speed-up", "{:.2f}x"),
-    "tokens_per_forward": ("tokens/pass", "{:.2f}"),
-    "first_token_seconds": ("first token (s)", "{:.3g}"),
-    "latency_median_seconds": ("latency (s)", "{:.3g}"),
-    "flops_per_token": ("FLOPs/token", "{:.2e}"),
+    **COST,
     "share": ("of peak", "{:.0%}"),
     "memory": ("peak memory (GB)", "{:.2f}"),
 }
@@ -61,8 +57,7 @@ class BenchConfig(LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.checkpoint and (self.model or self.vocab_size):
-            raise MercuryError("a checkpoint has its own shape; leave out model and vocab_size")
+        refuse_both(self.checkpoint, self.model, self.vocab_size)
         if not self.checkpoint and self.mask_token_id is not None:
             raise MercuryError("mask_token_id is for a checkpoint; a preset has its own")
         for name in ("modes", "batch_sizes", "lengths"):
@@ -74,8 +69,8 @@ class BenchConfig(LoadOptions):
         if self.checkpoint:
             lm = load(self.checkpoint, **self.load_options())
         else:
-            sizes = {"vocab_size": self.vocab_size or _PRESET_VOCAB_SIZE, "context_length": longest}
-            shape = self.applied_to(build(ModelConfig, {**sizes, **self.model}, "model."))
+            vocab_size = self.vocab_size or _PRESET_VOCAB_SIZE
+            shape = self.applied_to(preset_shape(self.model, vocab_size, longest))
             cache = CacheConfig(**given({"kv_cache": self.kv_cache, "kv_budget": self.kv_budget}))
             lm = untrained(shape, choose_device(self.device), choose_dtype(self.dtype), cache)
         if longest > (context := lm.card.model.context_length):
@@ -100,7 +95,7 @@ def speed_table(config: BenchConfig) -> Table:
     lm, notes = config.subject(), list[str]()
     if not config.checkpoint or not lm.card.diffusion.denoises:
         notes.append("The noisy stream is untrained, so verified's tokens per pass mean nothing.")
-        lm.card = dataclasses.replace(lm.card, diffusion=as_diffusion(lm))
+        lm.card = dataclasses.replace(lm.card, diffusion=any_diffusion(lm.card.model))
     diffusion, head = lm.card.diffusion, lm.model.head
     has = diffusion.denoises, diffusion.can_verify, diffusion.predicts_next_token
     every: tuple[Mode, ...] = "diffusion", "verified", "autoregressive"
@@ -131,11 +126,6 @@ def speed_table(config: BenchConfig) -> Table:
 
 def _one_block(diffusion: DiffusionConfig) -> bool:
     return diffusion.noise == "uniform" and diffusion.objective.whole_sequence
-
-
-def as_diffusion(lm: LanguageModel) -> DiffusionConfig:
-    """A pass costs the same whether or not the model has learnt to denoise."""
-    return DiffusionConfig(mask_token_id=lm.card.model.vocab_size - 1)
 
 
 def measure(lm: LanguageModel, options: Options, batch: int, prompt_length: int) -> dict[str, Any]:

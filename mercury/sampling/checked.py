@@ -10,7 +10,8 @@ from mercury.cache.formats import PAGE
 from mercury.cache.tables import Feed
 from mercury.diffusion.config import DiffusionConfig
 from mercury.model.config import ModelConfig
-from mercury.sampling.reply import Outcome, Reply, Request, Slots
+from mercury.sampling.reply import Outcome, Reply, Slots
+from mercury.sampling.request import Request
 
 
 class CheckedReply(Reply):

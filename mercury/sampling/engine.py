@@ -7,7 +7,7 @@ step with its own options. They share the pass and nothing else.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -16,14 +16,13 @@ from torch import Tensor
 
 from mercury.cache.tables import CacheConfig, KVCache, Span
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.schedules import MIN_TIME, Step
-from mercury.kernels.sampling import Settings
-from mercury.model.placement import on_device
 from mercury.model.transformer import Transformer
+from mercury.sampling.inputs import noise_levels, rule_inputs
 from mercury.sampling.kinds import new_reply
 from mercury.sampling.passes import graphs_of, run_pass
-from mercury.sampling.reply import Outcome, Reply, Request, Slots
-from mercury.sampling.rules import Draft, Prediction, Refined, Rule
+from mercury.sampling.reply import Outcome, Reply, Slots
+from mercury.sampling.request import Request
+from mercury.sampling.rules import Prediction, Refined, Rule
 from mercury.sampling.scheduler import Scheduler
 from mercury.schema import ByteSize
 
@@ -36,7 +35,6 @@ class Engine:
         self, model: Transformer, diffusion: DiffusionConfig, cache: CacheConfig, batch_size: int
     ) -> None:
         self.model, self.diffusion = model, diffusion
-        self._process = diffusion.process(model.config.vocab_size)
         self._cache_config, self._batch_size = cache, batch_size
         self._graphs = graphs_of(model)
         self.watch: Watch | None = None
@@ -106,7 +104,7 @@ class Engine:
         select = [slots.positions + shift[slots.reply] - slots.lag for slots in wanted]
         sigma = None
         if self.model.config.time_conditioning:
-            levels = self._noise_levels(list(spans))
+            levels = noise_levels(list(spans), self.diffusion.schedule)
             sigma = np.repeat(levels, list(map(len, tokens)))
         row, chosen = np.concatenate(tokens), np.concatenate(select)
         return run_pass(
@@ -115,52 +113,13 @@ class Engine:
 
     def _refine(self, group: list[Slots], hidden: Tensor) -> None:
         """Apply the rule that `group` shares."""
-        replies, rule = [slots.reply for slots in group], group[0].rule
-        counts = [len(slots.positions) for slots in group]
-
-        def per_slot(values: Sequence[float] | np.ndarray, dtype: type) -> Tensor:
-            return self._tensor(np.array(values, dtype).repeat(counts))
-
-        settings = Settings(
-            per_slot([slots.temperature for slots in group], np.float32),
-            per_slot([reply.options.top_p for reply in replies], np.float32),
-            self._tensor(np.concatenate([slots.seeds for slots in group])),
-            self.diffusion.mask_token_id,
-            min(slots.reply.options.top_p if slots.temperature else 1 for slots in group),
-        )
-        step = None
-        if rule.timed:
-            step = Step(*(per_slot(part.numpy(), np.float64) for part in self._steps(replies)))
-        draft = Draft(
-            self._tensor(np.concatenate([slots.reply.tokens[slots.positions] for slots in group])),
-            per_slot(range(len(group)), np.int64),
-            per_slot([slots.passes_left for slots in group], np.int64),
-            per_slot([slots.threshold for slots in group], np.float32),
-            step,
-            self._process,
-        )
-        refined = rule.refine(draft, prediction := Prediction(hidden, self.model.head, settings))
+        draft, prediction = rule_inputs(group, hidden, self.model.head, self.diffusion)
+        refined = group[0].rule.refine(draft, prediction)
         if self.watch is not None:
             self.watch(group, prediction, refined)
         parts = [part.cpu().numpy() for part in refined]
-        for slots, count, end in zip(group, counts, itertools.accumulate(counts), strict=True):
-            rows = slice(end - count, end)
+        ends = itertools.accumulate(len(slots.positions) for slots in group)
+        for slots, end in zip(group, ends, strict=True):
+            rows = slice(end - len(slots.positions), end)
             own = Outcome(slots.positions, *(part[rows] for part in parts))
             slots.reply.take(own, partial(prediction.rows, rows))
-
-    def _steps(self, replies: list[Reply]) -> Step:
-        progress = [(reply.block_passes, reply.options.refinement_steps) for reply in replies]
-        taken, steps = torch.tensor(progress, dtype=torch.float64).T
-        dt = (1 - MIN_TIME) / steps
-        return self.diffusion.schedule.step(1 - taken * dt, dt)
-
-    def _noise_levels(self, replies: list[Reply]) -> np.ndarray:
-        """Rules that keep no time are at the noise level that would mask as much as they have."""
-        low, high = self.diffusion.schedule.span()
-        visible = np.array([1 - reply.open_share() for reply in replies])
-        implied = -np.log(visible.clip(np.exp(-high), np.exp(-low)))
-        timed = [reply.rule.timed for reply in replies]
-        return np.where(timed, self._steps(replies).sigma.numpy(), implied)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return on_device(array, self.cache.full.device)

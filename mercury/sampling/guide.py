@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury.kernels.matmul import linear
 from mercury.kernels.sampling import Settings, sample_logits
 from mercury.kernels.sampling.contract import split_seed
 from mercury.sampling.rules import Prediction
@@ -41,7 +40,7 @@ class Guide:
         `least` are settled in any case. None is for a rule whose later predictions depend on its
         earlier tokens: nothing is then taken beyond what it settled, or after a change.
         """
-        logits = functools.cache(lambda: linear(prediction.hidden, prediction.head).float())
+        logits = functools.cache(prediction.logits)
         matcher, taken, unchanged = self._matcher, list[int](), True
         for slot, token in enumerate(tokens.tolist()):
             sure = unchanged and settled[slot]

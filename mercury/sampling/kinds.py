@@ -3,7 +3,8 @@
 from mercury.diffusion.config import DiffusionConfig
 from mercury.model.config import ModelConfig
 from mercury.sampling.checked import CheckedReply
-from mercury.sampling.reply import Reply, Request
+from mercury.sampling.reply import Reply
+from mercury.sampling.request import Request
 from mercury.sampling.revising import RevisingReply
 from mercury.sampling.rules import RULES
 

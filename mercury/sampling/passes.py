@@ -56,7 +56,7 @@ def run_pass(
 
     direct = DirectPass(cache, spans, model.config)
     target, limit, boundary, tiles, pages, addresses = direct.arrays()
-    own = [tokens, np.zeros(len(tokens)) if sigma is None else sigma, *direct.placement.fields()]
+    own = [tokens, np.zeros(len(tokens)) if sigma is None else sigma, *direct.placement.fields]
     if graphs is None or not direct.repeatable or len(tokens) > _MOST_RECORDED_TOKENS:
         arrays = *own, target, limit, boundary, tiles, pages, addresses, select
         return work(*(on_device(array, device) for array in arrays))

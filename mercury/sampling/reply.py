@@ -4,12 +4,9 @@ The canvas is the prompt followed by pure noise. Blocks of it are refined from l
 is undecided is a flag per slot and never a token's id, so a prompt may hold any id.
 """
 
-import hashlib
 import math
-import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -20,41 +17,11 @@ from mercury.errors import MercuryError
 from mercury.kernels.sampling.contract import split_seed, uniform
 from mercury.model.config import ModelConfig
 from mercury.sampling.guide import Guide
-from mercury.sampling.options import Options
+from mercury.sampling.request import Request
 from mercury.sampling.rules import RULES, Prediction, Rule
 from mercury.sampling.temperature import Stage, factor
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
 FinishReason = Literal["stop", "length", "cancelled", "failed"]
-
-
-class PromptTooLongError(MercuryError):
-    pass
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: Sequence[int]
-    options: Options  # from `resolve_options`
-    suffix: Sequence[int] = ()
-    end_ids: Sequence[int] = ()
-    decode: Callable[[Sequence[int]], str] | None = None  # needed for stop strings
-    grammar: "LLMatcher | None" = None  # of `options.response_format`
-
-    @property
-    def given(self) -> int:
-        """How many tokens it brings."""
-        return len(self.prompt) + len(self.suffix)
-
-    def room(self, context: int) -> int:
-        """How many new tokens fit in `context`: at least one, or it is an error."""
-        if (taken := self.given) >= context:
-            raise PromptTooLongError(
-                f"the prompt is too long: {taken} tokens leave no room in a context of {context}"
-            )
-        return context - taken
 
 
 class Slots(NamedTuple):
@@ -97,7 +64,7 @@ class Reply:
         self._limit, self.horizon = self.first + length, self.first + slots
 
         process = diffusion.process(model.vocab_size)
-        self._seeds = split_seed(_request_seed(request), np.arange(self.horizon))
+        self._seeds = split_seed(request.seed(), np.arange(self.horizon))
         noise = process.pure_noise(torch.from_numpy(uniform(self._seeds[self.first :], 0)))
         self.tokens = np.array([*request.prompt, *noise.tolist(), *request.suffix])
         self.open = np.zeros(len(self.tokens), bool)
@@ -255,12 +222,3 @@ class Reply:
         while self.settled > self.first and decode(self.token_ids[:-1]).startswith(kept):
             self.settled -= 1
         return True
-
-
-def _request_seed(request: Request) -> np.ndarray:
-    """The prompt is mixed in, or one seed would give every prompt of a file the same luck."""
-    seed = request.options.seed
-    if seed is None:
-        seed = secrets.randbits(64) if request.options.temperature else 0
-    digest = hashlib.blake2b(repr((seed, list(request.prompt))).encode(), digest_size=8).digest()
-    return np.frombuffer(digest, "<i8")

@@ -13,7 +13,8 @@ from mercury.cache.tables import Feed
 from mercury.diffusion.config import DiffusionConfig
 from mercury.kernels.sampling.contract import split_seed
 from mercury.model.config import ModelConfig
-from mercury.sampling.reply import Outcome, Reply, Request, Slots
+from mercury.sampling.reply import Outcome, Reply, Slots
+from mercury.sampling.request import Request
 from mercury.sampling.rules import LEAST_DRAFTING, REVIEW
 
 

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from mercury.diffusion.processes import Absorbing, Process, Uniform
 from mercury.diffusion.schedules import Step
+from mercury.kernels.matmul import linear
 from mercury.kernels.sampling import Draw, Settings, sample_logits, sample_tokens
 from mercury.kernels.sampling.contract import split_seed, uniform
 from mercury.kernels.sampling.dense import draw_tiled
+from mercury.registry import Registry
 
 _MOST_DOUBT = 0.7  # nats: about an even chance
 
@@ -30,6 +32,18 @@ class Draft(NamedTuple):
     step: Step | None  # for timed rules
     process: Process
 
+    def rank(self, merit: Tensor) -> tuple[Tensor, Tensor]:
+        """Each slot's place in its block, best first and then leftmost, and the block's count."""
+        order = merit.argsort(descending=True, stable=True)
+        order = order[self.block[order].argsort(stable=True)]
+        first, end = (torch.searchsorted(self.block, self.block, right=x) for x in (False, True))
+        return order.argsort() - first, end - first
+
+    def reveal(self, draw: Draw, chosen: Tensor) -> "Refined":
+        """Settle the `chosen` slots, and in a block's last pass all."""
+        settled = chosen | (self.passes_left == 1)
+        return Refined(torch.where(settled, draw.token, self.tokens), settled, draw.confidence)
+
 
 class Prediction(NamedTuple):
     """The logits are `hidden @ head.T`, left unmultiplied so that the product can be fused."""
@@ -37,6 +51,16 @@ class Prediction(NamedTuple):
     hidden: Tensor
     head: Tensor
     settings: Settings
+
+    def draw(self) -> Draw:
+        return sample_tokens(*self)
+
+    def logits(self) -> Tensor:
+        """[N, V] in float32, with no chance for the mask."""
+        logits = linear(self.hidden, self.head).float()
+        if self.settings.banned is not None:
+            logits[:, self.settings.banned] = -torch.inf
+        return logits
 
     def rows(self, rows: slice) -> "Prediction":
         every = self.settings
@@ -65,7 +89,7 @@ class Rule(NamedTuple):
 
 
 def _next_token(draft: Draft, prediction: Prediction) -> Refined:
-    draw = sample_tokens(*prediction)
+    draw = prediction.draw()
     return Refined(draw.token, torch.ones_like(draw.token, dtype=torch.bool), draw.confidence)
 
 
@@ -76,7 +100,7 @@ def _verified(draft: Draft, prediction: Prediction) -> Refined:
     numbers, which makes them agree often where their distributions are close.
     """
     assert isinstance(draft.process, Absorbing)
-    draw, mask = sample_tokens(*prediction), draft.process.mask_id
+    draw, mask = prediction.draw(), draft.process.mask_id
     differs = draw.token != draft.tokens
     settled = _sum_before(draft, differs) == 0
     held = _sum_before(draft, differs & (draft.tokens != mask)) == 0
@@ -89,11 +113,10 @@ def _verified(draft: Draft, prediction: Prediction) -> Refined:
 def _review(draft: Draft, prediction: Prediction) -> Refined:
     """A token stands unless it is `threshold` times less likely than the best, or worse."""
     hidden, head, _ = prediction
-    draw = sample_tokens(*prediction)
+    draw = prediction.draw()
     logit = (hidden.float() * head[draft.tokens]).sum(1)
-    rounding = (
-        1e-3 + torch.finfo(head.dtype).eps * logit.abs()
-    )  # or the best could fall short of itself
+    # Or the best could fall short of itself.
+    rounding = 1e-3 + torch.finfo(head.dtype).eps * logit.abs()
     chance = (logit + rounding - draw.log_normaliser).exp()
     stands = (chance >= draft.threshold * draw.confidence) | (draw.token == draft.tokens)
     return Refined(torch.where(stands, draft.tokens, draw.token), stands, draw.confidence)
@@ -105,31 +128,18 @@ def _sum_before(draft: Draft, values: Tensor) -> Tensor:
     return sums - sums[torch.searchsorted(draft.block, draft.block)]
 
 
-def _reveal(draft: Draft, draw: Draw, chosen: Tensor) -> Refined:
-    settled = chosen | (draft.passes_left == 1)
-    return Refined(torch.where(settled, draw.token, draft.tokens), settled, draw.confidence)
-
-
-def _rank(draft: Draft, merit: Tensor) -> tuple[Tensor, Tensor]:
-    """Each slot's place in its block, best first and then leftmost, and the block's slot count."""
-    order = merit.argsort(descending=True, stable=True)
-    order = order[draft.block[order].argsort(stable=True)]
-    first = torch.searchsorted(draft.block, draft.block)
-    return order.argsort() - first, torch.searchsorted(draft.block, draft.block, right=True) - first
-
-
 def _threshold(draft: Draft, prediction: Prediction) -> Refined:
     """Every slot that is sure enough, and never so few that the last pass is left with most."""
-    draw = sample_tokens(*prediction)
-    rank, slots = _rank(draft, draw.confidence)
+    draw = prediction.draw()
+    rank, slots = draft.rank(draw.confidence)
     least = (slots // draft.passes_left).clamp(min=1)
-    return _reveal(draft, draw, (draw.confidence >= draft.threshold) | (rank < least))
+    return draft.reveal(draw, (draw.confidence >= draft.threshold) | (rank < least))
 
 
 def _equal_share(merit: Callable[[Draw], Tensor], draft: Draft, prediction: Prediction) -> Refined:
-    draw = sample_tokens(*prediction)
-    rank, slots = _rank(draft, merit(draw))
-    return _reveal(draft, draw, rank * draft.passes_left < slots)
+    draw = prediction.draw()
+    rank, slots = draft.rank(merit(draw))
+    return draft.reveal(draw, rank * draft.passes_left < slots)
 
 
 def _predictor(analytic: bool, draft: Draft, prediction: Prediction) -> Refined:
@@ -138,14 +148,13 @@ def _predictor(analytic: bool, draft: Draft, prediction: Prediction) -> Refined:
     # A stream of random numbers apart from those that draw the token.
     seed = split_seed(prediction.settings.seed.cpu().numpy(), 2**32)
     if isinstance(draft.process, Absorbing):
-        draw = sample_tokens(*prediction)
+        draw = prediction.draw()
         chance = draft.process.unmask_chance(draw.log_normaliser, draft.step, analytic)
-        return _reveal(draft, draw, torch.from_numpy(uniform(seed, 0)).to(chance.device) < chance)
+        return draft.reveal(draw, torch.from_numpy(uniform(seed, 0)).to(chance.device) < chance)
 
     assert isinstance(draft.process, Uniform)
     process, noisy, sigma = draft.process, draft.tokens, draft.step.sigma
-    hidden, head, settings = prediction
-    logits = (hidden @ head.T).float()
+    logits, settings = prediction.logits(), prediction.settings
     guess = sample_logits(process.posterior_logits(logits, noisy, sigma), settings)
     # Temperature and top-p act on the clean token, so under them the step heads for a drawn one.
     raw = ((settings.temperature == 1) & (settings.top_p == 1))[:, None]
@@ -165,7 +174,7 @@ def _predictor(analytic: bool, draft: Draft, prediction: Prediction) -> Refined:
 LEAST_DRAFTING = 4
 REVIEW = Rule(_review, causal=True)  # for `revision`, beside whichever rule drafts
 
-RULES = {
+_BUILT_IN = {
     "threshold": Rule(_threshold),
     "confidence": Rule(partial(_equal_share, lambda draw: draw.confidence)),
     "entropy": Rule(partial(_equal_share, lambda draw: -draw.entropy)),
@@ -174,3 +183,4 @@ RULES = {
     "autoregressive": Rule(_next_token, causal=True),
     "verified": Rule(_verified, checks=True),
 }
+RULES = Registry("sampler", _BUILT_IN)

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from mercury.api import Update
 from mercury.errors import MercuryError
-from mercury.sampling.reply import PromptTooLongError, Request
+from mercury.sampling.request import PromptTooLongError, Request
 from mercury.serving.calls import Call
 from mercury.serving.limits import BusyError, ClosedError
 from mercury.serving.runner import Detail, Job, Runner

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mercury.api.language_model import Prompt
+from mercury.api.prompts import Prompt
 from mercury.errors import MercuryError, first_line, unknown
 from mercury.sampling.options import OPTION_NAMES
 from mercury.schema import Count, Index, check

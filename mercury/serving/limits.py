@@ -4,7 +4,7 @@ import dataclasses
 
 from mercury.errors import MercuryError
 from mercury.sampling.options import Options
-from mercury.sampling.reply import PromptTooLongError, Request
+from mercury.sampling.request import PromptTooLongError, Request
 from mercury.schema import ByteSize, Checked, Count, Index
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256

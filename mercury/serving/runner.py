@@ -18,11 +18,12 @@ from typing import Any, Literal
 import torch
 
 from mercury.api import LanguageModel, Update
-from mercury.api.language_model import Prompt
 from mercury.api.outputs import update_of
+from mercury.api.prompts import Prompt
 from mercury.errors import MercuryError
 from mercury.sampling.options import for_sample
-from mercury.sampling.reply import Reply, Request
+from mercury.sampling.reply import Reply
+from mercury.sampling.request import Request
 from mercury.serving.limits import BusyError, ClosedError, Limits
 from mercury.serving.metrics import Metrics
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mercury.api import Generation, LanguageModel, Update
 from mercury.sampling.options import OPTION_NAMES
-from mercury.sampling.reply import Request
+from mercury.sampling.request import Request
 from mercury.serving.calls import Call
 from mercury.serving.limits import Limits
 

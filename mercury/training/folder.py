@@ -1,6 +1,7 @@
 """A run's folder: what it holds, and whether a command may continue from it."""
 
 import dataclasses
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -87,6 +88,15 @@ class RunFolder:
             write_tensors(frozen, self._frozen)
         else:
             self._frozen.unlink(missing_ok=True)
+
+    def keep_held_out(self, source: Source) -> None:
+        """So that a model can be scored on them."""
+        target = self.path / "logs" / "held_out.jsonl"
+        if not source.config.validation_path and target.resolve() not in map(
+            Path.resolve, source.files
+        ):
+            with replacing(target) as scratch:
+                shutil.copyfile(source.held_out(), scratch)
 
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.load(self._tokenizer) if self._tokenizer.exists() else None

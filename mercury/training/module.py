@@ -16,6 +16,7 @@ from mercury.model.transformer import Transformer
 from mercury.training.config import RunConfig, balance_for
 from mercury.training.meter import Meter, peak_flops
 from mercury.training.optimizer import MuonAdamW, learning_rate_factor, parameter_groups
+from mercury.training.periodic import ends_step
 from mercury.training.routing import Balancer
 from mercury.training.strategies import Holding
 
@@ -112,7 +113,7 @@ class DiffusionModule(lightning.LightningModule):
         self._meter.restart()
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:  # after the callbacks
+        if ends_step(self.trainer, batch_idx):  # after the callbacks
             self._meter.restart()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -60,6 +60,7 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
             ]
             if saved is None and trainer.is_global_zero:
                 folder.begin(start)
+                folder.keep_held_out(source)
             _announce(config, start, saved)
             trainer.fit(
                 DiffusionModule(start.model, start.card.diffusion, config),

@@ -19,7 +19,8 @@ from mercury.data.source import Source
 from mercury.diffusion.streams import Document
 from mercury.errors import MercuryError
 from mercury.sampling.options import Options
-from mercury.sampling.reply import Reply, Request
+from mercury.sampling.reply import Reply
+from mercury.sampling.request import Request
 from mercury.schema import given
 from mercury.training.config import RunConfig
 

@@ -1,6 +1,7 @@
 """Grade a choice among lettered options, or an answer that is plain text."""
 
 import re
+from collections import Counter
 
 from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.grading.latex import last_box, tidied
@@ -15,6 +16,9 @@ _CHOICES = [
     r"\A[\s*(\[]*({0})(?:[).:\]*]|\s*\Z)",
     r"(?<!\w)\(({0})\)",
 ]
+_WORD = re.compile(
+    r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+"
+)  # CJK has no spaces
 _STRICT = r"(?i)Answer[ \t]*:[ \t]*\$?({0})"  # as simple-evals
 
 
@@ -41,6 +45,14 @@ def grade_contains(gold: str, text: str) -> Grade:
         whole = rf"(?<!\d[.,])(?<!^-)(?<!\s-){whole}(?![.,]\d)"
     found = re.search(whole, _folded(text)) is not None
     return Grade(_folded(gold if found else text) or None, found)
+
+
+def grade_overlap(gold: str, text: str) -> Grade:
+    """Right at an F1 of one half over the words. That measures wording, and not truth."""
+    wanted, found = (Counter(_WORD.findall(one.casefold())) for one in (gold, text))
+    shared, exact = (wanted & found).total(), _folded(text) == _folded(gold)
+    close = shared > 0 and 4 * shared >= wanted.total() + found.total()
+    return Grade(_folded(text) or None, close or exact, exact)
 
 
 def _folded(text: str) -> str:

@@ -45,8 +45,8 @@ _QUALITY = {  # a name in the results: its heading and style
 _MISHAPS = {
     f"{name}_rate": (name, _SHARE) for name in ("unparsed", "truncated", "timeout", "empty")
 }
-_SPEED = {"tokens_per_forward": ("tokens/pass", "{:.2f}"), "tokens_per_second": ("tokens/s", _RATE)}
-_COST = {
+SPEED = {"tokens_per_forward": ("tokens/pass", "{:.2f}"), "tokens_per_second": ("tokens/s", _RATE)}
+COST = {
     "first_token_seconds": ("first token (s)", _SECONDS),
     "latency_median_seconds": ("median (s)", _SECONDS),
     "latency_p95_seconds": ("p95 (s)", _SECONDS),
@@ -75,9 +75,9 @@ def main_table(runs: Sequence[Run], candidates: Sequence[Run]) -> Table:
         Column("against row", [runs.index(b) + 1 if b and several else None for b in bases], "{}"),
         Column("difference", [_difference(*pair) for pair in pairs], "{:+.1%}"),
         *(column for column in _figures(results, _MISHAPS) if any(column.cells)),
-        *_figures(results, _SPEED),
+        *_figures(results, SPEED),
         Column("speed-up", [_ratio(*pair, refusals) for pair in pairs if runs[1:]], "{:.2f}x"),
-        *_figures(results, _COST),
+        *_figures(results, COST),
     ]
     notes = [_context(runs), *(f"No speed-up is given for runs timed {why}." for why in refusals)]
     if any(own.get("prompts_too_long") for own in results):

@@ -12,6 +12,7 @@ from mercury.data.rows import Fields, field, missing, read_rows, text_field
 from mercury.errors import MercuryError
 from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.scores import score
+from mercury.registry import Registry
 from mercury.schema import Checked, Count, Index
 from mercury.text.tokenizer import Message
 
@@ -51,6 +52,15 @@ class Task(Checked, ABC):
         for pair in items.items():
             digest.update(ascii(pair).encode())
         return {"rows": len(items), "sha256": digest.hexdigest()}
+
+
+TASKS = Registry[type[Task]]("task")
+Kind = TypeVar("Kind", bound=type[Task])
+
+
+def add_task(task: Kind) -> Kind:
+    TASKS.add(task.name, task, task.__module__)
+    return task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

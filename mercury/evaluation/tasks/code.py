@@ -9,7 +9,7 @@ from mercury.errors import MercuryError
 from mercury.evaluation.grading.code import grade_by_tests
 from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.grading.sandbox import Sandbox
-from mercury.evaluation.tasks.base import FileTask, Item, first_of
+from mercury.evaluation.tasks.base import FileTask, Item, add_task, first_of
 from mercury.schema import ByteSize, Positive
 
 _SPLITS = "prompt", "test", "validation", "train"  # of MBPP, in the order of its ids
@@ -36,6 +36,7 @@ def fenced(code: str) -> str:
     return f"```python\n{code.strip()}\n```"
 
 
+@add_task
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HumanEval(CodeTask):
     name = "humaneval"
@@ -60,6 +61,7 @@ class HumanEval(CodeTask):
         return grade_by_tests(self.sandbox, text, item.gold, item.question.rstrip(" \n") + "\n")
 
 
+@add_task
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MBPP(CodeTask):
     name = "mbpp"

@@ -11,28 +11,34 @@ from mercury.evaluation.grading.code import grade_by_tests
 from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.grading.latex import grade_latex, last_box
 from mercury.evaluation.grading.numbers import grade_number
-from mercury.evaluation.grading.words import grade_choice, grade_contains, grade_exact
-from mercury.evaluation.tasks.base import Item, rows_of
+from mercury.evaluation.grading.words import (
+    grade_choice,
+    grade_contains,
+    grade_exact,
+    grade_overlap,
+)
+from mercury.evaluation.tasks.base import Item, add_task, rows_of
 from mercury.evaluation.tasks.code import CodeTask
 from mercury.evaluation.tasks.maths import numeric_item
 from mercury.text.tokenizer import Message
 
 _GRADERS: dict[str, Callable[[Any, str], Grade]] = {"number": grade_number}
 _GRADERS |= {"exact": grade_exact, "contains": grade_contains, "choice": grade_choice}
-_GRADERS |= {"math": grade_latex}
+_GRADERS |= {"math": grade_latex, "overlap": grade_overlap}
 
 
+@add_task
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Custom(CodeTask):
     name = "custom"
 
-    grader: Literal["exact", "contains", "number", "math", "choice", "code"] = "exact"
+    grader: Literal["exact", "contains", "overlap", "number", "math", "choice", "code"] = "exact"
     prompt_column: str | None = None
     answer_column: str | None = None
 
     @property
     def votes(self) -> bool:  # type: ignore[override]
-        return self.grader not in ("code", "contains")
+        return self.grader not in ("code", "contains", "overlap")
 
     def check(self) -> None:
         if self.grader == "code":

@@ -17,7 +17,7 @@ from mercury.data.rows import Fields
 from mercury.errors import MercuryError
 from mercury.evaluation.grading.judge import judge_named
 from mercury.evaluation.likelihood import per_token
-from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask, rows_of
+from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask, add_task, rows_of
 from mercury.schema import Count
 
 _OPENINGS = [
@@ -28,6 +28,7 @@ _OPENINGS = [
 _GRAM = 4
 
 
+@add_task
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generation(WritingTask):
     name = "generation"

@@ -9,7 +9,7 @@ from mercury.data.rows import Fields, field
 from mercury.errors import MercuryError
 from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.grading.words import grade_choice
-from mercury.evaluation.tasks.base import FileTask, Item, first_of
+from mercury.evaluation.tasks.base import FileTask, Item, add_task, first_of
 from mercury.schema import Seed
 
 _OPTIONS = "correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3"
@@ -19,6 +19,7 @@ _HOW = (
 )
 
 
+@add_task
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GPQA(FileTask):
     name = "gpqa"

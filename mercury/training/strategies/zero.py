@@ -11,13 +11,13 @@ import math
 import os
 from typing import Any
 
-import lightning
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mercury.errors import MercuryError
 from mercury.training.optimizer import orthogonalise
+from mercury.training.periodic import ends_step
 from mercury.training.strategies.whole import Replicated
 
 _DIRECTION = "direction"  # scratch among Muon's state, through which ZeRO gathers each matrix
@@ -104,9 +104,7 @@ class Zero(Replicated):
         flat.copy_(self._scratch)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        trainer: lightning.Trainer = self.module.trainer
-        last = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.set_gradient_accumulation_boundary(ends_step(self.module.trainer, batch_idx))
 
     def block_backward_sync(self) -> Any:
         return contextlib.nullcontext()  # the engine knows when to reduce

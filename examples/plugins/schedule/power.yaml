@@ -1,0 +1,2 @@
+name: power
+exponent: 2.0

@@ -1,0 +1,2 @@
+name: backwards
+words: [mercury, noise, block]

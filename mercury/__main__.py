@@ -1,0 +1,6 @@
+"""`python -m mercury`, which is the `mercury` command."""
+
+from mercury.cli.main import main
+
+if __name__ == "__main__":
+    main()

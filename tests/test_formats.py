@@ -1,0 +1,56 @@
+"""What users stored with an earlier release still opens, whole. See formats/README.md."""
+
+import ast
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, evaluate, load_rows, mercury_cli
+
+import mercury
+
+
+@pytest.fixture(params=["1"])
+def expected(request, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/formats" / request.param, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def assert_logits(expected, name):
+    lm = mercury.load("run/export")
+    assert lm.encode(expected["prompt"]) == expected["ids"]
+    found = lm.logits(expected["ids"])[0, -1, :24]
+    torch.testing.assert_close(found, torch.tensor(expected[name]), atol=2e-3, rtol=0)
+    return lm
+
+
+def test_the_export(expected):
+    options = assert_logits(expected, "logits").options()
+    assert (options.refinement_steps, options.block_size, options.max_tokens) == (3, 4, 8)
+
+
+def test_the_training_checkpoint_gives_its_export_and_resumes(expected):
+    options = [*Path("options.txt").read_text().split(), "run_dir=run"]
+    for steps, name in {2: "logits", 4: "resumed logits"}.items():
+        shutil.rmtree("run/export")
+        mercury_cli("train", *options, f"trainer.max_steps={steps}")
+        assert_logits(expected, name)
+
+
+def test_the_results_are_reported_and_extended(expected, capsys):
+    before = load_rows(Path("results/samples.jsonl"))
+    mercury_cli("report", "results", "--samples", 1)
+    assert before[0]["question"][:20] in capsys.readouterr().out
+    options = "checkpoint=run/export", "limit=3", "max_tokens=8", "device=cpu"
+    results, rows = evaluate(Path("results"), *options)
+    assert results["n"] == 3 and rows[:2] == before
+
+
+def test_the_triton_repository_names_a_class_that_exists(expected):
+    stored = ast.parse(Path("repository/mercury/1/model.py").read_text())
+    (line,) = [node for node in stored.body if isinstance(node, ast.ImportFrom)]
+    source = (ROOT / line.module.replace(".", "/")).with_suffix(".py").read_text()
+    assert f"class {line.names[0].name}:" in source
