@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
@@ -18,12 +19,12 @@ class Transport:
             valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
         except ValueError:
             valid = False
-        if not valid or url.username or url.query:
+        if not valid or url.username or url.query or not re.fullmatch("[!-~]+", self.base_url):
             raise ClientError("the server's address must look like http://127.0.0.1:8000")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise ClientError("api_key must be printable ASCII")
-        if timeout is not None and not timeout > 0:
-            raise ClientError(f"timeout must be above 0 seconds, got {timeout}")
+        if timeout is not None and not 0 < timeout < 1e9:
+            raise ClientError(f"timeout must be some seconds, or None for no limit; got {timeout}")
         self._headers = {"content-type": "application/json"}
         self._headers |= {"authorization": f"Bearer {api_key}"} if api_key else {}
 

@@ -36,7 +36,8 @@ def test_a_schedule_a_rule_and_a_task_work_in_every_command(tmp_path):
     shutil.copytree(EXAMPLES, tmp_path / "my lab, it's")
     script = f"""
 from mercury.cli.main import run
-run("train", [*{QUICK}, "schedule=power", "schedule.exponent=3", "trainer.max_steps=2", "run_dir=a"])
+own = "schedule=power", "schedule.exponent=3"
+run("train", [*{QUICK}, *own, "trainer.max_steps=2", "run_dir=a"])
 for sampler in ("margin", "euler"):
     options = ["task=backwards", f"sampler={{sampler}}", f"run_dir={{sampler}}"]
     run("evaluate", ["checkpoint=a/export", *options])

@@ -8,7 +8,12 @@ from helpers import evaluate, load_rows, regrade, write_rows
 from mercury.evaluation.grading import symbolic
 from mercury.evaluation.grading.latex import grade_latex, read_latex
 from mercury.evaluation.grading.numbers import grade_number, read_answer
-from mercury.evaluation.grading.words import grade_choice, grade_contains, grade_exact
+from mercury.evaluation.grading.words import (
+    grade_choice,
+    grade_contains,
+    grade_exact,
+    grade_overlap,
+)
 
 
 @pytest.mark.parametrize(
@@ -191,3 +196,17 @@ def test_plain_answers():
     found = [grade_contains("12", text).correct for text in ("It is 12.", "312", "12th", "是12个")]
     assert found == [True, False, False, True]
     assert not any(grade_contains("5", text).correct for text in ("-5", "3.5", "5,000", "5.1"))
+
+
+@pytest.mark.parametrize(
+    ("gold", "text", "right"),
+    [
+        ("He goes to the park.", "he GOES home", True),  # 2 shared of 5 and 3: an F1 of one half
+        ("He goes to the park.", "he goes home now", False),
+        ("the cat sat", "the the the the", False),
+        ("首都是北京", "是北京", True),
+        ("...", "!", False),
+    ],
+)
+def test_overlap_is_an_f1_of_one_half(gold, text, right):
+    assert grade_overlap(gold, text).correct == right

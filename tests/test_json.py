@@ -91,6 +91,31 @@ def test_a_legal_token_is_drawn_in_proportion_to_its_probability():
     assert chisquare(counts, 600 * np.array([1, 2, 5]) / 8).pvalue > 1e-3
 
 
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"type": "string", "pattern": '^[^"]*$'}, r'"a\"b"'),
+        ({"type": "string", "pattern": r"^[^-\\]+$"}, r'"A\\b"'),
+        ({"properties": {"a": {"type": "integer"}}, "required": ["a"]}, r'{"a":1,"\u0061":"x"}'),
+        ({"type": "integer", "maximum": 2**63 - 1, "minimum": -(2**63)}, str(2**63)),
+    ],
+)
+def test_a_model_that_is_sure_of_an_invalid_reply_does_not_get_it(schema, text):
+    tokenizer = byte_tokenizer()
+    ids = [*tokenizer.encode(text), tokenizer.end_id]
+    lm = speaker(reciting(ids, len(tokenizer) + 1))
+    out = lm.generate([0], response_format=wrapped(schema), max_tokens=len(ids), temperature=0)
+    assert out.text.startswith(text[:2]) and not out.text.startswith(text)
+
+
+def test_a_reply_that_is_complete_at_its_limit_has_stopped():
+    options = {"response_format": wrapped({"const": {"minProperties": 2}}), "seed": 1}
+    whole = babbler().generate("a", **options)
+    for spare, reason in {0: "stop", -1: "length"}.items():
+        limit = len(whole.token_ids) + spare
+        assert babbler().generate("a", max_tokens=limit, **options).finish_reason == reason
+
+
 def nested(levels):
     return {"type": "array", "items": nested(levels - 1)} if levels else {}
 
@@ -106,6 +131,8 @@ def nested(levels):
         ({"response_format": wrapped({"$ref": "#"})}, "no text can continue it"),
         ({"response_format": wrapped({"$ref": "http://127.0.0.1:9/a"})}, "cannot be enforced"),
         ({"response_format": wrapped({"const": {1, 2}})}, "not JSON"),
+        ({"response_format": wrapped({"enum": [2**53 + 1]})}, "too large"),
+        ({"response_format": wrapped({"minimum": 2**53 + 1})}, "too large"),
         ({"response_format": wrapped({"minProperties": 2})}, "minProperties"),
         ({"response_format": wrapped({"x-guidance": {"lenient": True}})}, "x-guidance"),
         ({"response_format": wrapped(nested(500))}, "depth is more than 64"),

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import inceptionai
 import jsonschema
 import openai
+import pydantic
 import pytest
 from helpers import evaluate, mercury_cli, python, refusal
 from prometheus_client.parser import text_string_to_metric_families
@@ -145,6 +146,17 @@ def test_filling_in(inception, ours, lm):
     assert "".join(chunk.choices[0].text for chunk in chunks) == wanted
     assert ours.generate(**gap, **options).text == wanted
     assert inception.models.list_fim().data[0].context_length == 512
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")
+def test_a_parsed_reply_can_be_sent_back(theirs):
+    class Verdict(pydantic.BaseModel):
+        good: bool
+
+    call = ask(seed=0, tool_choice="auto", top_p=0)
+    message = theirs.chat.completions.parse(**call, response_format=Verdict).choices[0].message
+    call["messages"] += [message, {"role": "user", "content": "Why?"}]
+    assert isinstance(message.parsed, Verdict) and theirs.chat.completions.create(**call).choices
 
 
 def test_each_client_raises_its_own_errors(server, theirs, inception, ours):

@@ -25,12 +25,15 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_a_small_server_refuses_frees_and_drains(folder):
+def test_a_small_server_refuses_frees_and_drains(folder, tmp_path):
     limits = ["--batch-size", "2", "--max-queue=1", "max_prompt_tokens=50", "max_reply_tokens=4000"]
     with serving(folder, *limits, "temperature=0", "max_tokens=5", "--name", "7") as server:
         assert server.call(CHAT, ask("x" * 60))[1]["error"]["code"] == "context_length_exceeded"
         first, again = (server.call(CHAT, ask())[1] for _ in range(2))
         assert first["choices"] == again["choices"] and first["model"] == "7"
+
+        wordy = "task.min_steps=9", "task.max_steps=9", "limit=2", f"run_dir={tmp_path}"
+        assert "server takes 50" in refusal("evaluate", f"endpoint={server.url}", *wordy)
 
         held = [server.send(CHAT, ask(stream=bool(n % 2), **ENDLESS)) for n in range(3)]
         eventually(lambda: server.metric("mercury_requests_waiting") == 1)
@@ -82,7 +85,9 @@ def test_bad_settings_are_one_line(folder):
         assert message in refusal("serve", *arguments)
 
 
-@pytest.mark.parametrize("address", ["127.0.0.1:8000", "http://127.0.0.1:x", "http://a@127.0.0.1"])
+@pytest.mark.parametrize(
+    "address", ["127.0.0.1:8000", "http://127.0.0.1:x", "http://a@127.0.0.1", "http://127.0.0.1/é"]
+)
 def test_the_client_refuses_a_bad_address(address):
     with pytest.raises(ClientError, match="must look like"):
         MercuryClient(base_url=address)
@@ -134,6 +139,19 @@ def test_a_stream_that_is_run_again_repeats_nothing(monkeypatch):
     for index, update in news.queue:
         texts[index] += update.delta
     assert texts == [out.text for out in lm.run(requests, 2)]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_no_caller_waits_for_an_engine_that_is_dead(monkeypatch):
+    runner, news = Runner(babbler(), Limits(batch_size=1)), queue.Queue()
+    for name in ("step", "reset"):
+        monkeypatch.setattr(runner._engine, name, lambda **_: 1 / 0)
+    requests = runner.requests(["a", "b"], {}, 1, False)
+    runner.start(job := Job(lambda *pair: news.put(pair), "end"), requests)
+    assert all(isinstance(news.get(timeout=30)[1], Exception) for _ in requests)
+    eventually(lambda: not runner.alive)
+    with pytest.raises(MercuryError, match="shutting down"):
+        runner.start(job, requests)
 
 
 @pytest.mark.slow

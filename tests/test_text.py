@@ -89,3 +89,17 @@ def test_bad_input_is_one_line(tmp_path):
         Tokenizer.load(tmp_path / "absent")
     with pytest.raises(MercuryError, match="not valid Unicode"):
         byte_tokenizer().encode("\udcff")
+
+
+def test_a_stray_byte_costs_one_character_under_byte_fallback():
+    from tokenizers import Tokenizer as Rules
+    from tokenizers import decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"</s>": 256, "a": 257}
+    rules = Rules(models.BPE(vocab, [], byte_fallback=True))
+    rules.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=rules, eos_token="</s>"))
+    data = "😀你".encode() + b"\x80" + "好".encode()
+    for end in range(len(data) + 1):
+        assert tokenizer.decode([257, *data[:end]]) == "a" + data[:end].decode(errors="replace")

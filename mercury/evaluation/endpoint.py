@@ -28,19 +28,29 @@ class Endpoint:
         self.facts: dict[str, Any] = {"machine": f"the server at {self._client.base_url}"}
         if "weights" in self._model:
             self.facts["weights"] = {"sha256": self._model["weights"]}
-        self._abandoned = False
+        self._abandoned, self._too_long = False, ""
 
     def replies(
-        self, options: Mapping[str, Any], batch_size: int, asks: Sequence[Ask]
+        self, options: Mapping[str, Any], batch_size: int, total: int, asks: Sequence[Ask]
     ) -> Iterator[list[Fields]]:
-        """`batch_size` calls are open at a time. A row's `seconds` are those since the last row."""
+        """`batch_size` calls are open at a time. A row's `seconds` are those since the last row.
+
+        It is an error if all `total` prompts of the task are too long.
+        """
+        rows: list[Fields] = []
         pool, clock, self._abandoned = ThreadPoolExecutor(batch_size), time.perf_counter(), False
         try:
             for call in as_completed([pool.submit(self._ask, ask, options) for ask in asks]):
                 with _explained():
                     row, ended = call.result()
-                yield [row | {"seconds": max(ended - clock, 0)}]
+                rows.append(row | {"seconds": max(ended - clock, 0)})
                 clock = max(clock, ended)
+                if "latency_seconds" in row:
+                    yield rows
+                    rows = []
+            if len(rows) == total:
+                raise MercuryError(f"no prompt of the task fits; for one, {self._too_long}")
+            yield rows
         finally:
             self._abandoned = True
             pool.shutdown(wait=False, cancel_futures=True)
@@ -52,6 +62,7 @@ class Endpoint:
                 return self._row(ask, own), time.perf_counter()
             except APIError as error:
                 if error.code == "context_length_exceeded":
+                    self._too_long = str(error)
                     break
                 if error.status != 429 or not tries_left or self._abandoned:
                     raise

@@ -112,7 +112,7 @@ def _calling(
     questions.refuse_equal_samples(task, settings["temperature"], settings.get("sampler"))
     keys = questions.keys_of(task, items, config.limit)
     asks = questions.asks_for(endpoint.reader, task, items, keys)
-    answer = functools.partial(endpoint.replies, options, config.batch_size)
+    answer = functools.partial(endpoint.replies, options, config.batch_size, len(asks))
     return _asking(task, items, asks, answer, settings)
 
 

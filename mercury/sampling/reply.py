@@ -205,7 +205,8 @@ class Reply:
         if self.options.stop and self.settled > before and self._cut_at_stop(before):
             self.finish_reason = "stop"
         elif self.settled == last:
-            self.finish_reason = "length" if last == self._limit else "stop"
+            whole = self._guide and self._guide.complete and self.horizon <= self._limit
+            self.finish_reason = "length" if last == self._limit and not whole else "stop"
 
     def _cut_at_stop(self, before: int) -> bool:
         decode, stops = self.request.decode, self.options.stop

@@ -12,22 +12,25 @@ from mercury.text.tokenizer import Message
 
 EFFORTS = {"instant": 1, "low": 2, "medium": 4, "high": 16}  # as `refinement_steps`
 
-_OWN = "model user n stream diffusing stream_options".split()
+_LABELS = "model", "user", "safety_identifier", "prompt_cache_key"  # they ask nothing of a reply
+_OWN = *_LABELS, "n", "stream", "diffusing", "stream_options"
 _ALIASES = "max_completion_tokens", "reasoning_effort"
 # What is not supported, and the values that ask for nothing. Many programs always send those.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs"], (0,)),
     **dict.fromkeys(["repetition_penalty", "best_of"], (1,)),
-    **dict.fromkeys(["logprobs", "echo", "store", "realtime", "parallel_tool_calls"], (False,)),
+    **dict.fromkeys(["logprobs", "echo", "store", "realtime"], (False,)),
     **dict.fromkeys(["reasoning_summary", "reasoning_summary_wait"], (False,)),
     **dict.fromkeys(["tools", "functions"], ([],)),
-    **dict.fromkeys(["tool_choice", "function_call"], ("none",)),
+    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["logit_bias", "metadata"], ({},)),
     **dict.fromkeys(["audio", "prediction", "web_search_options", "verbosity"], ()),
+    "parallel_tool_calls": (False, True),
     "top_k": (0, -1),
     "modalities": (["text"],),
     "service_tier": ("auto", "default"),
 }
+_SAID = "role", "content", "parsed"  # the clients' `parse` adds the last, which repeats the content
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
@@ -97,6 +100,8 @@ def decoding_options(values: Mapping[str, Any], others: list[str]) -> dict[str, 
         options["refinement_steps"] = EFFORTS[effort]
     if "suffix" in options:
         options["suffix"] = _text("suffix", options["suffix"])
+    if _same(options.get("top_p"), 0):  # OpenAI's way to ask for the likeliest token alone
+        options["top_p"] = 1e-9
     if isinstance(seed := options.get("seed"), int) and -(2**63) <= seed < 0:  # OpenAI's is signed
         options["seed"] = seed + 2**64
     return options
@@ -104,12 +109,12 @@ def decoding_options(values: Mapping[str, Any], others: list[str]) -> dict[str, 
 
 def _call(values: Mapping[str, Any], subject: str, prompts: list[Prompt]) -> Call:
     options = decoding_options(values, [subject, *_OWN])
-    for name in ("model", "user"):
+    for name in _LABELS:
         check(name, values.get(name), str | None)
     stream, diffusing = (check(x, values.get(x, False), bool) for x in ("stream", "diffusing"))
     extras = check("stream_options", values.get("stream_options", {}), dict)
-    for name in (name for name in ("diffusing", "stream_options") if values.get(name)):
-        if not stream:
+    for name, asks in {"diffusing": diffusing, "stream_options": any(extras.values())}.items():
+        if asks and not stream:
             raise MercuryError(f"{name} needs stream to be true")
     for name in (name for name, value in extras.items() if value and name != "include_usage"):
         raise MercuryError(f"stream_options.{name} is not supported")
@@ -136,7 +141,7 @@ def _message(index: int, message: Any) -> Message:
     role = check(f"{where}.role", check(where, message, dict).get("role"), str)
     if role not in _ROLES:
         raise unknown(f"{where}.role", role[:80], _ROLES)
-    for name in (name for name in message if message[name] and name not in ("role", "content")):
+    for name in (name for name in message if message[name] and name not in _SAID):
         raise MercuryError(f"{where}.{name} is not supported")
     if isinstance(content := message.get("content"), list):
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):

@@ -143,25 +143,31 @@ class Runner:
             self._closed = True
             self._changed.notify_all()
         self._thread.join()
-        with self._changed:
-            left = [*self._running.values(), *self._waiting]
-            self._running.clear()
-            self._waiting.clear()
-        for seat in left:
-            self._tell(seat, ClosedError())
 
     def _work(self) -> None:
         device = self.lm.model.head.device
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            while self._seat():
-                try:
-                    active = self._engine.step(strict=False)
-                    self.metrics.passes.inc(bool(active))
-                    for reply in active:
-                        self._report(reply)
-                except Exception:
-                    _log.exception("a pass over %d requests failed", self.running)
-                    self._recover()
+        try:
+            with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+                while self._seat():
+                    self._step()
+        finally:  # also if it cannot recover, so that no caller waits for ever
+            with self._changed:
+                self._closed, left = True, [*self._running.values(), *self._waiting]
+                self._running.clear()
+                self._waiting.clear()
+                self._changed.notify_all()
+            for seat in left:
+                self._tell(seat, ClosedError())
+
+    def _step(self) -> None:
+        try:
+            active = self._engine.step(strict=False)
+            self.metrics.passes.inc(bool(active))
+            for reply in active:
+                self._report(reply)
+        except Exception:
+            _log.exception("a pass over %d requests failed", self.running)
+            self._recover()
 
     def _seat(self) -> bool:
         """Let requests leave and join. False once it is closed."""

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +18,18 @@ if TYPE_CHECKING:
 MOST_LEVELS, MOST_OBJECTS = 64, 1000
 
 _TYPES = "text", "json_object", "json_schema"
-_FIELDS = "schema", "name", "description", "strict"
-# A space or an indented line. Unbounded, a model that is at a loss writes them until `max_tokens`.
-_SPACING: Any = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}"}
+_FIELDS = {"schema": dict, "name": str, "description": str, "strict": bool}
+_COMPILING: Any = {
+    # A space or an indented line. Unbounded, a model at a loss writes them until `max_tokens`.
+    "whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}",
+    # With \u, a second spelling of a key could replace its value.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+_BY_NAME = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
+_DATA, _NOTES = ("const", "enum"), ("default", "examples")
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_EXACT = 2**53  # up to here, a float holds every whole number
+_NEGATED = re.compile(r"\\.|(\[\^)([\]-])?", re.DOTALL)
 
 
 class FormatError(MercuryError):
@@ -41,8 +51,10 @@ def check_format(value: Any) -> dict[str, Any] | None:
     if kind != "json_schema":
         return None if kind == "text" else dict(value)
     named = check("response_format.json_schema", value.get("json_schema"), dict)
-    for name in (name for name in named if name not in _FIELDS):
-        raise unknown("json_schema field", name, _FIELDS)
+    for name, field in named.items():
+        if name not in _FIELDS:
+            raise unknown("json_schema field", name, _FIELDS)
+        check(f"response_format.json_schema.{name}", field, _FIELDS[name] | None)
     _check_schema(check("response_format.json_schema.schema", named.get("schema"), dict))
     try:
         return json.loads(json.dumps(value, allow_nan=False))
@@ -53,22 +65,58 @@ def check_format(value: Any) -> dict[str, Any] | None:
 def _check_schema(schema: dict[str, Any]) -> None:
     if "x-guidance" in schema:
         raise MercuryError("x-guidance is not supported, since it can let invalid JSON through")
-    for count, part in enumerate(_objects(schema, MOST_LEVELS), 1):
-        if count > MOST_OBJECTS:
-            raise MercuryError(f"the schema has more than {MOST_OBJECTS} objects")
+    if sum(isinstance(part, dict) for part in _within(schema, MOST_LEVELS)) > MOST_OBJECTS:
+        raise MercuryError(f"the schema has more than {MOST_OBJECTS} objects")
+    for part in _subschemas(schema):
         least = part.get("minProperties")
         repeats = part.get("additionalProperties") is not False or "patternProperties" in part
         if isinstance(least, int | float) and least > 1 and repeats:  # a key could come twice
             raise MercuryError("minProperties above 1 needs additionalProperties to be false")
+        for value in _within([part.get(name) for name in _DATA], MOST_LEVELS + 1):
+            if isinstance(value, int) and abs(value) > _EXACT:
+                raise MercuryError(f"{value} is too large to be enforced exactly; make it a string")
+        for name, sign in _BOUNDS.items():
+            if isinstance(bound := part.get(name), int) and sign * bound > _EXACT:
+                raise MercuryError(f"{name} {bound} is too large to be enforced exactly")
 
 
-def _objects(value: Any, levels: int) -> Iterator[dict[str, Any]]:
+def _within(value: Any, levels: int) -> Iterator[Any]:
+    yield value
     if isinstance(value, dict | list | tuple):
         if not levels:
             raise MercuryError(f"the schema's depth is more than {MOST_LEVELS} levels")
-        yield from [value] if isinstance(value, dict) else []
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from _objects(inner, levels - 1)
+            yield from _within(inner, levels - 1)
+
+
+def _subschemas(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+        for key, inner in value.items():
+            if key not in _DATA + _NOTES:
+                named = key in _BY_NAME and isinstance(inner, dict)
+                yield from _subschemas(list(inner.values()) if named else inner)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _subschemas(inner)
+
+
+def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
+    """In place, where llguidance 1.9 would let more through than the schema does.
+
+    It rounds bounds to floats. And a class that has every control character gains an escaped quote
+    and backslash, so each negated class is made to lack NUL.
+    """
+
+    def without_nul(match: re.Match[str]) -> str:
+        return "[^\\x00" + (f"\\{match[2]}" if match[2] else "") if match[1] else match[0]
+
+    for part in _subschemas(schema):
+        if isinstance(part.get("pattern"), str):
+            part["pattern"] = _NEGATED.sub(without_nul, part["pattern"])
+        for name in (name for name in _BOUNDS if isinstance(part.get(name), int)):
+            part[name] = max(min(part[name], _EXACT), -_EXACT)
+    return schema
 
 
 class Grammars:
@@ -94,8 +142,9 @@ class Grammars:
     def _compile(self, schema: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
+        narrowed = json.dumps(_narrowed(json.loads(schema)))
         try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, _SPACING)
+            grammar = LLMatcher.grammar_from_json_schema(narrowed, _COMPILING)
         except ValueError as error:
             raise MercuryError(f"the schema cannot be enforced: {first_line(error)}") from error
         limits = LLParserLimits(verbose_errors=False)

@@ -6,6 +6,7 @@ special ids into a sequence.
 
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -121,9 +122,31 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Further ids change nothing of the text but a U+FFFD at its end."""
+        text = self._decode(ids)
+        return self._decode(self._mended(ids)) if "\ufffd" in text and self._bytes else text
+
+    def _decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
+
+    @functools.cached_property
+    def _bytes(self) -> dict[int, int]:
+        """The byte of each id, in order, if it has SentencePiece's tokens for bytes."""
+        ids = self._backend.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
+        return dict(zip(ids, range(256), strict=True)) if len(set(ids)) == 256 else {}
+
+    def _mended(self, ids: Sequence[int]) -> list[int]:
+        """For one bad byte, such a decoder gives up every character in its run of bytes."""
+        mended, by_byte = list[int](), list(self._bytes)
+        for of_bytes, run in itertools.groupby(ids, self._bytes.__contains__):
+            if of_bytes:
+                text = bytes(self._bytes[token] for token in run).decode(errors="replace")
+                mended += [by_byte[byte] for byte in text.encode()]
+            else:
+                mended += run
+        return mended
 
     def spelling(self, token: int) -> str:
         return self._backend.decode([token], clean_up_tokenization_spaces=False)
