@@ -102,7 +102,7 @@ class Validation(Periodic):
         losses = row_losses(model, diffusion, self._batches, tally.add if tally else None)
         figures = summarise(losses, diffusion)
         shown = (
-            f"{name} {value:.3f} +/- {figures[f'{name}_stderr']:.3f}"
+            f"{name} {value:.3f} +/- {figures[f'{name}_stderr']:.3f}".removesuffix(" +/- nan")
             for name, value in figures.items()
             if not name.endswith("stderr")
         )
