@@ -15,7 +15,8 @@ rows: null               # of a table: for each name, the options that it change
 hydra:
   help:
     template: |
-      Score a model, or saved predictions, on a task. Decoding is greedy unless told otherwise.
+      Score a model, or saved predictions, on a task. Unless told otherwise, it decodes with
+      temperature=0, seed=0, and the task's own max_tokens and stop.
 
         mercury evaluate checkpoint=runs/a/export task=gsm8k task.path=test.jsonl limit=100
         mercury evaluate -m checkpoint=runs/a/export task=word_problems refinement_steps=1,2,4,8

@@ -4,6 +4,7 @@ Only the environment can name such a folder, so opening a checkpoint never bring
 own. The environment also reaches every process that a command starts.
 """
 
+import functools
 import importlib
 import os
 import sys
@@ -17,7 +18,7 @@ Entry = TypeVar("Entry")
 
 
 class Registry(Mapping[str, Entry]):
-    """The plugins are imported when a name is not found."""
+    """The plugins are imported at the first look."""
 
     def __init__(self, kind: str, entries: Mapping[str, Entry] | None = None) -> None:
         self._kind, self._entries = kind, dict(entries or {})
@@ -30,12 +31,11 @@ class Registry(Mapping[str, Entry]):
         self._entries[name], self._origins[name] = entry, origin
 
     def __getitem__(self, name: str) -> Entry:
-        if name not in self._entries:
-            _import_plugins()
+        _import_plugins(*plugin_folders())
         return self._entries[name]
 
     def __iter__(self) -> Iterator[str]:
-        _import_plugins()
+        _import_plugins(*plugin_folders())
         return iter(self._entries)
 
     def __len__(self) -> int:
@@ -50,9 +50,10 @@ def plugin_folders() -> list[Path]:
     return folders
 
 
-def _import_plugins() -> None:
+@functools.cache
+def _import_plugins(*folders: Path) -> None:
     """By their own names, so that what they define can be pickled for a worker."""
-    for folder in plugin_folders():
+    for folder in folders:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
         for path in sorted(folder.glob("[!._]*.py")):

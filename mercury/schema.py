@@ -125,7 +125,7 @@ def check(name: str, value: Any, hint: Any) -> Any:
     """Return `value` as the type `hint` describes, or raise an error that names it."""
     origin, args = get_origin(hint), get_args(hint)
     if origin in (Union, types.UnionType):  # `X | None` is the only union in use
-        return None if value is None else check(name, value, args[0])
+        return None if value is None else check(name, value, args[args[0] is types.NoneType])
     if origin is Annotated:
         value = check(name, value, args[0])
         if value not in args[1]:
@@ -143,6 +143,21 @@ def check(name: str, value: Any, hint: Any) -> Any:
     if origin is None and issubclass(hint, Checked) and isinstance(value, Mapping):
         return build(hint, value, f"{name}.")
     return _check_plain(name, value, origin or hint)
+
+
+def unchecked_fields(cls: type) -> list[str]:
+    """Those whose type is none that settings can have."""
+
+    def known(hint: Any) -> bool:
+        origin, args = get_origin(hint), get_args(hint)
+        if origin in (Union, types.UnionType):
+            return len(args) == 2 and types.NoneType in args and all(map(known, args))
+        if origin is tuple:
+            return args[1:] == (...,) and known(args[0])
+        plain = int, float, bool, str, dict, types.NoneType, ByteSize, Literal, Annotated
+        return (origin or hint) in plain
+
+    return [name for name, hint in _hints(cls).items() if not known(hint)]
 
 
 def _check_plain(name: str, value: Any, kind: type) -> Any:

@@ -4,15 +4,26 @@ import json
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import QUICK, ROOT, Scripted, diffusion_config, language_model, python
+from helpers import (
+    QUICK,
+    ROOT,
+    Scripted,
+    diffusion_config,
+    language_model,
+    mercury_cli,
+    python,
+    refusal,
+)
 
 from mercury import MercuryError, registry
 from mercury.diffusion import schedules
-from mercury.extend import Schedule, register
+from mercury.evaluation.tasks import task_from_dict
+from mercury.extend import Item, Refined, Schedule, register
 from mercury.sampling.rules import RULES
 
 EXAMPLES = ROOT / "examples/plugins"
@@ -78,6 +89,38 @@ def test_the_default_rate_is_the_derivative(name):
         torch.testing.assert_close(Schedule.rate(schedule, t), schedule.rate(t))
 
 
+def test_a_rule_that_never_settles_fails_its_reply():
+    @register
+    def idle(draft, prediction):
+        return Refined(draft.tokens, draft.threshold > 0.5, prediction.draw().confidence)
+
+    lm = language_model(Scripted(4, lambda ids, *_: torch.zeros(len(ids), 4)), diffusion_config(4))
+    assert lm.generate([0], sampler="idle", max_tokens=4).forward_passes == 1
+    with pytest.raises(MercuryError, match="sampler=idle left a block's last pass open"):
+        lm.generate([0], sampler="idle", threshold=0.1)
+
+
+def test_the_hash_of_items_is_of_their_content():
+    class Answer:
+        def __init__(self, value):
+            self.value = value
+
+    task = task_from_dict({"name": "word_problems"})
+    golds = [{0, 8}, {8, 0}, Answer(1), Answer(1), Answer(2)]
+    hashes = [task.describe({0: Item("?", gold)})["sha256"] for gold in golds]
+    assert hashes[0] == hashes[1] != hashes[2] == hashes[3] != hashes[4]
+
+
+def test_a_plugins_configs_may_inherit_and_may_not_take_a_name(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MERCURY_PLUGINS", str(tmp_path))
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.yaml").write_text("defaults: [tiny, _self_]\nlayers: 7\n")
+    mercury_cli("train", "model=mine", "--help")
+    assert {"model.layers=7", "model.width=96"} <= set(capsys.readouterr().out.split())
+    (tmp_path / "model/mine.yaml").rename(tmp_path / "model/small.yaml")
+    assert "has the name of another config" in refusal("train", "--cfg", "job")
+
+
 def test_mistakes_are_named(tmp_path, monkeypatch):
     @dataclass(frozen=True)
     class Falling(Schedule):
@@ -88,8 +131,13 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
 
     def threshold(draft, prediction): ...
 
+    named = {"frozen": True, "namespace": {"name": "odd"}}
     for thing, message in [
         (3, "register takes"),
+        (
+            make_dataclass("Odd", [("path", Path, None)], bases=(Falling,), **named),
+            "Odd.path must be",
+        ),
         (threshold, "a sampler named 'threshold' already"),
         (type("Plain", (Falling,), {"name": "plain"}), "@dataclass"),
         (dataclass(frozen=True)(type("Bare", (Schedule,), {"name": "bare"})), "method 'sigma'"),

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import byte_tokenizer, load_rows, mercury_cli, refusal, write_rows
+from helpers import SMALL, byte_tokenizer, load_rows, mercury_cli, refusal, regrade, write_rows
 
 import mercury
 from mercury import MercuryError
@@ -241,3 +241,29 @@ def test_prompts_come_through_the_same_reader(export, tmp_path, name, content, o
     assert [row["token_ids"] for row in load_rows(tmp_path / "out.jsonl")] == [
         out.token_ids for out in wanted
     ]
+
+
+def test_a_run_keeps_its_held_out_rows_and_stays_out_of_its_data(tmp_path):
+    def chat(n):
+        turns = {"user": f"{n}?", "assistant": f"{n}."}
+        return [
+            *({"role": k, "content": v} for k, v in turns.items()),
+            {"role": "user", "content": "!"},
+        ]
+
+    (tmp_path / "d").mkdir()
+    write_rows(tmp_path / "d/a.jsonl", [{"messages": chat(n)} for n in range(20)])
+    run = ["experiment=finetune", "data.validation_share=0.2", "trainer.max_steps=1", *SMALL]
+    for data in (tmp_path / "d", tmp_path / "d/**/*.jsonl"):
+        assert "is inside the data" in refusal(
+            "train", *run, f"data.path={data}", f"run_dir={tmp_path}/d/r"
+        )
+    mercury_cli("train", *run, f"data.path={tmp_path}/d", f"run_dir={tmp_path}/r")
+    kept = tmp_path / "r/logs/held_out.jsonl"
+    trained = list(Source(DataConfig(str(tmp_path / "d"), validation_share=0.2)).examples("train"))
+    held = list(read_examples(kept))
+    assert len(held) == 4 and sorted(map(str, held + trained)) == sorted(
+        str(chat(n)) for n in range(20)
+    )
+    task = "task=custom", f"task.path={kept}"
+    assert regrade(tmp_path / "e", [held[0][1]["content"]], *task)[0]["accuracy"] == 1

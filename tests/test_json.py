@@ -96,6 +96,7 @@ def test_a_legal_token_is_drawn_in_proportion_to_its_probability():
     [
         ({"type": "string", "pattern": '^[^"]*$'}, r'"a\"b"'),
         ({"type": "string", "pattern": r"^[^-\\]+$"}, r'"A\\b"'),
+        ({"patternProperties": {'^[^"]+$': {}}, "additionalProperties": False}, r'{"\"":1}'),
         ({"properties": {"a": {"type": "integer"}}, "required": ["a"]}, r'{"a":1,"\u0061":"x"}'),
         ({"type": "integer", "maximum": 2**63 - 1, "minimum": -(2**63)}, str(2**63)),
     ],

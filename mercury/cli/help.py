@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from mercury.errors import MercuryError
 from mercury.registry import plugin_folders
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -15,6 +16,9 @@ TABLE = "table_"  # begins the names of the experiments that evaluate
 
 _OPTION = re.compile(r"( *)(\w+):\s*(.*?)\s*(?:#\s(.*))?")
 _COLUMN = 34
+_FOOT = (
+    "These are the defaults. Add --cfg job to a command to see what it, or its experiment, sets."
+)
 
 Options = dict[str, tuple[str, str]]  # by name: the default, and what it means
 
@@ -27,9 +31,17 @@ def help_page(name: str, arguments: list[str]) -> str:
     for option, (default, meaning) in _options(path, "", chosen).items():
         start = f"  {option}={default}".ljust(_COLUMN - 2) + "  "
         lines += textwrap.wrap(start + meaning, 110, subsequent_indent=" " * _COLUMN)
-    return "\n".join(
-        [*lines, "", "Add --cfg job to a command to see the values that it would use."]
-    )
+    return "\n".join([*lines, "", _FOOT])
+
+
+def choices(group: str) -> dict[str, Path]:
+    """A group's files, the plugins' too."""
+    files: dict[str, Path] = {}
+    for root in (CONF, *plugin_folders()):
+        for path in sorted((root / group).glob("*.yaml")):
+            if files.setdefault(path.stem, path) != path:
+                raise MercuryError(f"{path} has the name of another config; rename it")
+    return files
 
 
 def _options(path: Path, prefix: str, chosen: dict[str, str]) -> Options:
@@ -41,8 +53,11 @@ def _options(path: Path, prefix: str, chosen: dict[str, str]) -> Options:
                 options |= _group(path.stem, group, chosen.get(group, default))
         elif entry != "_self_":
             stem = entry.partition("@")[0]
-            folder = CONF if stem.startswith("/") else path.parent
-            options |= _options(folder / f"{stem.lstrip('/')}.yaml", prefix, chosen)
+            folder, _, name = (
+                stem if stem.startswith("/") else f"{prefix[:-1]}/{stem}"
+            ).rpartition("/")
+            if found := choices(folder.lstrip("/")).get(name):
+                options |= _options(found, prefix, chosen)
     above: list[str] = []
     for match in filter(None, map(_OPTION.fullmatch, text.splitlines())):
         indent, key, default, meaning = match.groups("")
@@ -55,8 +70,7 @@ def _options(path: Path, prefix: str, chosen: dict[str, str]) -> Options:
 
 
 def _group(command: str, group: str, choice: str | None) -> Options:
-    folders = [root / group for root in (CONF, *plugin_folders())]
-    files = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
+    files = choices(group)
     if group == "experiment":
         own = [name for name in files if name.startswith(TABLE) == (command == "evaluate")]
         return {group: (choice or "null", f"one of {', '.join(own)}")}

@@ -22,7 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mercury.cli.help import CONF, TABLE
+from mercury.cli.help import CONF, TABLE, choices
 from mercury.errors import MercuryError, first_line, unknown
 from mercury.registry import plugin_folders
 
@@ -54,10 +54,11 @@ def launch(
 
     for choice in (a.partition("=")[2] for a in arguments if a.startswith("experiment=")):
         own = "evaluate" if choice.startswith(TABLE) else "train"
-        if (own == "evaluate") != (name == "evaluate") and (
-            CONF / f"experiment/{choice}.yaml"
-        ).exists():
+        if (own == "evaluate") != (name == "evaluate") and choice in choices("experiment"):
             raise MercuryError(f"experiment={choice} is for mercury {own}")
+
+    for group in (x.name for folder in plugin_folders() for x in folder.iterdir() if x.is_dir()):
+        choices(group)  # or Hydra would pass over one that has a built-in's name
 
     launcher, refusals = os.getpid(), list[Exception]()
 

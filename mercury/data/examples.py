@@ -94,9 +94,10 @@ def prompt_of(row: Fields, columns: Columns) -> Any:
 def question_and_answer(row: Fields, columns: Columns) -> tuple[list[Message], str]:
     """The turns up to a row's last answer, and that answer."""
     chat = example_of(row, columns)
-    if not isinstance(chat, list) or chat[-1]["role"] != "assistant":
+    if not isinstance(chat, list):
         raise MercuryError("expected a prompt and an answer, or a chat that ends in an answer")
-    return chat[:-1], chat[-1]["content"]
+    last = max(index for index, turn in enumerate(chat) if turn["role"] == "assistant")
+    return chat[:last], chat[last]["content"]
 
 
 def exchange(prompt: str, response: str) -> Example:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from mercury.data.rows import Fields, field, read_rows, text_field
 from mercury.errors import MercuryError
 from mercury.evaluation.tasks.base import Item, WritingTask
+from mercury.evaluation.tasks.lcb import LiveCodeBench
 
 
 def read_predictions(
@@ -13,7 +14,7 @@ def read_predictions(
 ) -> list[Fields]:
     """An id has a row for each sample. Rows of other ids than the task's dates keep are skipped."""
     counts = collections.Counter[int]()
-    last, windowed = max(items), getattr(task, "end_date", None)
+    last, windowed = max(items), isinstance(task, LiveCodeBench) and task.end_date
 
     def parsed(row: Fields) -> Fields:
         name = text_field(row, "id")

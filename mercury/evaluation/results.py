@@ -17,6 +17,7 @@ import mercury
 from mercury.atomic import replacing
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError, first_line
+from mercury.registry import plugin_folders
 
 FORMAT_VERSION = 1
 RESULTS, SAMPLES, UNFINISHED = "results.json", "samples.jsonl", "unfinished.json"
@@ -138,7 +139,8 @@ def _finite(value: Any) -> Any:
 def _code() -> dict[str, str | None]:
     """The hash tells edited code apart, which a version and a commit do not."""
     package, digest, commit = Path(mercury.__file__).parent, hashlib.sha256(), None
-    for path in sorted(package.rglob("*.py")):
+    plugins = sorted(path for folder in plugin_folders() for path in folder.glob("*.py"))
+    for path in sorted(package.rglob("*.py")) + plugins:
         digest.update(path.read_bytes())
     if (package.parent / ".git").exists() and shutil.which("git"):
         command = ["git", "-C", str(package), "rev-parse", "HEAD"]

@@ -40,7 +40,8 @@ class _Plan(NamedTuple):
 def evaluate(config: EvaluationConfig, hosts: Hosts) -> Results:
     task, folder = task_from_dict(config.task), Path(config.run_dir)
     config.refuse_unused(isinstance(task, Perplexity))
-    items = task.items()
+    if not (isinstance(items := task.items(), Mapping) and items):
+        raise MercuryError(f"task={task.name} must give a mapping of at least one item")
     if isinstance(task, WritingTask):
         task.check()
     settings: dict[str, Any] = {"task": task.name, "limit": config.limit}

@@ -122,4 +122,4 @@ class Engine:
         for slots, end in zip(group, ends, strict=True):
             rows = slice(end - len(slots.positions), end)
             own = Outcome(slots.positions, *(part[rows] for part in parts))
-            slots.reply.take(own, partial(prediction.rows, rows))
+            slots.reply.take(slots, own, partial(prediction.rows, rows))

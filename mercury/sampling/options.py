@@ -78,9 +78,7 @@ def resolve_options(
             diffusion.noise == "uniform" and not (rule.causal or rule.timed)
         ),
         f"{sampler} needs a model trained on blocks": rule.checks and canvas,
-        f"threshold has no effect with {sampler}": (
-            "threshold" in chosen and options.sampler != "threshold"
-        ),
+        f"threshold has no effect with {sampler}": "threshold" in chosen and not rule.thresholded,
         f"temperature_schedule has no effect with {sampler}": (
             chosen.get("temperature_schedule", "constant") != "constant" and sequential
         ),

@@ -151,13 +151,15 @@ class Reply:
         pairs = int((clean // size + 1).sum()) * size + (fed - len(clean)) * span.end
         self.work = self.work[0] + fed, self.work[1] + pairs, self.work[2] + predictions
 
-    def take(self, outcome: Outcome, prediction: Callable[[], Prediction]) -> None:
+    def take(self, slots: Slots, outcome: Outcome, prediction: Callable[[], Prediction]) -> None:
         """Take in one pass's result, or fail."""
         if self.finish_reason:  # by an earlier part of the pass
             return
         try:
             if not np.isfinite(outcome.confidence).all():
                 raise MercuryError("the model's logits are not finite; try a wider dtype")
+            if not (slots.rule.sequential or slots.passes_left > 1 or outcome.settled.all()):
+                raise MercuryError(f"sampler={self.options.sampler} left a block's last pass open")
             self._advance(
                 self._guided(outcome, self._guide, prediction) if self._guide else outcome
             )

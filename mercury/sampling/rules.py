@@ -81,6 +81,7 @@ class Rule(NamedTuple):
     causal: bool = False  # reads the clean stream, one token at a time
     timed: bool = False  # walks the noise schedule in equal steps
     checks: bool = False  # the clean stream checks what the noisy one drafts
+    thresholded: bool = False  # takes the option `threshold`
 
     @property
     def sequential(self) -> bool:
@@ -175,7 +176,7 @@ LEAST_DRAFTING = 4
 REVIEW = Rule(_review, causal=True)  # for `revision`, beside whichever rule drafts
 
 _BUILT_IN = {
-    "threshold": Rule(_threshold),
+    "threshold": Rule(_threshold, thresholded=True),
     "confidence": Rule(partial(_equal_share, lambda draw: draw.confidence)),
     "entropy": Rule(partial(_equal_share, lambda draw: -draw.entropy)),
     "euler": Rule(partial(_predictor, False), timed=True),

@@ -114,6 +114,8 @@ def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
     for part in _subschemas(schema):
         if isinstance(part.get("pattern"), str):
             part["pattern"] = _NEGATED.sub(without_nul, part["pattern"])
+        if isinstance(keyed := part.get("patternProperties"), dict):
+            part["patternProperties"] = {_NEGATED.sub(without_nul, k): v for k, v in keyed.items()}
         for name in (name for name in _BOUNDS if isinstance(part.get(name), int)):
             part[name] = max(min(part[name], _EXACT), -_EXACT)
     return schema

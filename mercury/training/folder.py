@@ -89,6 +89,16 @@ class RunFolder:
         else:
             self._frozen.unlink(missing_ok=True)
 
+    def refuse_own_logs(self, source: Source) -> None:
+        """Data that includes them would change as the run goes, and so it could not resume."""
+        for name in filter(None, (source.config.path, source.config.validation_path)):
+            data, own = Path(name).resolve(), self.path.resolve()
+            below = "**" in data.parts and own.is_relative_to(
+                Path(*data.parts[: data.parts.index("**")])
+            )
+            if below or own.is_relative_to(data):
+                raise MercuryError(f"run_dir={self.path} is inside the data, {name}; give another")
+
     def keep_held_out(self, source: Source) -> None:
         """So that a model can be scored on them."""
         target = self.path / "logs" / "held_out.jsonl"

@@ -39,6 +39,7 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     config, folder = cluster.placed(config), RunFolder(config.run_dir)
     trainer = _trainer(config)
     source = Source(config.data)
+    folder.refuse_own_logs(source)
     with folder.claimed() if trainer.is_global_zero else contextlib.nullcontext():
         recipe = recipe_of(config, source)
         saved = folder.saved(recipe)

@@ -17,6 +17,7 @@ from mercury.evaluation.results import (
     read_samples,
 )
 from mercury.evaluation.scores import in_order, item_scores
+from mercury.sampling.rules import RULES
 
 _DIFFUSION_ONLY = ("refinement_steps", "block_size")
 
@@ -36,7 +37,8 @@ class Run:
         own = {"label": self.results.get("label"), **self.results["settings"]}
         unused: tuple[str, ...] = _DIFFUSION_ONLY if self.causal else ()
         unused += ("refinement_steps",) * (checked := own.get("sampler") == "verified")
-        unused += ("threshold",) * (own.get("sampler") != "threshold")
+        rule = RULES.get(str(own.get("sampler")))  # a plugin's may be absent
+        unused += ("threshold",) * bool(rule and not rule.thresholded)
         unused += ("revision", "temperature_schedule") * (self.causal or checked)
         own |= {"machine": self.results["machine"]} if "machine" in self.results else {}
         return {name: value for name, value in own.items() if name not in unused}

@@ -50,8 +50,23 @@ class Task(Checked, ABC):
         """What a score was measured on. The hash is of the content, wherever that was read."""
         digest = hashlib.sha256()
         for pair in items.items():
-            digest.update(ascii(pair).encode())
+            digest.update(ascii(_content(pair)).encode())
         return {"rows": len(items), "sha256": digest.hexdigest()}
+
+
+def _content(value: Any) -> Any:
+    """The same in every process and release: no class's name, address or order of a set."""
+    if isinstance(value, Item):  # so that a field can be added
+        value = value.question, value.gold, value.solution, value.groups, value.context
+    elif isinstance(value, Mapping):
+        value = list(value.items())
+    elif dataclasses.is_dataclass(value) or type(value).__repr__ is object.__repr__:
+        value = list(getattr(value, "__dict__", {}).values())
+    if isinstance(value, set | frozenset):
+        return sorted(map(_content, value), key=ascii)
+    if isinstance(value, list | tuple):
+        return list(map(_content, value))
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 TASKS = Registry[type[Task]]("task")
@@ -164,11 +179,14 @@ class QuestionTask(WritingTask):
         return shots
 
     def assess(self, item: Item, text: str) -> Fields:
-        grade = self.grade(item, text)
-        extra = {"strict": grade.strict, "note": grade.note, "groups": item.groups or None}
+        if not isinstance(grade := self.grade(item, text), Grade):
+            raise MercuryError(f"the grader of task={self.name} must return a Grade")
+        strict = None if grade.strict is None else bool(grade.strict)
+        extra = {"strict": strict, "note": grade.note, "groups": item.groups or None}
         gold = {"gold": str(item.gold)} if self.votes or len(str(item.gold)) <= _SHORT else {}
+        answer = None if grade.answer is None else str(grade.answer)
         kept = {name: value for name, value in extra.items() if value is not None}
-        return {"answer": grade.answer, **gold, "correct": grade.correct, **kept}
+        return {"answer": answer, **gold, "correct": bool(grade.correct), **kept}
 
     def figures(self, rows: Sequence[Fields]) -> dict[str, Any]:
         return score(rows, self.k, self.votes)

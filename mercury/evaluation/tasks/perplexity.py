@@ -17,14 +17,14 @@ class Perplexity(Task):
     name = "perplexity"
 
     path: str | None = None
-    column: str | None = None
+    text_column: str | None = None
     separator: str | None = None
     window: Annotated[int, Range(2)] = 1024
     draws: Count = 1  # of noise for each window
     join: bool = False  # one text of all the documents, and a row for each window
 
     def items(self) -> dict[int, Example]:
-        columns = Columns(text=self.column)
+        columns = Columns(text=self.text_column)
         rows = rows_of(
             self.path or _WIKITEXT,
             lambda row: example_of(row, columns),
