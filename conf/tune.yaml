@@ -11,7 +11,7 @@ hydra:
   help:
     template: |
       Find the fastest decoding that keeps a task's accuracy, and save it as a checkpoint's default.
-      Decoding options that you give are not searched.
+      Decoding options that you give are not searched. It is greedy unless told otherwise.
 
         mercury tune checkpoint=runs/a/export task=word_problems task.seed=1 batch_size=1
         mercury tune checkpoint=runs/a/export task=gsm8k task.path=dev.jsonl allowed_loss=0.02

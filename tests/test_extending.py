@@ -20,6 +20,7 @@ from helpers import (
     refusal,
 )
 
+import mercury
 from mercury import MercuryError, registry
 from mercury.diffusion import schedules
 from mercury.evaluation.tasks import task_from_dict
@@ -52,7 +53,10 @@ run("train", [*{QUICK}, *own, "trainer.max_steps=2", "run_dir=a"])
 for sampler in ("margin", "euler"):
     options = ["task=backwards", f"sampler={{sampler}}", f"run_dir={{sampler}}"]
     run("evaluate", ["checkpoint=a/export", *options])
+own = "task=capitals", "task.path=a.csv", "task.samples=2", "temperature=1"
+run("evaluate", ["checkpoint=a/export", *own, "run_dir=capitals"])
 """
+    (tmp_path / "a.csv").write_text("country,capital\nPeru,Lima\n")
     done = python("-c", script, cwd=tmp_path, env=os.environ | {"MERCURY_PLUGINS": "my lab, it's"})
     assert done.returncode == 0, done.stderr
     card = json.loads((tmp_path / "a/export/config.json").read_text())
@@ -64,7 +68,7 @@ for sampler in ("margin", "euler"):
         "margin",
     )
 
-    import mercury
+    assert (tmp_path / "capitals/samples.jsonl").read_text().count('"gold": "Lima"') == 2
 
     with pytest.raises(MercuryError, match=r"unknown schedule 'power'.*MERCURY_PLUGINS"):
         mercury.load(tmp_path / "a/export")

@@ -201,9 +201,10 @@ def test_plain_answers():
 @pytest.mark.parametrize(
     ("gold", "text", "right"),
     [
-        ("He goes to the park.", "he GOES home", True),  # 2 shared of 5 and 3: an F1 of one half
-        ("He goes to the park.", "he goes home now", False),
-        ("the cat sat", "the the the the", False),
+        ("He goes to the park.", "he GOES to a school", True),  # 2 pairs shared of 4 and 4
+        ("He goes to the park.", "he goes to a big school", False),
+        ("the cat sat", "sat cat the", False),
+        ("Paris", "In Paris!", True),
         ("首都是北京", "是北京", True),
         ("...", "!", False),
     ],

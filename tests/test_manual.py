@@ -147,4 +147,4 @@ def test_its_commands_run(page, stand_ins, tmp_path, monkeypatch, capsys):
         table = Path("runs/report/table.csv").read_text()
         assert len(table.splitlines()) == 1 + 9 and "speed-up" in table
         assert list(Path("runs/report").glob("*.png"))
-        assert json.loads(Path("runs/mine/export/config.json").read_text())["tuned"]["sampler"]
+        assert json.loads(Path("runs/tuned/config.json").read_text())["tuned"]["sampler"]

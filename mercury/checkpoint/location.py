@@ -25,6 +25,10 @@ class Location:
             if (self.folder / "export/config.json").is_file():
                 raise MercuryError(f"{name} is a run; its model is {self.folder / 'export'}")
             cause = "it has no config.json" if self.folder.exists() else "no such folder"
+            if (
+                self.folder.parent / "checkpoints/last.ckpt"
+            ).is_file() and not self.folder.exists():
+                cause = "its run is unfinished; repeat the training command to finish it"
             raise MercuryError(f"cannot load a model from {name}: {cause}")
 
     def read_json(self, file: str) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def launch(
     name: str, arguments: list[str], work: Callable[[Job], None], sweeps: bool = True
 ) -> None:
     typed, swept = list(sys.argv), set[str]()
-    arguments = _flags_first(arguments, ["--prompt", "--stop"] if name == "sample" else [])
+    arguments = _flags_first(arguments, name)
     sweeping = not {"-m", "--multirun"}.isdisjoint(arguments)
     if sweeping and not sweeps:
         raise MercuryError(f"{name} takes one value per option; sweeps are for evaluate and train")
@@ -91,8 +91,9 @@ def launch(
         raise refusals[0]
 
 
-def _flags_first(arguments: list[str], own_flags: list[str]) -> list[str]:
+def _flags_first(arguments: list[str], name: str) -> list[str]:
     """Hydra takes no options on both sides of a flag, and prints pages for a stray word."""
+    own_flags = ["--prompt", "--stop"] if name == "sample" else []
     known = get_args_parser()._option_string_actions
     flags, options, takes_word = [], [], False
     for argument in arguments:
@@ -101,13 +102,16 @@ def _flags_first(arguments: list[str], own_flags: list[str]) -> list[str]:
             if key not in known and difflib.get_close_matches(key, own_flags, cutoff=0.75):
                 raise unknown("flag", key, own_flags)
             if key not in known:
-                name = key.lstrip("-").replace("-", "_")
-                raise MercuryError(f"unknown flag '{key}'; for an option, write {name}=VALUE")
+                option = key.lstrip("-").replace("-", "_")
+                raise MercuryError(f"unknown flag '{key}'; for an option, write {option}=VALUE")
             flags.append(argument)
         elif key != argument or argument.startswith("~"):
             options.append(argument)
         elif takes_word:
             flags.append(argument)
+        elif os.path.isfile(f"{argument}/config.json"):  # noqa: PTH113 (it may be any text)
+            key = "init_from" if name in ("train", "data") else "checkpoint"
+            raise MercuryError(f"unexpected '{argument}': write {key}={argument}")
         else:
             raise MercuryError(f"unexpected '{argument}': write name=value, with text in quotes")
         takes_word = argument in known and known[argument].nargs != 0

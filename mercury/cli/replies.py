@@ -59,6 +59,8 @@ def write_replies(config: SampleConfig) -> None:
         reply, updates = lm.follow(config.prompt, config.decoding)
         live = _show_live if sys.stdout.isatty() else _show_text
         (_show_passes if config.show == "passes" else live)(updates)
+        if options.response_format and reply.finish_reason == "length":
+            print("warning: the JSON is cut short; raise max_tokens", file=sys.stderr)
         if config.trace:
             with replacing(Path(config.trace)) as scratch:
                 scratch.write_text(trace_page(config.prompt, reply), encoding="utf-8")

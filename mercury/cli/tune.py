@@ -18,7 +18,7 @@ def main(arguments: list[str]) -> None:
 def _tune(job: Job, typed: dict[str, Any]) -> None:
     from mercury.checkpoint.card import Card
     from mercury.cli.adjusting import Adjusting, say
-    from mercury.evaluation.questions import cost_figures
+    from mercury.evaluation.questions import cost_figures, key_of
     from mercury.evaluation.tasks import task_from_dict
     from mercury.evaluation.tasks.base import QuestionTask
     from mercury.evaluation.tuning import Tuner, spelt
@@ -33,6 +33,7 @@ def _tune(job: Job, typed: dict[str, Any]) -> None:
     tuner = Tuner(lm, task, config.decoding, allowed, config.limit, config.batch_size, say)
     reference, best, rejected = tuner.search()
 
+    shown = 0 if task.private else 2  # a score can hide replies that are no text
     for name, trial in {"reference": reference, "chosen": best}.items():
         cost = cost_figures(trial.rows)
         print(
@@ -40,6 +41,8 @@ def _tune(job: Job, typed: dict[str, Any]) -> None:
             f" {len(trial.rows)} confirming rows, {cost['tokens_per_forward']:.2f} tokens per pass,"
             f" {cost['tokens_per_second']:,.0f} tokens/s"
         )
+        for row in sorted(trial.rows, key=key_of)[:shown]:
+            print(f"  {row['text']!r:.160}")
     difference = "{:+.1%} [{:+.1%}, {:+.1%}]".format(*best.difference(reference))
     print(f"difference: {difference}, in {best.seconds / reference.seconds:.2f}x the time")
     if rejected:

@@ -17,6 +17,7 @@ _PIECE = 2**16  # characters read at a time
 _HEADER_LINES = 50  # how far down a table's header may be
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_MOST_LISTED = 8  # columns that a task reads; more are the usual names of any row
 
 
 def text_documents(path: Path, separator: str | None) -> Placed:
@@ -139,9 +140,13 @@ def _header(path: Path, top: list[str], names: Collection[str]) -> tuple[int, st
     known = [name for name in _names(best[2]) if name in names]
     if not known:
         widest = max(candidates[:5], key=lambda candidate: len(candidate[2]))
+        few = len(names) <= _MOST_LISTED
+        listed = (
+            ", ".join(names) if few else "the usual, or name them in data.columns or prompt_column"
+        )
         raise MercuryError(
             f"{path}:{widest[0]}: no column is a known one; found {widest[2]!r:.200}."
-            " Rename them, or name them in data.columns or prompt_column"
+            f" Rename them to {listed}"
         )
     if repeated := [name for name in known if known.count(name) > 1]:
         raise MercuryError(f"{path}:{best[0]}: two columns are named '{repeated[0]}'")

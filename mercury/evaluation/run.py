@@ -24,6 +24,7 @@ from mercury.evaluation.results import SAMPLES, Journal, Results
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import WritingTask
 from mercury.evaluation.tasks.perplexity import Perplexity
+from mercury.evaluation.tuning import spelt
 from mercury.schema import Count, Seed, check, given
 
 # They change how a reply is graded safely or where, and not its grade.
@@ -90,6 +91,8 @@ def _writing(
     config: EvaluationConfig, task: WritingTask, items: Mapping[int, Any], host: Here | Workers
 ) -> _Plan:
     options = questions.task_options(host.lm, task, config.decoding)
+    if tuned := {k: v for k, v in host.lm.card.tuned.items() if k not in config.decoding}:
+        print(f"using the checkpoint's tuned {spelt(tuned)}", file=sys.stderr)
     keys = questions.keys_of(task, items, config.limit)
     asks = questions.asks_for(questions.reader_of(host.lm), task, items, keys)
     questions.refuse_if_none_fits(host.lm, asks, options)

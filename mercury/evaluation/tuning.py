@@ -24,6 +24,7 @@ Settings = dict[str, Any]
 SAVED = "sampler refinement_steps threshold block_size revision cache temperature_schedule".split()
 _THRESHOLDS = 0.9, 0.6
 _REVISION = 0.3
+_TIE = 1.1  # times that are this close are noise
 
 
 class Trial(NamedTuple):
@@ -75,16 +76,19 @@ class Tuner:
         questions.refuse_if_none_fits(self.lm, asks, own)
 
     def search(self) -> Tuned:
+        ladders = list(self._ladders())
         reference = self._run(self._reference(), self._tuning, "reference")
         if not reference.right:
             raise MercuryError(
                 "the model gets no tuning row right, so there is no accuracy to keep"
             )
         confirmed = self._run(reference.settings, self._confirming, "reference, confirming")
-        climbs = [self._climb(ladder, reference) for ladder in self._ladders()]
+        climbs = [self._climb(ladder, reference) for ladder in ladders]
         leaders = {climb: trial for climb in climbs if (trial := next(climb, None))}
         for rejected in itertools.count():
-            climb = min(leaders, key=lambda one: leaders[one].seconds, default=None)
+            fastest = min((trial.seconds for trial in leaders.values()), default=0)
+            tied = [one for one, trial in leaders.items() if trial.seconds <= _TIE * fastest]
+            climb = max(tied, key=lambda one: leaders[one].right, default=None)  # else the first
             if climb is None or leaders[climb].seconds >= reference.seconds:
                 break
             trial = self._run(
@@ -139,6 +143,12 @@ class Tuner:
             slots = settings.get("block_size") or options.block_size or options.max_tokens
             counts = [min(2**power, slots) for power in range((slots - 1).bit_length() + 1)]
             rungs = [settings] if fixed else [settings | {"refinement_steps": n} for n in counts]
+        if (
+            "threshold" not in self.chosen
+            and not fixed
+            and settings.get("threshold") in _THRESHOLDS[1:]
+        ):
+            rungs = rungs[1:]  # one pass settles everything, whatever the threshold
         return list(filter(self._accepted, rungs))
 
     def _accepted(self, settings: Settings) -> bool:

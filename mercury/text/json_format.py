@@ -47,7 +47,8 @@ def check_format(value: Any) -> dict[str, Any] | None:
         raise unknown("response_format type", kind, _TYPES)
     fields = ("type", "json_schema") if kind == "json_schema" else ("type",)
     for name in (name for name in value if name not in fields):
-        raise MercuryError(f"response_format of type {kind} has no field '{name}'")
+        shape = '{"type": "json_schema", "json_schema": {"name": ..., "schema": ...}}'
+        raise MercuryError(f"response_format has no field '{name}'; a schema goes in {shape}")
     if kind != "json_schema":
         return None if kind == "text" else dict(value)
     named = check("response_format.json_schema", value.get("json_schema"), dict)

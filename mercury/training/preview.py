@@ -34,7 +34,7 @@ def preview(config: RunConfig, rows: int) -> str:
         "truncated": "none: a text runs on into the next row, and an answer is never cut",
         "left out": f"{corpus.too_long + held_out.too_long:,} longer than"
         f" data.max_length={config.data.max_length}",
-        "the run": f"{seen:,} rows, or {seen / max(len(corpus), 1):.2f} passes over the data",
+        "the run": f"{seen:,} rows, or {seen / max(len(corpus), 1):.2f} times through the data",
     }
     if config.teacher.sampler:
         counts["teacher"] = (

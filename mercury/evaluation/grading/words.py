@@ -48,8 +48,10 @@ def grade_contains(gold: str, text: str) -> Grade:
 
 
 def grade_overlap(gold: str, text: str) -> Grade:
-    """Right at an F1 of one half over the words. That measures wording, and not truth."""
-    wanted, found = (Counter(_WORD.findall(one.casefold())) for one in (gold, text))
+    """Right at an F1 of one half over pairs of neighbouring words, so order counts."""
+    words = [_WORD.findall(one.casefold()) for one in (gold, text)]
+    size = min(len(words[0]), 2)  # an answer of one word has no pairs
+    wanted, found = (Counter(zip(*(own[n:] for n in range(size)), strict=False)) for own in words)
     shared, exact = (wanted & found).total(), _folded(text) == _folded(gold)
     close = shared > 0 and 4 * shared >= wanted.total() + found.total()
     return Grade(_folded(text) or None, close or exact, exact)

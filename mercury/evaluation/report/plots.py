@@ -129,7 +129,7 @@ def _canvas(title: str) -> tuple[Figure, Any]:
 def _finish(axes: Any) -> None:
     axes.grid(alpha=0.25)
     if axes.get_legend_handles_labels()[1]:
-        axes.legend(fontsize=8, frameon=False)
+        axes.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _series(runs: Sequence[Run], along: Collection[str]) -> dict[str, list[Run]]:

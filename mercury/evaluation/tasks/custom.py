@@ -77,6 +77,11 @@ class Custom(CodeTask):
     def stop(self, chat: bool) -> tuple[str, ...]:
         return ("\n\n",) if self.shots and not chat else ()
 
+    def assess(self, item: Item, text: str) -> Fields:
+        return super().assess(item, text) | (
+            {} if self.grader == "code" else {"gold": str(item.gold)}
+        )
+
     def grade(self, item: Item, text: str) -> Grade:
         if self.grader == "code":
             return grade_by_tests(self.sandbox, text, item.gold)
