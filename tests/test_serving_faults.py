@@ -108,8 +108,7 @@ def test_one_failing_request_leaves_the_others_whole(fault):
         if (tokens == poison).any() and fault == "raises":
             gate.set()
             raise RuntimeError("out of memory")
-        poisoned = torch.isin(layout.document, layout.document[tokens == poison])
-        return rows.masked_fill(poisoned[:, None], torch.nan)
+        return rows * torch.nan if (tokens == poison).any() else rows
 
     lm = language_model(Scripted(24, logits), diffusion_config())
     runner, news = Runner(lm, Limits()), queue.Queue()

@@ -1,6 +1,6 @@
 """Drain the engine on a thread of its own, for callers on other threads.
 
-A pass that raises cannot say whose fault it was. Its requests are then run again, each alone and
+A pass that fails cannot say whose fault it was. Its requests are then run again, each alone and
 with the seed that it had, so only the one that is to blame fails.
 """
 
@@ -26,6 +26,7 @@ from mercury.sampling.reply import Reply
 from mercury.sampling.request import Request
 from mercury.serving.limits import BusyError, ClosedError, Limits
 from mercury.serving.metrics import Metrics
+from mercury.text.json_format import FormatError
 
 # Told a request's index in its job, and its news. It is called on the engine's thread.
 Listener = Callable[[int, Update | Exception], None]
@@ -163,11 +164,19 @@ class Runner:
         try:
             active = self._engine.step(strict=False)
             self.metrics.passes.inc(bool(active))
-            for reply in active:
+            # Keys that are not finite reach others, through padding and pages that are reused.
+            spoilt = [x for x in active if x.error and not isinstance(x.error, FormatError)]
+            for reply in (reply for reply in active if len(active) == 1 or reply not in spoilt):
                 self._report(reply)
+            if not spoilt:
+                return
         except Exception:
             _log.exception("a pass over %d requests failed", self.running)
-            self._recover()
+            if self.running == 1:
+                ((reply, seat),) = self._running.items()
+                self._leave(reply)
+                self._tell(seat, RuntimeError("the engine failed; see the server's log"))
+        self._start_again()
 
     def _seat(self) -> bool:
         """Let requests leave and join. False once it is closed."""
@@ -216,13 +225,9 @@ class Runner:
         if reply.finish_reason in ("stop", "length"):
             self.metrics.latency.observe(time.perf_counter() - seat.job.began)
 
-    def _recover(self) -> None:
+    def _start_again(self) -> None:
         with self._changed:
-            seats = list(self._running.values())
-            if len(seats) == 1:
-                self._leave(next(iter(self._running)))
-                self._tell(seats.pop(), RuntimeError("the engine failed; see the server's log"))
-            for seat in reversed(seats):
+            for seat in reversed(self._running.values()):
                 seat.alone = True
                 self._waiting.appendleft(seat)
             self._running.clear()
