@@ -144,7 +144,7 @@ def test_its_commands_run(page, stand_ins, tmp_path, monkeypatch, capsys):
 
     if page == "walkthrough":
         assert "resuming runs/mine" in capsys.readouterr().err
-        table = Path("runs/report/table.csv").read_text()
-        assert len(table.splitlines()) == 1 + 9 and "speed-up" in table
+        table, samples = Path("runs/report/table.csv").read_text().split("\n\n")
+        assert len(table.splitlines()) == 1 + 9 and "speed-up" in table and ANSWER in samples
         assert list(Path("runs/report").glob("*.png"))
         assert json.loads(Path("runs/tuned/config.json").read_text())["tuned"]["sampler"]

@@ -25,6 +25,11 @@ def folder(tmp_path_factory):
     return folder
 
 
+def wait_until_full(server):
+    eventually(lambda: server.metric("mercury_requests_running") == 2)
+    eventually(lambda: server.metric("mercury_requests_waiting") == 1)
+
+
 def test_a_small_server_refuses_frees_and_drains(folder, tmp_path):
     limits = ["--batch-size", "2", "--max-queue=1", "max_prompt_tokens=50", "max_reply_tokens=4000"]
     with serving(folder, *limits, "temperature=0", "max_tokens=5", "--name", "7") as server:
@@ -36,7 +41,7 @@ def test_a_small_server_refuses_frees_and_drains(folder, tmp_path):
         assert "server takes 50" in refusal("evaluate", f"endpoint={server.url}", *wordy)
 
         held = [server.send(CHAT, ask(stream=bool(n % 2), **ENDLESS)) for n in range(3)]
-        eventually(lambda: server.metric("mercury_requests_waiting") == 1)
+        wait_until_full(server)
         status, answer = server.call(CHAT, ask())
         assert (status, answer["error"]["type"]) == (429, "rate_limit_error")
         for connection in held:
@@ -51,12 +56,12 @@ def test_a_small_server_refuses_frees_and_drains(folder, tmp_path):
         updates.close()
         server.settle()
 
-        long = ask(ignore_eos=True, max_tokens=600)
+        long = ask(ignore_eos=True, max_tokens=2000)
         held = [server.send(CHAT, long) for _ in range(3)]
-        eventually(lambda: server.metric("mercury_requests_waiting") == 1)
+        wait_until_full(server)
         server.process.send_signal(signal.SIGTERM)
         for connection in held:
-            assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 600
+            assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 2000
         assert server.process.wait(30) == 0 and server.log() == ""
         with pytest.raises(ConnectionFailed, match="mercury serve"):
             client.generate("a")
