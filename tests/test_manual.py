@@ -1,6 +1,7 @@
 """The manual: its links hold, and its commands and programs run as written, at a small size."""
 
 import contextlib
+import csv
 import json
 import re
 import shlex
@@ -144,7 +145,8 @@ def test_its_commands_run(page, stand_ins, tmp_path, monkeypatch, capsys):
 
     if page == "walkthrough":
         assert "resuming runs/mine" in capsys.readouterr().err
-        table, samples = Path("runs/report/table.csv").read_text().split("\n\n")
-        assert len(table.splitlines()) == 1 + 9 and "speed-up" in table and ANSWER in samples
+        rows = list(csv.DictReader(Path("runs/report/table.csv").read_text().splitlines()))
+        assert sum(bool(row["accuracy"]) for row in rows) == 9 and "speed-up" in rows[0]
+        assert ANSWER in [row["gold"] for row in rows]
         assert list(Path("runs/report").glob("*.png"))
         assert json.loads(Path("runs/tuned/config.json").read_text())["tuned"]["sampler"]
