@@ -106,10 +106,15 @@ def build_named(
     return build(classes[name], settings, f"{kind}.")
 
 
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    """At the top level alone, for values that hold a user's JSON, in which null has a meaning."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def given(values: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that are set. None means "use the default" everywhere."""
     nested = {name: given(v) or None for name, v in values.items() if isinstance(v, Mapping)}
-    return {name: value for name, value in {**values, **nested}.items() if value is not None}
+    return without_none({**values, **nested})
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mercury.errors import MercuryError, first_line
+from mercury.schema import without_none
 
 # Users' text, which `take_verbatim` keeps from Hydra.
 VERBATIM = "suffix", "stop", "response_format"
@@ -16,7 +17,7 @@ def with_decoding(values: dict[str, Any]) -> dict[str, Any]:
     """`values`, with the options that are set moved under `decoding`."""
     from mercury.sampling.options import OPTION_NAMES
 
-    decoding = {name: values[name] for name in OPTION_NAMES if values.get(name) is not None}
+    decoding = without_none({name: values.get(name) for name in OPTION_NAMES})
     if isinstance(named := decoding.get("response_format"), str):
         decoding["response_format"] = _response_format(named)
     rest = {name: value for name, value in values.items() if name not in OPTION_NAMES}

@@ -6,13 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from mercury.errors import MercuryError
-from mercury.registry import plugin_folders
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-CONF = _PACKAGE / "_conf" if (_PACKAGE / "_conf").is_dir() else _PACKAGE.parent / "conf"
-
-TABLE = "table_"  # begins the names of the experiments that evaluate
+from mercury.cli.configs import CONF, TABLE, choices
 
 _OPTION = re.compile(r"( *)(\w+):\s*(.*?)\s*(?:#\s(.*))?")
 _COLUMN = 34
@@ -32,16 +26,6 @@ def help_page(name: str, arguments: list[str]) -> str:
         start = f"  {option}={default}".ljust(_COLUMN - 2) + "  "
         lines += textwrap.wrap(start + meaning, 110, subsequent_indent=" " * _COLUMN)
     return "\n".join([*lines, "", _FOOT])
-
-
-def choices(group: str) -> dict[str, Path]:
-    """A group's files, the plugins' too."""
-    files: dict[str, Path] = {}
-    for root in (CONF, *plugin_folders()):
-        for path in sorted((root / group).glob("*.yaml")):
-            if files.setdefault(path.stem, path) != path:
-                raise MercuryError(f"{path} has the name of another config; rename it")
-    return files
 
 
 def _options(path: Path, prefix: str, chosen: dict[str, str]) -> Options:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mercury.cli.help import CONF
+from mercury.cli.configs import CONF
 from mercury.cli.launch import Job, launch
 from mercury.errors import MercuryError
 

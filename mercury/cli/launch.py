@@ -22,7 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mercury.cli.help import CONF, TABLE, choices
+from mercury.cli.configs import CONF, TABLE, choices
 from mercury.errors import MercuryError, first_line, unknown
 from mercury.registry import plugin_folders
 

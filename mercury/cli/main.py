@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 
 import mercury
-from mercury.cli.help import CONF, help_page
+from mercury.cli.configs import CONF
+from mercury.cli.help import help_page
 from mercury.errors import MercuryError, unknown
 
 _COMMANDS = {

@@ -50,11 +50,8 @@ def protocol(task: WritingTask, chat: bool, chosen: Mapping[str, Any]) -> dict[s
 
 
 def refuse_equal_samples(task: WritingTask, temperature: float, sampler: str | None) -> None:
-    if (
-        task.samples > 1
-        and not temperature
-        and not (sampler in RULES and RULES[str(sampler)].timed)
-    ):
+    rule = RULES.get(sampler or "")  # a server's may be unknown here
+    if task.samples > 1 and not temperature and not (rule and rule.timed):
         raise MercuryError(
             "task.samples needs a temperature above 0, or they would all be the same"
         )

@@ -8,7 +8,7 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError, unknown
 from mercury.sampling.rules import LEAST_DRAFTING, RULES
 from mercury.sampling.temperature import TemperatureSchedule
-from mercury.schema import Checked, Count, NonNegative, Range, Seed, build
+from mercury.schema import Checked, Count, NonNegative, Range, Seed, build, without_none
 from mercury.text.json_format import check_format
 
 
@@ -50,7 +50,7 @@ def resolve_options(
             raise MercuryError(f"{name} is an option of mercury.load")
         if name not in OPTION_NAMES:
             raise unknown("option", name, OPTION_NAMES)
-    chosen = {name: value for name, value in chosen.items() if value is not None}
+    chosen = without_none(chosen)
     values = {"sampler": _default_sampler(diffusion), **defaults, **chosen}
     if json_only := check_format(values.get("response_format")):  # other defaults give way to it
         values |= {name: chosen.get(name, off) for name, off in _BREAKS_JSON.items()}

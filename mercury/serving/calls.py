@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mercury.api.prompts import Prompt
 from mercury.errors import MercuryError, first_line, unknown
 from mercury.sampling.options import OPTION_NAMES
-from mercury.schema import Count, Index, check
+from mercury.schema import Count, Index, check, without_none
 from mercury.text.tokenizer import Message
 
 EFFORTS = {"instant": 1, "low": 2, "medium": 4, "high": 16}  # as `refinement_steps`
@@ -56,7 +56,7 @@ def read_body(body: bytes | str, what: str = "the body") -> dict[str, Any]:
         raise MercuryError(f"{what} must be a JSON object")
     # inceptionai sends its `extra_params` under this name.
     extra = check("extra_body", values.pop("extra_body", None), dict | None) or {}
-    return {name: value for name, value in {**values, **extra}.items() if value is not None}
+    return without_none(values | extra)
 
 
 def chat_call(values: Mapping[str, Any]) -> Call:

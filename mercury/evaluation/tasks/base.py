@@ -13,7 +13,7 @@ from mercury.errors import MercuryError
 from mercury.evaluation.grading.grade import Grade
 from mercury.evaluation.scores import score
 from mercury.registry import Registry
-from mercury.schema import Checked, Count, Index
+from mercury.schema import Checked, Count, Index, without_none
 from mercury.text.tokenizer import Message
 
 _SHORT = 40  # a reference that is a program's tests is not copied into the rows
@@ -122,6 +122,11 @@ class QuestionTask(WritingTask):
         if self.shots_path and not self.shots:
             raise MercuryError("task.shots_path has no effect without task.shots")
 
+    @property
+    def keeps_gold(self) -> bool:
+        """Whether a row gets its reference, however long that is."""
+        return self.votes
+
     @abstractmethod
     def grade(self, item: Item, text: str) -> Grade: ...
 
@@ -183,10 +188,9 @@ class QuestionTask(WritingTask):
             raise MercuryError(f"the grader of task={self.name} must return a Grade")
         strict = None if grade.strict is None else bool(grade.strict)
         extra = {"strict": strict, "note": grade.note, "groups": item.groups or None}
-        gold = {"gold": str(item.gold)} if self.votes or len(str(item.gold)) <= _SHORT else {}
+        gold = {"gold": str(item.gold)} if self.keeps_gold or len(str(item.gold)) <= _SHORT else {}
         answer = None if grade.answer is None else str(grade.answer)
-        kept = {name: value for name, value in extra.items() if value is not None}
-        return {"answer": answer, **gold, "correct": bool(grade.correct), **kept}
+        return {"answer": answer, **gold, "correct": bool(grade.correct), **without_none(extra)}
 
     def figures(self, rows: Sequence[Fields]) -> dict[str, Any]:
         return score(rows, self.k, self.votes)

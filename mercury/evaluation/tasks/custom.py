@@ -40,6 +40,10 @@ class Custom(CodeTask):
     def votes(self) -> bool:  # type: ignore[override]
         return self.grader not in ("code", "contains", "overlap")
 
+    @property
+    def keeps_gold(self) -> bool:
+        return self.grader != "code"
+
     def check(self) -> None:
         if self.grader == "code":
             super().check()
@@ -76,11 +80,6 @@ class Custom(CodeTask):
 
     def stop(self, chat: bool) -> tuple[str, ...]:
         return ("\n\n",) if self.shots and not chat else ()
-
-    def assess(self, item: Item, text: str) -> Fields:
-        return super().assess(item, text) | (
-            {} if self.grader == "code" else {"gold": str(item.gold)}
-        )
 
     def grade(self, item: Item, text: str) -> Grade:
         if self.grader == "code":
