@@ -1,28 +1,53 @@
-"""How far loading a checkpoint raises resident memory, over the model's size. Linux only.
+"""Peak resident memory in loading a checkpoint and in decoding with it. Linux only.
 
-python benchmarks/load_memory.py CHECKPOINT [DTYPE]
+    python benchmarks/load_memory.py [--checkpoint HUB_ID] [--precision int8]
+
+The interpreter's share is what the process holds with its libraries imported, the tokenizer read and
+the kernels loaded. The rest, less the pages of the KV cache, is set against the stored weights.
 """
 
-import re
-import sys
+import argparse
 from pathlib import Path
 
+import limits
+import numpy as np
+from workload import SMOL, load_in, resident_bytes
+
 import mercury
+from mercury.kernels import native
 
-
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+# The batch, and the tokens of each prompt and of each reply.
+JOBS = (1, 128, 128), (1, 2000, 16), (32, 128, 128)
 
 
 def main() -> None:
-    checkpoint, dtype = [*sys.argv[1:], "float32"][:2]
-    # A first load brings in the libraries, so that the second has only the checkpoint to pay for.
-    earlier = mercury.load(checkpoint, dtype=dtype)
-    size = sum(tensor.nbytes for tensor in earlier.model.state_dict().values())
-    before = resident("VmRSS")
-    mercury.load(checkpoint, dtype=dtype)
-    peak = resident("VmHWM") - before
-    print(f"model {size / 1e6:.0f} MB in {dtype}   peak {peak / 1e6:.0f} MB ({peak / size:.2f}x)")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", default=SMOL)
+    parser.add_argument("--precision", choices=list(limits.WEIGHT_DTYPES), default="int8")
+    arguments = parser.parse_args()
+    without_weights = mercury.load(arguments.checkpoint, device="meta")
+    without_weights.encode("Hello")
+    native.kernels()
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    interpreter = resident_bytes()
+    lm = load_in(arguments.checkpoint, arguments.precision)
+    lm.tokenizer = without_weights.tokenizer
+    weights = sum(tensor.nbytes for tensor in lm.model.state_dict().values())
+    print(f"interpreter {interpreter / 1e6:.0f} MB, weights {weights / 1e6:.0f} MB")
+
+    def report(job: str, cache: int) -> None:
+        rest = resident_bytes("VmHWM") - interpreter - cache
+        print(f"{job:32}cache {cache / 1e6:4.0f} MB, the rest {rest / weights:.2f}x the weights")
+
+    report("loading", 0)
+    cache = 0
+    for batch, prompt, length in JOBS:
+        engine, options = lm.engine(batch), lm.options(max_tokens=length, ignore_eos=True)
+        for ids in np.random.randint(lm.card.model.vocab_size, size=(batch, prompt)).tolist():
+            engine.submit(lm.request(ids, options))
+        while engine.step():
+            cache = max(cache, engine.cache.bytes_in_use)
+        report(f"batch {batch}, {prompt} + {length} tokens", cache)
 
 
 if __name__ == "__main__":

@@ -1,140 +1,140 @@
-"""Mercury against transformers' `generate` and diffusers' `LLaDA2Pipeline`, on the same weights.
+"""Mercury against llama.cpp, transformers and diffusers, on the same weights in the same run.
 
-    python benchmarks/peers.py [--checkpoint HuggingFaceTB/SmolLM2-135M-Instruct]
+    python benchmarks/peers.py [--checkpoint HUB_ID] [--llama-cpp FOLDER] [--only PART]
 
-128 tokens follow a prompt of 128, at temperature 0.7 and top-p 0.95. Diffusion takes 4 passes for
-each block of 32 whatever it writes, so this measures engines and no quality. The contenders take
-turns, and each figure is the median of its turns.
+The part `autoregressive` times a prompt of 128 tokens and the 128 greedy tokens after it, alone and
+in a batch of 32, in each precision. llama.cpp takes part if its folder is given or is in LLAMA_CPP.
+Our time includes the sampling and the scheduling, which its benchmarks leave out. The part
+`diffusion` is the yardstick of `yardstick.py`.
+
+The contenders take turns. A speed is the median of its turns, and a ratio is the median of the
+turns' ratios. A limit is the longer of two times: that of reading the weights and the cache once
+for each pass, and that of the arithmetic.
 """
 
 import argparse
-import dataclasses
+import functools
+import os
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
-import diffusers
-import torch
-import transformers
+import limits
+import numpy as np
+import yardstick
+from llama_cpp_peer import LlamaCpp
+from workload import SMOL, load_in, machine
 
-import mercury
 from mercury.api import LanguageModel
-from mercury.api.presets import any_diffusion
-from mercury.evaluation.speed import BenchConfig, Mode, measure
-from mercury.kernels import native
-from mercury.model.placement import measured_peak
+from mercury.api.footprint import flop_costs, footprint
+from mercury.checkpoint.location import Location
 
-PROMPT, LENGTH, BLOCK, STEPS = 128, 128, 32, 4
-SAMPLING: dict[str, Any] = {"temperature": 0.7, "top_p": 0.95}
-PARTS = {
-    "products": ("linear", "linear_int8"),
-    "attention": ("paged_attention",),
-    "norms, RoPE and SwiGLU": ("rms_norm", "rotate", "swiglu"),
-    "sampling step": ("sample",),
-}
+PROMPT, LENGTH, BATCH = 128, 128, 32
+_LLAMA_CPP_CACHE_BYTES = 2  # for each value, in its default float16
 
 
-class BlockCausal(torch.nn.Module):
-    """A Llama under the mask that the pipeline expects its model to make."""
-
-    def __init__(self, llama: Any) -> None:
-        super().__init__()
-        self.llama, self.passes, self.device, self.dtype = llama, 0, llama.device, llama.dtype
-
-    def forward(self, ids: torch.Tensor, position_ids: torch.Tensor, **_: Any) -> Any:
-        self.passes, block = self.passes + 1, position_ids[0] // BLOCK
-        mask = torch.where(block[:, None] >= block, 0.0, -torch.inf)[None, None]
-        return self.llama(ids, mask, position_ids, use_cache=False, logits_to_keep=BLOCK)
+class Case(NamedTuple):
+    name: str
+    batch: int
+    decodes: bool  # or else it reads the prompt
 
 
-def peers(checkpoint: str) -> dict[str, Callable[[], None]]:
-    llama: Any = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    ids, model = torch.randint(llama.config.vocab_size - 1, (1, PROMPT)), BlockCausal(llama)
-    library: Any = diffusers
-    pipeline = library.LLaDA2Pipeline(model, library.BlockRefinementScheduler())
-    pipeline.set_progress_bar_config(disable=True)
-
-    def generate() -> None:
-        lengths = {"min_new_tokens": LENGTH, "max_new_tokens": LENGTH}
-        out = llama.generate(ids, attention_mask=ids * 0 + 1, do_sample=True, **lengths, **SAMPLING)
-        assert out.shape[1] == PROMPT + LENGTH
-
-    def refine() -> None:
-        model.passes = 0
-        pipeline(
-            input_ids=ids,
-            mask_token_id=llama.config.vocab_size - 1,
-            output_type="seq",
-            **{"gen_length": LENGTH, "block_length": BLOCK, "num_inference_steps": STEPS},
-            **{"threshold": 1.0, "editing_threshold": None, "eos_early_stop": False, **SAMPLING},
-        )
-        assert model.passes == LENGTH // BLOCK * STEPS, model.passes
-
-    llama.generate(ids[:, :8], attention_mask=ids[:, :8] * 0 + 1, max_new_tokens=2)
-    return {"transformers generate": generate, "diffusers LLaDA2Pipeline": refine}
+CASES = Case("decoding", 1, True), Case("prompt", 1, False), Case(f"batch {BATCH}", BATCH, True)
 
 
-def ours(lm: LanguageModel, mode: Mode) -> dict[str, Any]:
-    config = BenchConfig(block_size=BLOCK, refinement_steps=STEPS, **SAMPLING)
-    return measure(lm, config.options(lm, mode, LENGTH), 1, PROMPT)
-
-
-def profile(lm: LanguageModel) -> str:
-    """The time inside each kind of C kernel, with its Python wrapper."""
-    spent: dict[str, float] = defaultdict(float)
-
-    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*arguments: Any) -> Any:
-            began, out = time.perf_counter(), function(*arguments)
-            spent[part] += time.perf_counter() - began
-            return timed(part, out) if callable(out) else out
-
-        return wrapper
-
-    real = {name: getattr(native, name) for names in PARTS.values() for name in names}
-    for part, names in PARTS.items():
-        vars(native).update({name: timed(part, real[name]) for name in names})
-    options = {"block_size": BLOCK, "refinement_steps": STEPS, "max_tokens": LENGTH, **SAMPLING}
+def ours(lm: LanguageModel, case: Case) -> float:
+    """Tokens per second. The pass that reads the prompts is timed apart from those after it."""
+    length = LENGTH + 1 if case.decodes else 1
+    options = lm.options(
+        sampler="autoregressive", temperature=0, max_tokens=length, ignore_eos=True
+    )
+    engine = lm.engine(case.batch)
+    for prompt in np.random.randint(lm.card.model.vocab_size, size=(case.batch, PROMPT)).tolist():
+        engine.submit(lm.request(prompt, options))
     began = time.perf_counter()
-    lm.generate(list(range(PROMPT)), sampler="confidence", ignore_eos=True, **options)
-    total = time.perf_counter() - began
-    vars(native).update(real)
-    shares = {part: spent[part] for part in PARTS} | {"all else": total - sum(spent.values())}
-    return ", ".join(f"{part} {seconds / total:.1%}" for part, seconds in shares.items())
+    assert len(engine.step()) == case.batch
+    if not case.decodes:
+        return PROMPT / (time.perf_counter() - began)
+    began, tokens = time.perf_counter(), 0
+    while replies := engine.step():
+        tokens += len(replies)
+    return tokens / (time.perf_counter() - began)
+
+
+def theirs(peer: LlamaCpp, case: Case) -> Callable[[], float]:
+    if not case.decodes:
+        return functools.partial(peer.prompt, PROMPT)
+    if case.batch == 1:
+        return functools.partial(peer.decoding, PROMPT, LENGTH)
+    batched = functools.partial(peer.batched, case.batch, PROMPT, LENGTH)
+    return functools.partial(batched, max(["on", "off"], key=batched))
+
+
+def limit(
+    lm: LanguageModel, case: Case, cache_bytes: int, bandwidth: float, peak: float
+) -> tuple[float, str]:
+    """The most tokens per second that the processor allows, and what sets it."""
+    config, costs = lm.card.model, flop_costs(lm.card.model)
+    weights = footprint(config, lm.model.dtype, "full", 1).weight_bytes
+    if case.decodes:
+        tokens, keys = case.batch, case.batch * (PROMPT + LENGTH // 2)
+        flops = costs.of(tokens, keys, tokens)
+    else:
+        tokens, keys, flops = PROMPT, PROMPT, costs.of(PROMPT, PROMPT**2 // 2, 1)
+    cache = keys * 2 * config.layers * config.kv_heads * config.head_width * cache_bytes
+    seconds, cause = max(((weights + cache) / bandwidth, "memory"), (flops / peak, "arithmetic"))
+    return tokens / seconds, cause
+
+
+def compare(lm: LanguageModel, peer: LlamaCpp | None, precision: str, turns: int) -> None:
+    ours(lm, CASES[0])  # to build the kernels and to record the passes
+    for case in CASES:
+        contenders: dict[str, Callable[[], float]] = {"Mercury": functools.partial(ours, lm, case)}
+        if peer is not None:
+            contenders["llama.cpp"] = theirs(peer, case)
+        speeds = defaultdict(list)
+        for _ in range(turns if case.batch == 1 else -(-turns // 3)):
+            for name, contender in contenders.items():
+                speeds[name].append(contender())
+        machine_limits = limits.bytes_per_second(), limits.flops_per_second(precision)
+        cells = []
+        for name, found in speeds.items():
+            cache_bytes = lm.model.dtype.itemsize if name == "Mercury" else _LLAMA_CPP_CACHE_BYTES
+            most, cause = limit(lm, case, cache_bytes, *machine_limits)
+            speed, spread = statistics.median(found), f"({min(found):.0f} to {max(found):.0f})"
+            cells.append(f"{name} {speed:6.1f} {spread:14} {speed / most:4.0%} of {cause:10}")
+        if peer is not None:
+            cells.append(f"{np.median(np.divide(speeds['Mercury'], speeds['llama.cpp'])):.2f}x")
+        bandwidth, peak = (figure / 1e9 for figure in machine_limits)
+        cells.append(f"[{bandwidth:.0f} GB/s, {peak:.0f} GFLOP/s]")
+        print(f"{precision:9}{case.name:9}", *cells, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--checkpoint", default=SMOL)
+    parser.add_argument("--llama-cpp", type=Path, default=os.environ.get("LLAMA_CPP"))
+    parser.add_argument("--only", choices=["autoregressive", "diffusion"])
+    precisions = list(limits.WEIGHT_DTYPES)
+    parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
+    parser.add_argument("--turns", type=int, default=7, help="a third as many for the long cases")
     arguments = parser.parse_args()
-    models = {kind: mercury.load(arguments.checkpoint, quantize=kind) for kind in ("none", "int8")}
-    for lm in models.values():
-        lm.card = dataclasses.replace(lm.card, diffusion=any_diffusion(lm.card.model))
-    others, speeds, peaks, flops = peers(arguments.checkpoint), defaultdict(list), [], {}
-    modes: tuple[Mode, ...] = "autoregressive", "diffusion"
-    for _ in range(arguments.turns):
-        for name, work in others.items():
-            began = time.perf_counter()
-            work()
-            speeds[name].append(LENGTH / (time.perf_counter() - began))
-        for kind, lm in models.items():
-            for mode in modes:
-                figures, name = ours(lm, mode), f"Mercury {mode}, quantize={kind}"
-                speeds[name].append(figures["tokens_per_second"])
-                flops[name] = figures["flops_per_token"]
-        peaks.append(measured_peak(torch.device("cpu"), torch.float32))
-    base, peak = statistics.median(speeds["transformers generate"]), statistics.median(peaks)
-    print(f"{torch.get_num_threads()} threads; a large product reaches {peak / 1e9:.0f} GFLOP/s")
-    for name, own in speeds.items():
-        speed = statistics.median(own)
-        share = f"  {flops[name] * speed / peak:.0%} of the peak" if name in flops else ""
-        spread = f"({min(own):.1f} to {max(own):.1f})"
-        print(f"{name:40}{speed:6.1f} tokens/s {spread:17} {speed / base:5.2f}x{share}")
-    for kind, lm in models.items():
-        print(f"diffusion, quantize={kind}: {profile(lm)}")
+    print(f"{arguments.checkpoint} on {machine()}, in tokens per second")
+    if arguments.llama_cpp is None:
+        print("llama.cpp is left out, since neither --llama-cpp nor LLAMA_CPP names its folder")
+    for precision in arguments.precisions if arguments.only != "diffusion" else ():
+        lm, peer = load_in(arguments.checkpoint, precision), None
+        with tempfile.TemporaryDirectory() as scratch:
+            if arguments.llama_cpp is not None:
+                folder = Location(arguments.checkpoint).weight_files()[0].parent
+                peer = LlamaCpp(arguments.llama_cpp, folder, precision, Path(scratch))
+            compare(lm, peer, precision, arguments.turns)
+    if arguments.only != "autoregressive":
+        yardstick.compare(arguments.checkpoint, -(-arguments.turns // 3))
 
 
 if __name__ == "__main__":

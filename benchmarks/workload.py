@@ -1,19 +1,46 @@
-"""What the benchmarks share: a preset with random weights, and random text to train it on."""
+"""What the benchmarks share: their models, random text to train on, and gauges of memory."""
 
 import itertools
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import hydra
 import numpy as np
+import torch
 from omegaconf import OmegaConf
 from torch.profiler import ProfilerActivity, profile
 
+import mercury
+from mercury.api import LanguageModel
 from mercury.cli.launch import CONF
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.streams import Batch, Document, Row, make_batch
+from mercury.evaluation.hosts import machine_of
+from mercury.kernels import native
 from mercury.model.config import ModelConfig
 from mercury.schema import build, given
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load_in(checkpoint: str, precision: str) -> LanguageModel:
+    """`precision` is float32, bfloat16 or int8."""
+    if precision == "int8":
+        return mercury.load(checkpoint, quantize="int8")
+    return mercury.load(checkpoint, dtype=precision)
+
+
+def machine() -> str:
+    kernels = native.kernels()
+    build = kernels.library.instruction_set if kernels else "no"
+    return f"{machine_of(torch.device('cpu'))}, {build} kernels"
+
+
+def resident_bytes(field: str = "VmRSS") -> int:
+    """This process's memory on Linux: VmRSS is the present amount, and VmHWM the peak."""
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def preset(name: str, vocab: int, context: int, *edits: str) -> tuple[ModelConfig, DiffusionConfig]:

@@ -49,6 +49,27 @@ def public_data():
     return Path(folder).resolve()
 
 
+@pytest.fixture
+def use_kernels(monkeypatch):
+    """A function that sets MERCURY_KERNELS for the rest of the test."""
+    from mercury.kernels import dispatch
+
+    def use(choice):
+        monkeypatch.setenv("MERCURY_KERNELS", choice)
+        dispatch.choice.cache_clear()
+
+    yield use
+    dispatch.choice.cache_clear()
+
+
+@pytest.fixture
+def threads():
+    """A function that sets the count of threads for the rest of the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def export(tmp_path_factory):
     """A chat model that has had a few steps on word problems."""

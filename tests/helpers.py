@@ -19,7 +19,9 @@ from mercury.cli.main import run
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
 from mercury.diffusion.schedules import LogLinear
 from mercury.diffusion.streams import Document
+from mercury.kernels import native
 from mercury.model.config import ModelConfig
+from mercury.model.head import Head
 from mercury.model.transformer import Transformer
 from mercury.text.bpe import train_bpe
 
@@ -42,7 +44,7 @@ def random_model(vocab=24, seed=0, context_length=96, **shape):
     """Weights large enough that every part of the model shows in its output."""
     torch.manual_seed(seed)
     shape = {"layers": 2, "width": 32, "kv_heads": 2, "head_width": 8, "mlp_width": 48, **shape}
-    model = Transformer(ModelConfig(vocab, context_length, tie_embeddings=False, **shape))
+    model = Transformer(ModelConfig(vocab, context_length, **{"tie_embeddings": False, **shape}))
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.25 * torch.randn_like(parameter))
@@ -61,7 +63,8 @@ class Scripted:
         self.config = ModelConfig(
             vocab, 512, layers=1, head_width=2, time_conditioning=time_conditioning
         )
-        self.head, self.logits, self.selected = torch.eye(vocab), logits, []
+        self.head, self.logits, self.selected = Head(torch.eye(vocab)), logits, []
+        self.device, self.dtype = torch.device("cpu"), torch.float32
 
     def __call__(self, tokens, layout, sigma, select, attend=None, report=None):
         layout = type(layout)(*(field.flatten() for field in layout))
@@ -78,6 +81,15 @@ def reciting(ids, vocab, first=1):
         return 50 * torch.eye(vocab)[torch.tensor(ids)[index]]
 
     return Scripted(vocab, logits)
+
+
+def c_kernels():
+    """They are skipped on a platform that has none. A build that fails is a failure."""
+    if sys.platform not in ("linux", "darwin"):
+        pytest.skip("the C kernels need Linux or macOS")
+    kernels = native.kernels()
+    assert kernels is not None, "the C kernels found no compiler, did not build, or were wrong"
+    return kernels
 
 
 def document(prompt, answer, **fields):

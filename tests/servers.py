@@ -24,7 +24,7 @@ def babbler(context_length=256, noise="absorbing", chat=True, **objective):
     vocab = len(tokenizer) + 1
     model = random_model(vocab, context_length=context_length)
     with torch.no_grad():
-        model.head.mul_(0.3)
+        model.head.weight.mul_(0.3)
     diffusion = diffusion_config(vocab, noise, 8, **objective)
     fill_in = None if diffusion.objective.whole_sequence else FillIn.of(tokenizer)
     return language_model(

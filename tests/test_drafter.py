@@ -55,7 +55,7 @@ def test_the_loss_is_the_divergence_from_a_separate_causal_pass():
     found = torch.autograd.grad(loss.total, model.embedding)[0]
 
     noised, wanted, filler = objective.add_noise(batch, 0.5), 0, 0
-    logs = (model(noised.tokens, batch.layout) @ model.head.T)[..., :23].log_softmax(2)
+    logs = (model(noised.tokens, batch.layout) @ model.head.weight.T)[..., :23].log_softmax(2)
     causal = dataclasses.replace(
         config, objective=diffusion_config(score_entropy_weight=0).objective
     )
@@ -65,7 +65,7 @@ def test_the_loss_is_the_divergence_from_a_separate_causal_pass():
         if position < len(own.tokens):
             alone = make_batch([Row([own], [0])], causal)
             hidden = model(alone.tokens, alone.layout)[0, position - 1].detach()
-            teacher = (hidden @ model.head.detach().T)[:23].softmax(0)
+            teacher = (hidden @ model.head.weight.detach().T)[:23].softmax(0)
             nats = (teacher * (teacher.log() - logs[row, slot])).sum()
         else:
             nats, filler = -logs[row, slot, own.tokens[-1]], filler + 1

@@ -82,7 +82,7 @@ def test_a_renamed_tensor_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda config: config.update(format_version=2), "format version 2"),
+        (lambda config: config.update(format_version=3), "format version 3"),
         (lambda config: config.pop("model_type"), "not that of a Mercury export"),
         (lambda config: config.pop("diffusion"), "diffusion is required"),
         (lambda config: config["model"].update(widht=3), "did you mean 'model.width'"),

@@ -304,7 +304,7 @@ def test_a_tied_head_may_be_stored_twice(tmp_path):
     weights = load_file(STAND_INS / "dream/model.safetensors")
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
     save_file(weights, folder / "model.safetensors")
-    assert mercury.load(folder).model.head.equal(weights["lm_head.weight"].float())
+    assert mercury.load(folder).model.head.weight.equal(weights["lm_head.weight"].float())
 
 
 def test_a_pickle_runs_no_code_and_a_lost_shard_is_named(tmp_path):

@@ -27,17 +27,15 @@ ROWS = [Row([document([1, 2], range(3, 14))], [0]), Row([document([3], [9, 9, 8,
 
 
 @pytest.fixture
-def both(monkeypatch):
+def both(use_kernels):
     """The result of `work` with the kernels, and then without."""
 
     def results(work):
         for choice in ("on", "off"):
-            monkeypatch.setenv("MERCURY_KERNELS", choice)
-            dispatch.choice.cache_clear()
+            use_kernels(choice)
             yield work()
 
-    yield lambda work: list(results(work))
-    dispatch.choice.cache_clear()
+    return lambda work: list(results(work))
 
 
 def small(vocab=24, **shape):
@@ -70,7 +68,7 @@ def test_a_recorded_pass_needs_only_its_inputs_whichever_engine_replays_it(both,
         return lambda: replays.append(None) or work()
 
     if DEVICE == "cpu":
-        monkeypatch.setattr(graphs.Graphs, "record", record)
+        monkeypatch.setattr(graphs.CudaGraphs, "record", record)
     lm = language_model(small(), diffusion_config(block_size=3))
     options = {"temperature": 0, "max_tokens": 6, "refinement_steps": 3, "threshold": 1}
     found, wanted = both(

@@ -89,7 +89,9 @@ def gradients(model, config):
     alive = weakref.WeakSet()
 
     def pack(x):
-        alive.add(holder := functools.partial(torch.clone, x.detach()))
+        # Not a clone. That would make a slice contiguous, and PyTorch's vector loop, which rounds
+        # otherwise than its scalar one, would then cover other elements than under checkpointing.
+        alive.add(holder := functools.partial(torch.detach, x.detach()))
         return holder
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda holder: holder()):
@@ -126,7 +128,8 @@ def test_the_chunked_loss_keeps_no_logits_and_gives_autograds_gradients(monkeypa
     assert [any(x.shape[-1:] == (301,) for x in saved) for saved in (plain, kept)] == [True, False]
 
 
-def test_the_footprint_is_what_a_real_model_holds_and_does(folder):
+def test_the_footprint_is_what_a_real_model_holds_and_does(folder, use_kernels):
+    use_kernels("off")  # so that PyTorch can count the products
     lm = mercury.load(folder, dtype="bfloat16", quantize="fp8")
     costs = footprint(lm.card.model, torch.bfloat16, "full", 64)
     assert costs.weight_bytes == sum(x.nbytes for x in lm.model.state_dict().values())

@@ -26,7 +26,7 @@ def test_the_clean_stream_is_a_qwen3():
             head_dim=8,
         )
     )
-    weights = {"model.embed_tokens": model.embedding, "lm_head": model.head}
+    weights = {"model.embed_tokens": model.embedding, "lm_head": model.head.weight}
     weights["model.norm"] = model.norm.weight
     for index, layer in enumerate(model.layers):
         attention, mlp = layer.attention.body, layer.mlp.body

@@ -43,7 +43,7 @@ def test_the_bound_is_the_likelihood_averaged_over_decoding_orders():
             for done, slot in enumerate(order):
                 tokens = one.tokens.clone()
                 tokens[0, list(order[done:])] = 5
-                logits = model(tokens, one.layout)[0, slot] @ model.head[:5].T
+                logits = model(tokens, one.layout)[0, slot] @ model.head.weight[:5].T
                 total -= logits.log_softmax(0)[one.tokens[0, slot]].item() / 6
         figures = summarise(
             objective.bound(model, make_batch(rows_of(*[answer] * 8000), config)), config

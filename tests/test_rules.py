@@ -7,6 +7,7 @@ import torch
 from helpers import Scripted, diffusion_config, language_model
 
 from mercury.diffusion.schedules import Cosine, Geometric, LogLinear
+from mercury.model.head import Head
 
 # Two tokens that mostly agree: deciding both at once cannot get this right.
 JOINT = torch.tensor(
@@ -51,7 +52,13 @@ def exact_denoiser(noise, scores):
 def test_sampling_converges_to_the_data_as_steps_grow(noise, sampler, scores, schedule, top_p):
     model = exact_denoiser(noise, scores)
     config = diffusion_config(
-        len(model.head), noise, 2, schedule, scores=scores, whole_sequence=True, next_token_weight=0
+        model.head.vocab_size,
+        noise,
+        2,
+        schedule,
+        scores=scores,
+        whole_sequence=True,
+        next_token_weight=0,
     )
     options = {"sampler": sampler, "max_tokens": 2, "temperature": 1, "top_p": top_p}
 
@@ -130,8 +137,8 @@ def test_many_steps_do_not_lower_the_temperature(steps):
     vocab, tokens = 50_002, 2400 if steps == 10 else 400 * 3
     model = Scripted(2, lambda tokens, *_: torch.ones(len(tokens), 1))
     model.config = type(model.config)(vocab, 512, layers=1, head_width=2)
-    model.head = torch.zeros(vocab, 1)
-    model.head[0] = math.log(50_000)
+    model.head = Head(torch.zeros(vocab, 1))
+    model.head.weight[0] = math.log(50_000)
     lm = language_model(model, diffusion_config(vocab, block_size=100))
     options = {"temperature": 1, "top_p": 1, "max_tokens": 100, "refinement_steps": steps}
     replies = lm.generate(

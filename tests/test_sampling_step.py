@@ -6,9 +6,9 @@ Without a GPU the Triton kernels run under the interpreter.
 import numpy as np
 import pytest
 import torch
+from helpers import c_kernels
 from scipy import stats
 
-from mercury.kernels import native
 from mercury.kernels.sampling import Settings, sample_logits
 from mercury.kernels.sampling.contract import split_seed
 from mercury.kernels.sampling.reference import reference
@@ -20,8 +20,7 @@ def dense(hidden, head, settings):
 
 def in_c(hidden, head, settings):
     with torch.inference_mode():
-        if not native.serves(torch.ones(1)):
-            pytest.skip("the C kernels need Linux, AVX2 and a compiler")
+        c_kernels()
         return dense(hidden, head, settings)
 
 

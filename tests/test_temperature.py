@@ -75,7 +75,9 @@ def test_the_fit_finds_the_least_divergence_that_enumeration_does():
     ids = torch.nn.functional.pad(replies, (1, 0))
     log_p = lm.logits(ids)[:, :-1, :3].log_softmax(2).gather(2, replies[..., None]).sum((1, 2))
     engine, seen = lm.engine(1), []
-    engine.watch = lambda group, prediction, _: seen.append(prediction.hidden @ prediction.head.T)
+    engine.watch = lambda group, prediction, _: seen.append(
+        prediction.head.logits(prediction.hidden)
+    )
     engine.submit(lm.request([0], lm.options()))
     engine.step()
 

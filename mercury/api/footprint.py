@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mercury.cache.formats import PAGE, Precision, pages_for
 from mercury.cache.tables import CacheConfig, KVCache
+from mercury.checkpoint.tensors import is_scale
 from mercury.model.config import ModelConfig
 from mercury.model.experts import Router
 from mercury.model.projection import Projection
@@ -50,7 +51,7 @@ def flop_costs(config: ModelConfig) -> FlopCosts:
     model = skeleton(config, torch.float32)
     slot = 2 * sum(used for _, used in multiplied_weights(model))
     return FlopCosts(
-        slot, 4 * config.layers * config.heads * config.head_width, 2 * model.head.numel()
+        slot, 4 * config.layers * config.heads * config.head_width, 2 * model.head.weight.numel()
     )
 
 
@@ -59,7 +60,7 @@ def footprint(
 ) -> Footprint:
     model = skeleton(config, dtype)
     tensors = model.state_dict()
-    total = sum(tensor.numel() for name, tensor in tensors.items() if not name.endswith(".scale"))
+    total = sum(tensor.numel() for name, tensor in tensors.items() if not is_scale(name))
     unused = sum(weight.numel() - used for weight, used in multiplied_weights(model))
     cache = KVCache(config, CacheConfig(kv_cache), torch.device("meta"), dtype).bytes_for(length)
     return Footprint(

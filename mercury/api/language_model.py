@@ -16,6 +16,7 @@ from mercury.api.prompts import Encoder, Prompt, is_many
 from mercury.cache.tables import CacheConfig
 from mercury.checkpoint.export import Export, new_folder, save_export
 from mercury.errors import MercuryError
+from mercury.kernels.native import unpacked
 from mercury.sampling.engine import Engine
 from mercury.sampling.options import Options, resolve_options
 from mercury.sampling.reply import Reply
@@ -76,7 +77,7 @@ class LanguageModel:
         through the compressed cache if there is one. A whole-sequence model is read at noise level
         `sigma` (one, or one per row), and gives log-scores if it learnt free ones.
         """
-        tokens = torch.atleast_2d(self._encoder.ids(token_ids)).to(self.model.head.device)
+        tokens = torch.atleast_2d(self._encoder.ids(token_ids)).to(self.model.device)
         return logits_of(self.model, self.card.diffusion, self.cache.kv_cache, tokens, sigma)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -100,7 +101,7 @@ class LanguageModel:
         """Of the tensors as they were loaded."""
         digest = hashlib.sha256()
         for tensor in self.model.state_dict().values():
-            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+            digest.update(unpacked(tensor).cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def encode(self, prompt: Prompt, plain: bool = False) -> list[int]:

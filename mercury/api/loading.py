@@ -10,6 +10,7 @@ import torch
 from mercury.api.language_model import LanguageModel
 from mercury.cache.formats import Precision
 from mercury.cache.tables import CacheConfig
+from mercury.checkpoint.export import Export
 from mercury.checkpoint.loading import Changes, load_checkpoint
 from mercury.model.placement import choose_device, choose_dtype
 from mercury.sampling.options import resolve_options
@@ -31,13 +32,40 @@ def load(
 ) -> LanguageModel:
     """Open an export, or a checkpoint of another family. `docs/api.md` explains the options."""
     cache = build(CacheConfig, given({"kv_cache": kv_cache, "kv_budget": kv_budget}))
+    export = open_checkpoint(
+        folder_or_hub_id,
+        device,
+        dtype,
+        quantize=quantize,
+        mask_token_id=mask_token_id,
+        block_size=block_size,
+        tokenizer=tokenizer,
+        chat=chat,
+        packed=True,
+    )
+    return LanguageModel(export, cache)
+
+
+def open_checkpoint(
+    folder_or_hub_id: str | os.PathLike[str],
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "float32",
+    *,
+    quantize: str | None = None,
+    mask_token_id: int | None = None,
+    block_size: int | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    chat: bool | None = None,
+    packed: bool = False,
+) -> Export:
+    """The checkpoint as `load`'s options change it. Weights that are `packed` decode faster."""
     named = None if tokenizer is None else os.fspath(tokenizer)
     changes = build(
         Changes,
         {"quantize": quantize, "mask_token_id": mask_token_id, "tokenizer": named, "chat": chat},
     )
     place = choose_device(device), choose_dtype(dtype)
-    export = load_checkpoint(os.fspath(folder_or_hub_id), *place, changes)
+    export = load_checkpoint(os.fspath(folder_or_hub_id), *place, changes, packed)
     card = export.card
     if block_size is not None:
         card = replace(card, tuned=given(card.tuned | {"block_size": None}))
@@ -46,7 +74,7 @@ def load(
             card = replace(card, diffusion=replace(card.diffusion, block_size=block_size))
         else:
             card = replace(card, decoding={**card.decoding, "block_size": size})
-    return LanguageModel(replace(export, card=card), cache)
+    return replace(export, card=card)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

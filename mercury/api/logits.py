@@ -36,12 +36,12 @@ def logits_of(
     levels = levels.to(tokens.device).expand(tokens.shape)
     if causal and kv_cache != "full":
         rows = [_through_cache(model, kv_cache, block_size, row) for row in tokens]
-        return torch.cat(rows) @ model.head.T
+        return model.head.logits(torch.cat(rows)).to(model.dtype)
     position = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape)
     block = position - position % block_size
     clean = torch.full_like(tokens, causal, dtype=torch.bool)
     layout = Layout(torch.zeros_like(tokens), position, block * causal, clean)
-    logits = model(tokens, layout, levels) @ model.head.T
+    logits = model.head.logits(model(tokens, layout, levels)).to(model.dtype)
     if scores:
         return diffusion.process(config.vocab_size).log_score(logits, tokens, levels)
     return logits
@@ -49,7 +49,7 @@ def logits_of(
 
 def _through_cache(model: Transformer, kv_cache: Precision, block: int, tokens: Tensor) -> Tensor:
     unlimited = CacheConfig(kv_cache, ByteSize(2**52))
-    cache = KVCache(model.config, unlimited, tokens.device, model.head.dtype)
+    cache = KVCache(model.config, unlimited, tokens.device, model.dtype)
     span = cache.reserve(Table(), Feed(tokens.cpu().numpy(), len(tokens), False, block))
     assert span is not None
     cache.place()

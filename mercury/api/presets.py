@@ -15,6 +15,7 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError
 from mercury.kernels.quantised import quantised
 from mercury.model.config import ModelConfig
+from mercury.model.packing import allocate_for_packing, pack_weights
 from mercury.model.transformer import Transformer, skeleton
 from mercury.schema import build
 
@@ -40,12 +41,15 @@ def untrained(
     """One seed gives the same weights in any precision."""
     torch.manual_seed(0)
     with device:
-        weights = Transformer(dataclasses.replace(shape, quantize=None)).state_dict()
-    model = skeleton(shape, dtype)
+        weights = Transformer(
+            dataclasses.replace(shape, quantize=None, quantize_head=False)
+        ).state_dict()
+    model = skeleton(shape, dtype).to_empty(device=device)
+    allocate_for_packing(model)
     for name, wanted in model.state_dict().items():
         if wanted.element_size() == 1:
             weights[name], weights[scale_of(name)] = quantised(weights[name], wanted.dtype)
-        weights[name] = weights[name].to(wanted.dtype)
-    model.load_state_dict(weights, assign=True)
+    model.load_state_dict(weights)
+    pack_weights(model)
     card = Card(shape, any_diffusion(shape))
     return LanguageModel(Export(card, model.eval(), None), cache)

@@ -49,12 +49,6 @@ class Placement:
         document = np.where(position < self.end[row], row, PADDING)
         return [document, position, block, position < clean_end]
 
-    def limit(self) -> np.ndarray:
-        """`visible`, for keys that lie in order: each token sees the positions below this."""
-        _, _, block, clean = self.fields
-        own_block = np.minimum(block + self._block[self.row], self._clean_end[self.row])
-        return np.where(clean, own_block, self.end[self.row])
-
     def own_page(self) -> np.ndarray:
         return np.maximum(self.fields[2], self.start[self.row]) // PAGE
 
@@ -116,7 +110,7 @@ class CachedAttention:
 def _attend(pages: Tensor, group: _Group, query: Tensor) -> Tensor:
     stored = pages.index_select(0, group.pages).view(len(query), -1, *pages.shape[2:])
     key, value = stored[:, : group.bias.shape[-1]].chunk(2, 2)
-    return attention(query, key, value, group.bias)
+    return attention(query.to(key.dtype), key, value, group.bias).to(query.dtype)
 
 
 def _similar_lengths(fed: np.ndarray, seen: np.ndarray) -> list[np.ndarray]:

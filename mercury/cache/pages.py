@@ -34,7 +34,7 @@ class PassPages:
             for page, source in zip(span.finished[first:], own, strict=False):
                 packing[page.pool].append((page, source))
 
-        self.targets = target = np.concatenate(targets)
+        target = np.concatenate(targets)
         has_slot = target < cache.full.capacity * PAGE
         self._targets = self._tensor(target[has_slot])
         self._sources = None
@@ -47,8 +47,6 @@ class PassPages:
             (pool, pool.slots([page for page, _ in pairs]), self._tensor([at for _, at in pairs]))
             for pool, pairs in packing.items()
         ]
-
-        self.packs_now = bool(packing)
 
         place: dict[Page, int] = {}
         self._unpacking = []

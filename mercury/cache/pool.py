@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mercury.cache.formats import PAGE, Format
 from mercury.model.config import ModelConfig
-from mercury.model.placement import on_device
+from mercury.model.placement import on_device, prefer_huge_pages
 
 # On a CPU, a tensor of this many bytes gets a mapping of its own, with room to grow in place. That
 # room is not resident until it is used. On the heap, every resize would leave a hole.
@@ -34,6 +34,7 @@ class Pool:
         self._format, self.device, self.dtype = format, device, dtype
         blank = torch.zeros(1, PAGE, 2 * config.kv_heads, config.head_width, dtype=dtype)
         parts = format.pack(blank)
+        self.capacity = 0  # in pages
         self.page_bytes = config.layers * sum(part.nbytes for part in parts)
         # A tensor per layer, so that resizing holds a second copy of one layer and not of all.
         self.layers = [
@@ -46,10 +47,6 @@ class Pool:
         self._unplaced: list[Page] = []
         self._free: list[int] = []
         self._mappings: dict[tuple[int, int], mmap.mmap] = {}  # by layer and part
-
-    @property
-    def capacity(self) -> int:
-        return len(self.layers[0][0])
 
     def hold(self, page: Page) -> None:
         page.users += 1
@@ -89,6 +86,7 @@ class Pool:
             self._grow(capacity)
         elif capacity < self.capacity:
             self._shrink(capacity)
+        self.capacity = capacity
         for page in self._unplaced:
             page.slot = self._free.pop()
         self._unplaced.clear()
@@ -121,6 +119,7 @@ class Pool:
             return like.new_zeros(shape)
         if len(self._mappings.get(name, b"")) < size:
             self._mappings[name] = mmap.mmap(-1, _ROOM * size, mmap.MAP_PRIVATE)
+        prefer_huge_pages(self._mappings[name], size)
         flat = torch.frombuffer(self._mappings[name], dtype=like.dtype, count=shape.numel())
         return flat.view(shape)
 

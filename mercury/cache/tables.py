@@ -21,6 +21,7 @@ from mercury.model.config import ModelConfig
 from mercury.schema import ByteSize, Checked
 
 _SHARE_OF_FREE_GPU_MEMORY = 0.7  # the rest is for activations
+_TENSORS_OF_FORMAT = {"full": 1, "fp8": 3, "int4": 5}  # in the attention kernel's order
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class KVCache:
         names = dict.fromkeys(["full", *(format_of(self.precision, page) for page in pages)])
         self.pools = {name: Pool(FORMATS[name], model, device, dtype) for name in names}
         self.full = self.pools["full"]
+        self._addresses: np.ndarray | None = None
         self._spent: list[Page] = []  # needed by the coming pass and no later one
         self._arriving: list[tuple[Pool, list[Page], list[Tensor]]] = []
 
@@ -133,6 +135,8 @@ class KVCache:
             used = max(self.bytes_in_use, 1)
             sizes = {pool: len(pool.held) * int(self.budget) // used for pool in sizes}
         for pool in sorted(sizes, key=lambda pool: sizes[pool] - pool.capacity):
+            if sizes[pool] != pool.capacity:
+                self._addresses = None
             pool.place(sizes[pool])
         while self._arriving:
             pool, pages, copies = self._arriving.pop()
@@ -140,6 +144,20 @@ class KVCache:
         while self._spent:
             page = self._spent.pop()
             page.pool.drop(page)
+
+    def addresses(self) -> np.ndarray:
+        """[layers, 9]: where each pool's tensors lie until the next `place`; zero for no pool."""
+        if self._addresses is None:
+            rows = [
+                [
+                    self.pools[name].layers[layer][part].data_ptr() if name in self.pools else 0
+                    for name, parts in _TENSORS_OF_FORMAT.items()
+                    for part in range(parts)
+                ]
+                for layer in range(len(self.full.layers))
+            ]
+            self._addresses = np.array(rows, np.int64)
+        return self._addresses
 
     def swap_out(self, table: Table) -> None:
         """Move a sequence to host memory, whole. Its next `reserve` brings it back."""

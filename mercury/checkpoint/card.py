@@ -45,6 +45,8 @@ class Card(Checked):
     def to_dict(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)
         values["diffusion"]["schedule"] = schedule_to_dict(self.diffusion.schedule)
+        if not self.model.quantize_head:  # so that version 1 is written as it always was
+            del values["model"]["quantize_head"]
         return values
 
     @classmethod

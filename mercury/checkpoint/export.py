@@ -16,10 +16,13 @@ from mercury.checkpoint.card import Card
 from mercury.checkpoint.location import Location
 from mercury.checkpoint.readme import readme
 from mercury.errors import MercuryError
+from mercury.kernels.native import unpacked
 from mercury.model.transformer import Transformer
 from mercury.text.tokenizer import Tokenizer
 
-FORMAT, FORMAT_VERSION = "mercury", 1
+FORMAT = "mercury"
+# Version 2 adds the int8 embedding and head. An export that has neither is still version 1.
+FORMAT_VERSIONS = (1, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +33,9 @@ class Export:
 
 
 def save_export(export: Export, folder: Path) -> None:
-    weights = {name: x.cpu().contiguous() for name, x in export.model.state_dict().items()}
+    weights = {
+        name: unpacked(x).cpu().contiguous() for name, x in export.model.state_dict().items()
+    }
     with replacing(folder) as scratch:
         scratch.mkdir()
         _write_card(export.card, scratch / "config.json")
@@ -73,13 +78,14 @@ def holds_weights(folder: Path, model: Transformer) -> bool:
 
 
 def _write_card(card: Card, path: Path) -> None:
-    config = {"model_type": FORMAT, "format_version": FORMAT_VERSION, **card.to_dict()}
+    version = 2 if card.model.quantize_head else 1
+    config = {"model_type": FORMAT, "format_version": version, **card.to_dict()}
     path.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def card_of_export(config: Mapping[str, Any]) -> Card:
-    if (version := config.get("format_version")) != FORMAT_VERSION:
-        raise MercuryError(f"format version {version} is not {FORMAT_VERSION}; upgrade Mercury")
+    if (version := config.get("format_version")) not in FORMAT_VERSIONS:
+        raise MercuryError(f"format version {version} is not 1 or 2; upgrade Mercury")
     return Card.from_dict(
         {k: v for k, v in config.items() if k not in ("model_type", "format_version")}
     )

@@ -15,6 +15,7 @@ from mercury.checkpoint.location import Location
 from mercury.checkpoint.tensors import Stored, check_tensors, fill, same_names
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
+from mercury.model.packing import allocate_for_packing, pack_weights
 from mercury.model.transformer import Transformer, skeleton
 from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
@@ -32,10 +33,13 @@ class Changes(Checked):
     chat: bool | None = None
 
     def applied_to(self, shape: ModelConfig) -> ModelConfig:
-        if self.quantize is None:
+        if self.quantize in (None, shape.quantize):
             return shape
         return dataclasses.replace(
-            shape, quantize=None if self.quantize == "none" else self.quantize
+            shape,
+            quantize=None if self.quantize == "none" else self.quantize,
+            # A bias is a column of the head, and would set the scale of its whole row.
+            quantize_head=self.quantize == "int8" and not shape.head_bias,
         )
 
 
@@ -48,8 +52,9 @@ def read_shape(name: str) -> ModelConfig:
 
 
 def load_checkpoint(
-    name: str, device: torch.device, dtype: torch.dtype, changes: Changes
+    name: str, device: torch.device, dtype: torch.dtype, changes: Changes, packed: bool = False
 ) -> Export:
+    """A `packed` model decodes faster on a CPU, and trains slower."""
     location = Location(name)
     settings = Settings(location.read_json("config.json"))
     with _named(name):
@@ -73,9 +78,13 @@ def load_checkpoint(
             stored.discard_copy("lm_head.weight", "model.embed_tokens.weight")
         check_tensors(stored, table(skeleton(shape, dtype).state_dict()))
         model: Transformer = skeleton(card.model, dtype).to_empty(device=device)
+        if packed:
+            allocate_for_packing(model)
         if shape.head_bias:
-            model.head.data.zero_()  # its padding
+            model.head.weight.data.zero_()  # its padding
         fill(model, stored, table)
+    if packed:
+        pack_weights(model)
     return Export(card, model.eval(), tokenizer)
 
 

@@ -23,7 +23,7 @@ from mercury.model.transformer import Transformer
 Views = dict[str, Sequence[Tensor]]
 Table = Callable[[Mapping[str, Tensor]], Views]
 
-_PIECE = 2**21  # values
+_PIECE = 2**19  # values
 _DERIVED = "rotary_emb.inv_freq"
 
 
@@ -96,7 +96,7 @@ def fill(model: Transformer, stored: Stored, table: Table) -> None:
         }
     )
     for name, views in table(tensors).items():
-        if name.endswith(".scale"):  # it is filled with its weight
+        if is_scale(name):  # it is filled with its weight
             continue
         first = 0
         for view, scale in zip(views, scales[name], strict=True):
@@ -120,7 +120,12 @@ def fill(model: Transformer, stored: Stored, table: Table) -> None:
 
 
 def scale_of(name: str) -> str:
-    return name.removesuffix("weight") + "scale"
+    """The name of a quantised tensor's scales."""
+    return name.removesuffix("weight") + "scale" if name.endswith(".weight") else f"{name}_scale"
+
+
+def is_scale(name: str) -> bool:
+    return name.endswith((".scale", "_scale"))
 
 
 def _pieces(shape: Sequence[int]) -> Iterator[slice]:

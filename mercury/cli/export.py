@@ -13,12 +13,13 @@ def main(arguments: list[str]) -> None:
 
 
 def _export(job: Job) -> None:
-    from mercury.api import load
+    from mercury.api.loading import open_checkpoint
+    from mercury.checkpoint.export import new_folder, save_export
 
     values = given(job.values)
     for name in ("checkpoint", "output"):
         if name not in values:
             raise MercuryError(f"{name} is required")
     output = Path(values.pop("output"), job.swept)
-    load(values.pop("checkpoint"), **values).save(output)
+    save_export(open_checkpoint(values.pop("checkpoint"), **values), new_folder(output))
     print(f"exported {output}")

@@ -106,11 +106,12 @@ class Objective:
             Term(process.score_entropy, weight[taught:], rest, process.fused_entropy, process),
             Term(self._next_token, even, (batch.next_token.take(clean),), self._fused_next_token),
         ]
+        head = model.head.matrix(hidden.dtype)
         if taught:
             lesson = hidden.detach()[len(noisy) + teachers], sigma[:taught]
-            divergence = functools.partial(self._divergence, model.head.detach())
+            divergence = functools.partial(self._divergence, head.detach())
             terms.insert(0, Term(divergence, weight[:taught], lesson))
-        total, (*entropy, next_token) = head_loss(hidden, model.head, terms)
+        total, (*entropy, next_token) = head_loss(hidden, head, terms)
         if watch is not None and (extra := watch(routes, batch, noised.sigma)) is not None:
             total = total + extra.sum()
 

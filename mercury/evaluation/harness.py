@@ -129,14 +129,17 @@ class HarnessModel(LM):
     def _causal(self, documents: Sequence[Document]) -> list[tuple[float, bool]]:
         model, diffusion = self._lm.model, self._lm.card.diffusion
         causal = dataclasses.replace(diffusion, objective=ObjectiveConfig(0, 1))
-        batch = make_batch([Row([one], [0]) for one in documents], causal).to(model.head.device)
+        batch = make_batch([Row([one], [0]) for one in documents], causal).to(model.device)
         slots = (batch.next_token != NO_TARGET).flatten().nonzero()[:, 0]
-        hidden, size = model(batch.tokens, batch.layout, select=slots), _LOGITS // len(model.head)
+        hidden, size = (
+            model(batch.tokens, batch.layout, select=slots),
+            _LOGITS // model.head.vocab_size,
+        )
         chances, misses = [], []
         for rows, wanted in zip(
             hidden.split(size), batch.next_token.take(slots).split(size), strict=True
         ):
-            logits = (rows @ model.head.T).float()
+            logits = model.head.logits(rows).float()
             if diffusion.mask_token_id is not None:
                 logits[:, diffusion.mask_token_id] = -torch.inf
             chances.append(logits.log_softmax(1).gather(1, wanted[:, None])[:, 0].double())

@@ -28,7 +28,7 @@ class Here:
         self.lm = load(checkpoint, **options)
         self.facts = {
             "weights": {"sha256": self.lm.fingerprint()},
-            "machine": machine_of(self.lm.model.head.device),
+            "machine": machine_of(self.lm.model.device),
         }
 
     def run(self, work: Work, jobs: Sequence[Any]) -> Iterator[list[Fields]]:

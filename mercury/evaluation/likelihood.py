@@ -20,9 +20,7 @@ def row_losses(
     watch: Watch | None = None,
 ) -> Loss:
     objective = Objective(diffusion, model.config.vocab_size)
-    return Loss.join(
-        objective.bound(model, batch.to(model.head.device), watch) for batch in batches
-    )
+    return Loss.join(objective.bound(model, batch.to(model.device), watch) for batch in batches)
 
 
 def summarise(loss: Loss, diffusion: DiffusionConfig) -> dict[str, float]:

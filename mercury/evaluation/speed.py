@@ -96,12 +96,12 @@ def speed_table(config: BenchConfig) -> Table:
     if not config.checkpoint or not lm.card.diffusion.denoises:
         notes.append("The noisy stream is untrained, so verified's tokens per pass mean nothing.")
         lm.card = dataclasses.replace(lm.card, diffusion=any_diffusion(lm.card.model))
-    diffusion, head = lm.card.diffusion, lm.model.head
+    diffusion, model = lm.card.diffusion, lm.model
     has = diffusion.denoises, diffusion.can_verify, diffusion.predicts_next_token
     every: tuple[Mode, ...] = "diffusion", "verified", "autoregressive"
     modes = config.modes or tuple(itertools.compress(every, has))
     plan = {(m, n): config.options(lm, m, n) for n in config.lengths for m in modes}
-    peak, rows = measured_peak(head.device, head.dtype), {}
+    peak, rows = measured_peak(model.device, model.dtype), {}
     for batch, (mode, length) in itertools.product(config.batch_sizes, plan):
         print(f"{mode}, batch {batch}, {length} tokens", file=sys.stderr)
         row = measure(lm, plan[mode, length], batch, config.prompt_length)
@@ -116,7 +116,7 @@ def speed_table(config: BenchConfig) -> Table:
     ]
     unit = "reply" if _one_block(diffusion) else "block"
     context = (
-        f"{machine_of(head.device)}; the peak is a large {config.dtype} product,"
+        f"{machine_of(model.device)}; the peak is a large {config.dtype} product,"
         f" {peak / 1e9:,.0f} GFLOP/s. Prompts are {config.prompt_length} random tokens, and"
         f" diffusion takes {config.refinement_steps} passes a {unit}. This measures the engine, and"
         " no quality."
@@ -132,7 +132,7 @@ def measure(lm: LanguageModel, options: Options, batch: int, prompt_length: int)
     """One batch of requests that arrive together, after a short one that is not timed."""
     ids = np.random.default_rng(0).integers(lm.card.model.vocab_size, size=(batch, prompt_length))
     asks = [questions.Ask((index, 0), prompt) for index, prompt in enumerate(ids.tolist())]
-    replies, device = questions.warmed_replies(options, batch, lm, asks), lm.model.head.device
+    replies, device = questions.warmed_replies(options, batch, lm, asks), lm.model.device
     for _ in range(2 * (device.type == "cuda")):  # to compile kernels, and then to record graphs
         list(questions.replies(options, batch, lm, asks))
     _forget_peak(device)

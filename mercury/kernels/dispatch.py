@@ -2,7 +2,8 @@
 
 A kernel is trusted on a device only after it has agreed with its reference there. The environment
 can overrule the device: MERCURY_KERNELS=off uses no kernel of ours, and MERCURY_KERNELS=on uses
-Triton's on a CPU too, which needs TRITON_INTERPRET=1.
+Triton's on a CPU too, which needs TRITON_INTERPRET=1. The name of an instruction set, such as avx2,
+forces that build of the C kernels.
 """
 
 import functools
@@ -16,18 +17,32 @@ from torch import Tensor
 
 from mercury.errors import first_line, unknown
 
-VERDICTS: dict[tuple[str, torch.device, Hashable, bool], bool] = {}
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# The builds of the C kernels, best first, and the compiler's names for the features they use.
+INSTRUCTION_SETS = {
+    "avx512_bf16": (*_AVX512, "avx512vnni", "avx512bf16"),
+    "avx512_vnni": (*_AVX512, "avx512vnni"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": (),
+}
+
+VERDICTS: dict[tuple[str, torch.device, Hashable, str], bool] = {}
 
 
 @functools.cache
 def choice() -> str:
-    if (chosen := os.environ.get("MERCURY_KERNELS") or "auto") not in ("auto", "on", "off"):
-        raise unknown("MERCURY_KERNELS", chosen, ["auto", "on", "off"])
+    known = ["auto", "on", "off", *INSTRUCTION_SETS]
+    if (chosen := os.environ.get("MERCURY_KERNELS") or "auto") not in known:
+        raise unknown("MERCURY_KERNELS", chosen, known)
     return chosen
 
 
 def has_kernels(device: torch.device) -> bool:
-    return choice() in ("on", "auto" if device.type == "cuda" else "on") and _has_triton()
+    """Whether Triton's kernels run on `device`."""
+    wanted = choice() != "off" if device.type == "cuda" else choice() == "on"
+    return wanted and _has_triton()
 
 
 def trusted(
@@ -40,7 +55,7 @@ def trusted(
     """`check` raises if the kernel differs from its reference. It runs once for each `variant`."""
     if not (has_kernels(device) or in_c):
         return False
-    if (key := (name, device, variant, has_kernels(device))) not in VERDICTS:
+    if (key := (name, device, variant, choice())) not in VERDICTS:
         VERDICTS[key] = passes(name, device, check)
     return VERDICTS[key]
 

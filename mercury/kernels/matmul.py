@@ -2,6 +2,8 @@
 
 FP8 weights meet FP8 activations on GPUs that multiply them, and are dequantised for each product
 elsewhere. So are int8 weights, except in the C kernel. The GPU paths have never run.
+
+Where the C kernels run a bfloat16 model, its activations are float32 from the embedding on.
 """
 
 import functools
@@ -16,12 +18,13 @@ from mercury.kernels.quantised import FP8, dequantised, to_fp8
 
 def linear(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
     """`weight` is [out, in], and holds codes if it has a `scale` [out]."""
-    if scale is None:
-        return F.linear(x, weight) if (out := native.linear(x, weight)) is None else out
-    if weight.dtype == torch.int8 and (out := native.linear_int8(x, weight, scale)) is not None:
-        return out
-    if not multiplies_fp8(weight):
-        return F.linear(x, dequantised(weight, scale, x.dtype))
+    if kernels := native.kernels_for(x, weight=weight):
+        if kernels.multiplies(weight):
+            return kernels.linear(x, weight, scale)
+        if scale is None:
+            return F.linear(x.to(weight.dtype), weight).to(x.dtype)
+    if scale is None or not multiplies_fp8(weight):
+        return F.linear(x, dense(weight, scale, x.dtype))
     codes, row_scale = to_fp8(x.flatten(0, -2))
     out = torch._scaled_mm(
         codes, weight.T, row_scale[:, None], scale[None], out_dtype=torch.bfloat16
@@ -31,6 +34,12 @@ def linear(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
 
 def grouped_linear(x: Tensor, weight: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
     """The first `counts[0]` rows of `x` [N, in] by `weight[0]` [out, in], and so on."""
+    if kernels := native.kernels_for(x, weight=weight):
+        if kernels.multiplies(weight):
+            return kernels.linear(x, weight, scale, counts)
+        if scale is None and weight.dtype != x.dtype:
+            return grouped_linear(x.to(weight.dtype), weight, None, counts).to(x.dtype)
+    weight = native.unpacked(weight)
     if scale is not None and multiplies_fp8(weight):
         codes, row_scale = to_fp8(x)
         ends = counts.cumsum(0, dtype=torch.int32)
@@ -50,6 +59,28 @@ def grouped_linear(x: Tensor, weight: Tensor, scale: Tensor | None, counts: Tens
         return F.grouped_mm(x, weight.mT, offs=ends)
     weight = F.pad(weight, (0, -inputs % unit, 0, -outputs % unit))
     return F.grouped_mm(F.pad(x, (0, -inputs % unit)), weight.mT, offs=ends)[:, :outputs]
+
+
+def lookup(weight: Tensor, scale: Tensor | None, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """The rows of `weight` at `ids`, as the activations of a model whose precision is `dtype`."""
+    kernels = native.kernels_for(weight=weight)
+    if kernels and kernels.reads(weight) and dtype != torch.float16:
+        return kernels.lookup(weight, scale, ids.long())
+    rows = F.embedding(ids, native.unpacked(weight))
+    return rows if scale is None else dequantised(rows, scale[ids], dtype)
+
+
+def add_bias(x: Tensor, bias: Tensor) -> Tensor:
+    kernels = native.kernels_for(x, weight=bias)
+    if kernels and bias.dtype in native.FLOAT_DTYPES:
+        return kernels.add(x, bias)
+    return x + bias.to(x.dtype)
+
+
+def dense(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`weight` as PyTorch multiplies it: unpacked, and dequantised to `dtype` if it has a scale."""
+    weight = native.unpacked(weight)
+    return weight if scale is None else dequantised(weight, scale, dtype)
 
 
 def multiplies_fp8(weight: Tensor) -> bool:

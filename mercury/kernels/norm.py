@@ -15,8 +15,9 @@ from mercury.kernels import native
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if (out := native.rms_norm(x, weight, eps)) is not None:
-        return out
+    kernels = native.kernels_for(x, weight=weight)
+    if kernels and weight.dtype in native.FLOAT_DTYPES:
+        return kernels.rms_norm(x, weight, eps)
     eager = not torch.compiler.is_compiling()
     if eager and x.is_cpu and x.requires_grad and x.dtype == weight.dtype:
         return _RMSNorm.apply(x, weight, eps)

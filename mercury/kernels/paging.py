@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-ROWS = 16  # in a tile. A row is a query with one of the heads that share a head of keys
+# A row is a query with one of the heads that share a head of keys. Triton's tiles have this many,
+# and the C kernel takes all of a sequence's as one tile.
+ROWS = 16
 
 
 class Paging(NamedTuple):

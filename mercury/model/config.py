@@ -64,6 +64,7 @@ class ModelConfig(Checked):
     stream_embedding: bool = False
     moe: MoEConfig | None = None
     quantize: Literal["fp8", "int8"] | None = None  # how the matrices inside the layers are stored
+    quantize_head: bool = False  # with int8, the embedding and the head are stored so too
     drafter_rank: Count | None = None  # of the change to each dense matrix that noisy tokens meet
 
     # Ways in which imported families differ.
@@ -89,5 +90,7 @@ class ModelConfig(Checked):
             raise MercuryError(f"model.moe.dense_layers leaves no experts in {self.layers} layers")
         if (rotated := self.rope_width or self.head_width) % 2 or rotated > self.head_width:
             raise MercuryError(f"RoPE needs an even width within model.head_width, got {rotated}")
+        if self.quantize_head and (self.quantize != "int8" or self.head_bias):
+            raise MercuryError("model.quantize_head needs quantize=int8 and a head with no bias")
         if self.head_bias and self.tie_embeddings:
             raise MercuryError("a head with a bias cannot be tied to the embedding")

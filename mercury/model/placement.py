@@ -1,5 +1,7 @@
 """Where a model runs and in what precision, from the names that users type."""
 
+import contextlib
+import mmap
 import os
 import time
 
@@ -33,7 +35,14 @@ def choose_dtype(name: str | torch.dtype) -> torch.dtype:
 
 def on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Without waiting for the device's queue."""
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+
+
+def prefer_huge_pages(memory: mmap.mmap, size: int) -> None:
+    """For its first `size` bytes. A pass reads each small page once, and misses the TLB on each."""
+    with contextlib.suppress(AttributeError, OSError):  # Linux alone has them, and not always
+        memory.madvise(mmap.MADV_HUGEPAGE, 0, size)
 
 
 def measured_peak(device: torch.device, dtype: torch.dtype, cpu_size: int = 2048) -> float:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mercury.kernels import native
-from mercury.kernels.matmul import grouped_linear, linear
+from mercury.kernels.matmul import add_bias, grouped_linear, linear
 from mercury.kernels.quantised import CODES
 from mercury.model.config import ModelConfig
 
@@ -47,7 +47,7 @@ class Projection(nn.Module):
         out = linear(x, self.weight, self.scale)
         if self.drafter is not None and noisy is not None:
             out = out + self.drafter(x, gain=noisy)
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+        return out if self.bias is None else add_bias(out, self.bias)
 
 
 class LowRank(nn.Module):
@@ -97,7 +97,7 @@ class MLP(nn.Module):
     def _activated(self, x: Tensor, counts: Tensor | None, noisy: Tensor | None) -> Tensor:
         if not self.gated:
             return self.out(nn.functional.gelu(x, approximate="tanh"), counts, noisy)
-        if (mixed := native.swiglu(x)) is None:
-            gate, up = x.chunk(2, -1)
-            mixed = nn.functional.silu(gate) * up
-        return self.out(mixed, counts, noisy)
+        if kernels := native.kernels_for(x):
+            return self.out(kernels.swiglu(x), counts, noisy)
+        gate, up = x.chunk(2, -1)
+        return self.out(nn.functional.silu(gate) * up, counts, noisy)

@@ -16,16 +16,16 @@ Rotate = Callable[[Tensor], Tensor]  # on [B, T, heads, head_width]
 def rotation(position: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotate:
     """For `position` [B, T]. Angles are taken in float32."""
     width, scaling = config.rope_width or config.head_width, config.rope_scaling
-    angle = position[..., None, None] * _frequencies(
-        width, config.rope_base, scaling, position.device
-    )
+    frequency = _frequencies(width, config.rope_base, scaling, position.device)
     gain = 1.0 if scaling is None else scaling.gain
+    if dtype == torch.float32 and (kernels := native.kernels_for(frequency)):
+        table = kernels.rope_table(position.long(), frequency, gain)
+        return functools.partial(kernels.rotate, table=table)
+    angle = position[..., None, None] * frequency
     cos, sin = (gain * angle.cos()).to(dtype), (gain * angle.sin()).to(dtype)
     cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def rotate(x: Tensor) -> Tensor:
-        if (out := native.rotate(x, cos, sin)) is not None:
-            return out
         return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)
 
     if width == config.head_width:

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mercury.kernels.matmul import lookup
 from mercury.model.attention import Attend, Layout, within_batch
 from mercury.model.config import ModelConfig
 from mercury.model.experts import Route, Router
+from mercury.model.head import Head
 from mercury.model.layers import Layer, Modulation, Norm, TimeEmbedding, selected
 from mercury.model.projection import Projection
 from mercury.model.rope import rotation
@@ -25,9 +27,11 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self.gradient_checkpointing = False  # keep each layer's input alone, and run it again
-        self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.width))
-        head = config.vocab_size, config.width + _BIAS_COLUMNS * config.head_bias
-        self.untied_head = None if config.tie_embeddings else nn.Parameter(torch.empty(head))
+        self.embedding, self.embedding_scale = _token_table(config, config.width)
+        head_width = config.width + _BIAS_COLUMNS * config.head_bias
+        self.untied_head, self.untied_head_scale = (
+            (None, None) if config.tie_embeddings else _token_table(config, head_width)
+        )
         self.noisy_offset = (
             nn.Parameter(torch.empty(config.width)) if config.stream_embedding else None
         )
@@ -50,9 +54,19 @@ class Transformer(nn.Module):
                 nn.init.normal_(module.weight, std=0.02 / depth**0.5)
 
     @property
-    def head(self) -> Tensor:
-        """A row per token: logits are `hidden @ head.T`."""
-        return self.embedding if self.untied_head is None else self.untied_head
+    def head(self) -> Head:
+        if self.untied_head is None:
+            return Head(self.embedding, self.embedding_scale)
+        return Head(self.untied_head, self.untied_head_scale)
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the weights that are not quantised, and of the KV cache."""
+        return self.norm.weight.dtype
 
     def forward(
         self,
@@ -70,7 +84,7 @@ class Transformer(nn.Module):
         is [len(select), width] and the last MLP runs on those slots alone. Each layer of experts
         calls `report` with its route.
         """
-        x = F.embedding(tokens, self.embedding)
+        x = lookup(self.embedding, self.embedding_scale, tokens, self.dtype)
         if self.noisy_offset is not None:
             x = x + ~layout.clean[..., None] * self.noisy_offset
         time = None
@@ -81,7 +95,7 @@ class Transformer(nn.Module):
         every = select is None
         if self.config.logit_shift:
             slots = torch.arange(tokens.numel(), device=tokens.device) if select is None else select
-            select = slots - (~layout.clean & (layout.position > 0)).flatten()[slots].long()
+            select = slots - (~layout.clean & (layout.position > 0)).take(slots).long()
         rope = rotation(layout.position, self.config, x.dtype)
         attend = attend or within_batch(layout, x.dtype, self.config)
         noisy = ~layout.clean[..., None] if self.config.drafter_rank else None
@@ -99,6 +113,14 @@ class Transformer(nn.Module):
         if self.config.head_bias:
             x = F.pad(F.pad(x, (0, 1), value=1), (0, _BIAS_COLUMNS - 1))
         return x.view(*tokens.shape, -1) if every else x
+
+
+def _token_table(config: ModelConfig, width: int) -> tuple[Tensor, Tensor | None]:
+    """An unfilled matrix with a row for each token, and the rows' scales if it is int8."""
+    shape = config.vocab_size, width
+    if not config.quantize_head:
+        return nn.Parameter(torch.empty(shape)), None
+    return nn.Buffer(torch.empty(shape, dtype=torch.int8)), nn.Buffer(torch.empty(shape[0]))
 
 
 def skeleton(config: ModelConfig, dtype: torch.dtype) -> Transformer:

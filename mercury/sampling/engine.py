@@ -42,8 +42,8 @@ class Engine:
 
     def reset(self) -> None:
         """Forget every request, as after a pass that raised. The cache's budget stays."""
-        head = self.model.head
-        self.cache = KVCache(self.model.config, self._cache_config, head.device, head.dtype)
+        model = self.model
+        self.cache = KVCache(model.config, self._cache_config, model.device, model.dtype)
         self.scheduler = Scheduler(self.cache, self._batch_size)
         if self.cache.budget < math.inf:
             budget = ByteSize(self.cache.budget)
@@ -86,7 +86,8 @@ class Engine:
         groups = sorted(by_rule.values(), key=lambda group: not group[0].rule.causal)
         hidden = self._forward(spans, list(itertools.chain(*groups)))
         sizes = [sum(len(slots.positions) for slots in group) for group in groups]
-        for group, part in zip(groups, hidden.split(sizes), strict=True):
+        parts = hidden.split(sizes) if len(groups) > 1 else [hidden]
+        for group, part in zip(groups, parts, strict=True):
             self._refine(group, part)
         for reply in spans:
             if reply.finish_reason:
@@ -117,7 +118,7 @@ class Engine:
         refined = group[0].rule.refine(draft, prediction)
         if self.watch is not None:
             self.watch(group, prediction, refined)
-        parts = [part.cpu().numpy() for part in refined]
+        parts = [part.numpy(force=True) for part in refined]
         ends = itertools.accumulate(len(slots.positions) for slots in group)
         for slots, end in zip(group, ends, strict=True):
             rows = slice(end - len(slots.positions), end)

@@ -9,22 +9,23 @@ from torch import Tensor
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.schedules import MIN_TIME, Schedule, Step
 from mercury.kernels.sampling import Settings
+from mercury.model.head import Head
 from mercury.model.placement import on_device
 from mercury.sampling.reply import Reply, Slots
 from mercury.sampling.rules import Draft, Prediction
 
 
 def rule_inputs(
-    group: list[Slots], hidden: Tensor, head: Tensor, diffusion: DiffusionConfig
+    group: list[Slots], hidden: Tensor, head: Head, diffusion: DiffusionConfig
 ) -> tuple[Draft, Prediction]:
     """For slots that share a rule, laid end to end as `hidden` is."""
     replies, counts = [slots.reply for slots in group], [len(slots.positions) for slots in group]
 
     def joined(parts: list[np.ndarray]) -> Tensor:
-        return on_device(np.concatenate(parts), head.device)
+        return on_device(np.concatenate(parts), hidden.device)
 
     def per_slot(values: Sequence[float] | np.ndarray, dtype: type) -> Tensor:
-        return on_device(np.array(values, dtype).repeat(counts), head.device)
+        return on_device(np.array(values, dtype).repeat(counts), hidden.device)
 
     settings = Settings(
         per_slot([slots.temperature for slots in group], np.float32),
@@ -42,7 +43,7 @@ def rule_inputs(
         per_slot([slots.passes_left for slots in group], np.int64),
         per_slot([slots.threshold for slots in group], np.float32),
         step,
-        diffusion.process(len(head)),
+        diffusion.process(head.vocab_size),
     )
     return draft, Prediction(hidden, head, settings)
 

@@ -1,5 +1,6 @@
 """One forward pass over the running sequences, by whichever path suits the device."""
 
+import itertools
 import weakref
 
 import numpy as np
@@ -8,28 +9,39 @@ from torch import Tensor
 
 from mercury.cache.attention import CachedAttention
 from mercury.cache.direct import DirectPass, reads_directly
+from mercury.cache.slicing import in_slices
 from mercury.cache.tables import KVCache, Span
+from mercury.kernels import native
 from mercury.kernels.dispatch import has_kernels
 from mercury.model.attention import Layout
 from mercury.model.placement import on_device
 from mercury.model.transformer import Transformer
-from mercury.sampling.graphs import Graphs, bucket, padded
+from mercury.sampling.graphs import CpuGraphs, CudaGraphs, Graphs, Input, bucket
 
-_MOST_RECORDED_TOKENS = 2048  # a larger pass keeps a GPU busy anyway
 _LEAST_PAGES = 1024  # listed, so that growing sequences keep their bucket
 
 _GRAPHS: weakref.WeakKeyDictionary[Transformer, tuple[object, Graphs]] = weakref.WeakKeyDictionary()
 
 
 def graphs_of(model: Transformer) -> Graphs | None:
-    """They hold the weights' addresses, so they are dropped if those have moved."""
-    # Experts' products wait for the host on most devices, which a graph cannot.
-    if not has_kernels(model.head.device) or model.config.moe:
+    """The model's recordings. They hold the weights' addresses, so new ones follow any move."""
+    if not isinstance(model, Transformer) or any(map(_has_hooks, model.modules())):
+        return None  # a replay would skip the Python of a stand-in or a hook
+    kernels = None
+    if has_kernels(model.device):
+        if model.config.moe:  # experts' products wait for the host on most GPUs
+            return None
+    elif model.device.type != "cpu" or (kernels := native.kernels()) is None:
         return None
-    weights = [(x.data_ptr(), x.dtype) for x in model.state_dict().values()]
-    if model not in _GRAPHS or _GRAPHS[model][0] != weights:
-        _GRAPHS[model] = weights, Graphs(model.head.device)
+    tensors = map(native.storage_of, itertools.chain(model.parameters(), model.buffers()))
+    recorded_for = kernels, [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
+    if model not in _GRAPHS or _GRAPHS[model][0] != recorded_for:
+        _GRAPHS[model] = recorded_for, CpuGraphs(kernels) if kernels else CudaGraphs(model.device)
     return _GRAPHS[model][1]
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def run_pass(
@@ -42,31 +54,62 @@ def run_pass(
     sigma: np.ndarray | None,
 ) -> Tensor:
     """The hidden states at `select`, of the spans' `tokens` laid end to end."""
-    device, timed = cache.full.device, sigma is not None
+    device = cache.full.device
     if torch.is_autocast_enabled(device.type) or not reads_directly(cache, model.config):
         attend = CachedAttention(cache, spans)
         row, chosen = on_device(tokens[None], device), on_device(select, device)
         levels = None if sigma is None else on_device(sigma[None], device)
         return model(row, attend.layout, levels, chosen, attend)
+    if not isinstance(graphs, CpuGraphs) or len(tokens) <= graphs.max_tokens:
+        return _run_directly(model, graphs, cache, spans, tokens, select, sigma)
+
+    # On a CPU a long pass is no slower in slices, and its activations then take little memory.
+    parts, places, start = [], [], 0
+    for part in in_slices(spans, graphs.max_tokens):
+        stop = start + sum(span.stop - span.start for span in part)
+        places.append(np.flatnonzero((start <= select) & (select < stop)))
+        levels_of_part = None if sigma is None else sigma[start:stop]
+        inputs = tokens[start:stop], select[places[-1]] - start, levels_of_part
+        parts.append(_run_directly(model, graphs, cache, part, *inputs))
+        start = stop
+    return torch.cat(parts)[torch.from_numpy(np.concatenate(places).argsort())]
+
+
+def _run_directly(
+    model: Transformer,
+    graphs: Graphs | None,
+    cache: KVCache,
+    spans: list[Span],
+    tokens: np.ndarray,
+    select: np.ndarray,
+    sigma: np.ndarray | None,
+) -> Tensor:
+    """As `run_pass`, through an attention kernel, and as a replay where that is possible."""
 
     def work(*tensors: Tensor) -> Tensor:
-        row, levels, *layout = (x[None] for x in tensors[:6])
-        attend = direct.attend(*tensors[6:-1])
-        return model(row, Layout(*layout), levels if timed else None, tensors[-1], attend)
+        row, *others = (x[None] for x in tensors[: len(per_token)])
+        levels = None if sigma is None else others.pop()
+        attend = direct.attend(*tensors[len(per_token) : -1])
+        return model(row, Layout(*others), levels, tensors[-1], attend)
 
     direct = DirectPass(cache, spans, model.config)
-    target, limit, boundary, tiles, pages, addresses = direct.arrays()
-    own = [tokens, np.zeros(len(tokens)) if sigma is None else sigma, *direct.placement.fields]
-    if graphs is None or not direct.repeatable or len(tokens) > _MOST_RECORDED_TOKENS:
-        arrays = *own, target, limit, boundary, tiles, pages, addresses, select
-        return work(*(on_device(array, device) for array in arrays))
+    layout, (target, limit, boundary, tiles, pages, addresses) = direct.arrays()
+    per_token = [tokens, *layout] if sigma is None else [tokens, *layout, sigma]
+    if graphs is None or not direct.repeatable or len(tokens) > graphs.max_tokens:
+        arrays = *per_token, target, limit, boundary, tiles, pages, addresses, select
+        return work(*(on_device(array, cache.full.device) for array in arrays))
     size = bucket(len(tokens))
-    fixed = [
-        *(padded(array, size) for array in own),
-        *(padded(target, size, -1), padded(limit, size), padded(boundary, size)),
-        padded(tiles, bucket(len(tiles))),
-        padded(pages, 1 << (max(len(pages), _LEAST_PAGES) - 1).bit_length()),
-        addresses,
-        padded(select, size // 2 if 2 * len(select) <= size else size),
+    selected = size // 2 if 2 * max(len(select), 1) <= size else size
+    inputs = [
+        *[Input(array, size) for array in per_token],
+        Input(target, size, -1),
+        Input(limit, size),
+        Input(boundary, size),
+        # An empty tile costs the C kernel nothing, and a GPU a program.
+        Input(tiles, size if isinstance(graphs, CpuGraphs) else bucket(len(tiles))),
+        Input(pages, 1 << (max(len(pages), _LEAST_PAGES) - 1).bit_length()),
+        Input(addresses, len(addresses)),
+        Input(select, selected),
     ]
-    return graphs.run(work, cache.precision, fixed)[: len(select)]
+    real_rows = {selected: len(select), size: len(tokens)}  # the tokens win if the sizes are equal
+    return graphs.run(work, cache.precision, inputs, real_rows, len(select))

@@ -146,9 +146,9 @@ class Reply:
     def count(self, span: Span, predictions: int) -> None:
         """Add a pass to `work`. A clean token sees to the end of its block, and others see all."""
         self.forward_passes += 1
-        clean = np.arange(span.start, min(span.clean_end, span.stop) if span.block else 0)
+        clean = range(span.start, min(span.clean_end, span.stop) if span.block else 0)
         fed, size = span.stop - span.start, max(span.block, 1)
-        pairs = int((clean // size + 1).sum()) * size + (fed - len(clean)) * span.end
+        pairs = sum(at // size + 1 for at in clean) * size + (fed - len(clean)) * span.end
         self.work = self.work[0] + fed, self.work[1] + pairs, self.work[2] + predictions
 
     def take(self, slots: Slots, outcome: Outcome, prediction: Callable[[], Prediction]) -> None:
@@ -156,7 +156,7 @@ class Reply:
         if self.finish_reason:  # by an earlier part of the pass
             return
         try:
-            if not np.isfinite(outcome.confidence).all():
+            if not math.isfinite(sum(outcome.confidence.tolist())):
                 raise MercuryError("the model's logits are not finite; try a wider dtype")
             if not (slots.rule.sequential or slots.passes_left > 1 or outcome.settled.all()):
                 raise MercuryError(f"sampler={self.options.sampler} left a block's last pass open")

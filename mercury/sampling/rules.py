@@ -13,10 +13,10 @@ from torch import Tensor
 
 from mercury.diffusion.processes import Absorbing, Process, Uniform
 from mercury.diffusion.schedules import Step
-from mercury.kernels.matmul import linear
 from mercury.kernels.sampling import Draw, Settings, sample_logits, sample_tokens
 from mercury.kernels.sampling.contract import split_seed, uniform
 from mercury.kernels.sampling.dense import draw_tiled
+from mercury.model.head import Head
 from mercury.registry import Registry
 
 _MOST_DOUBT = 0.7  # nats: about an even chance
@@ -46,26 +46,24 @@ class Draft(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """The logits are `hidden @ head.T`, left unmultiplied so that the product can be fused."""
+    """Hidden states and the head, left unmultiplied so that the product can be fused."""
 
     hidden: Tensor
-    head: Tensor
+    head: Head
     settings: Settings
 
     def draw(self) -> Draw:
-        return sample_tokens(*self)
+        return sample_tokens(self.hidden, self.head.weight, self.settings, self.head.scale)
 
     def logits(self) -> Tensor:
         """[N, V] in float32, with no chance for the mask."""
-        logits = linear(self.hidden, self.head).float()
+        logits = self.head.logits(self.hidden).float()
         if self.settings.banned is not None:
             logits[:, self.settings.banned] = -torch.inf
         return logits
 
     def rows(self, rows: slice) -> "Prediction":
-        every = self.settings
-        own = Settings(every.temperature[rows], every.top_p[rows], every.seed[rows], every.banned)
-        return Prediction(self.hidden[rows], self.head, own)
+        return Prediction(self.hidden[rows], self.head, self.settings.rows(rows))
 
 
 class Refined(NamedTuple):
@@ -115,9 +113,10 @@ def _review(draft: Draft, prediction: Prediction) -> Refined:
     """A token stands unless it is `threshold` times less likely than the best, or worse."""
     hidden, head, _ = prediction
     draw = prediction.draw()
-    logit = (hidden.float() * head[draft.tokens]).sum(1)
+    logit = (hidden.float() * head.rows(draft.tokens)).sum(1)
     # Or the best could fall short of itself.
-    rounding = 1e-3 + torch.finfo(head.dtype).eps * logit.abs()
+    precision = head.weight.dtype if head.scale is None else hidden.dtype
+    rounding = 1e-3 + torch.finfo(precision).eps * logit.abs()
     chance = (logit + rounding - draw.log_normaliser).exp()
     stands = (chance >= draft.threshold * draw.confidence) | (draw.token == draft.tokens)
     return Refined(torch.where(stands, draft.tokens, draw.token), stands, draw.confidence)

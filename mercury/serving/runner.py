@@ -146,7 +146,7 @@ class Runner:
         self._thread.join()
 
     def _work(self) -> None:
-        device = self.lm.model.head.device
+        device = self.lm.model.device
         try:
             with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
                 while self._seat():

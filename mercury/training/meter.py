@@ -22,7 +22,7 @@ class Meter:
     def __init__(self, model: Transformer) -> None:
         # A frozen weight has a forward product and one backward; a trained one has a third.
         self._slot_flops = sum(2 * (2 + w.requires_grad) * n for w, n in multiplied_weights(model))
-        self._head_flops = 2 * (2 + model.head.requires_grad) * model.head.numel()
+        self._head_flops = 2 * (2 + model.head.weight.requires_grad) * model.head.weight.numel()
         self._pair_flops = 3 * flop_costs(model.config).pair
         self._parts: list[tuple[Loss, Tensor]] = []
         self.restart()

@@ -98,7 +98,7 @@ class Validation(Periodic):
 
     def _log_likelihood(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
         model, diffusion = lm.model, lm.card.diffusion
-        tally = Tally(model.config, model.head.device) if model.config.moe else None
+        tally = Tally(model.config, model.device) if model.config.moe else None
         losses = row_losses(model, diffusion, self._batches, tally.add if tally else None)
         figures = summarise(losses, diffusion)
         shown = (

@@ -1,39 +1,104 @@
-// What lies between a layer's products. PyTorch takes several operations for each, and on the few
-// rows of a decoding pass their overhead is most of their cost.
+// What lies between a layer's products. Activations are float32, a row for each token.
 
-#include "vectors.h"
+#include "team.h"
 
-void rms_norm(const float *x, const float *weight, float *out, long rows, long width, double eps) {
-    for (long row = 0; row < rows; row++, x += width, out += width) {
-        float squares = 0;
-#pragma omp simd reduction(+ : squares)
-        for (long i = 0; i < width; i++) squares += x[i] * x[i];
-        float scale = 1 / sqrtf(squares / width + (float)eps);
-        for (long i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+typedef struct {
+    const float *x;
+    const void *weight;
+    float *out;
+    long weight_dtype, tokens, heads, width, token_stride;  // x is [tokens, heads, width]
+    double eps;
+} Norm;
+
+void rms_norm(const Norm *a, const Thread *thread) {
+    const long width = a->width;
+    FOR_SHARE(row, a->tokens * a->heads, thread) {
+        const float *x = a->x + row / a->heads * a->token_stride + row % a->heads * width;
+        Floats squares = {0};
+        for (long i = 0; i < width; i += LANES) {
+            const Floats values = load_first(x + i, width - i);
+            squares += values * values;
+        }
+        const float scale = 1 / sqrtf(sum_of_lanes(squares) / width + (float)a->eps);
+        for (long i = 0; i < width; i += LANES) {
+            const Floats weight = load_as_float(a->weight, a->weight_dtype, i, width - i);
+            store_first(a->out + row * width + i, load_first(x + i, width - i) * scale * weight, width - i);
+        }
     }
 }
 
-// `x` is [tokens, heads, width] with `stride` between tokens. `cos` and `sin` are [tokens, width].
-void rotate(const float *x, const float *cos, const float *sin, float *restrict out, long tokens,
-            long heads, long width, long stride) {
-    for (long token = 0, half = width / 2; token < tokens; token++, cos += width, sin += width)
-        for (long head = 0; head < heads; head++, out += width) {
-            const float *own = x + token * stride + head * width;
-            for (long i = 0; i < half; i++) {
-                out[i] = own[i] * cos[i] + own[half + i] * sin[i];
-                out[half + i] = own[half + i] * cos[half + i] + own[i] * sin[half + i];
-            }
+typedef struct {
+    const int64_t *position;
+    const float *frequency;
+    float *out;
+    long tokens, pairs;
+    double gain;
+} Angles;
+
+// RoPE's table [tokens, 2, pairs]: the cosine and the sine of each pair's angle.
+void rope_table(const Angles *a, const Thread *thread) {
+    FOR_SHARE(token, a->tokens, thread)
+        for (long i = 0; i < a->pairs; i++) {
+            const float angle = a->position[token] * a->frequency[i];
+            a->out[2 * token * a->pairs + i] = (float)a->gain * cosf(angle);
+            a->out[(2 * token + 1) * a->pairs + i] = (float)a->gain * sinf(angle);
         }
 }
 
-// A row of `x` is a gate and then as many values. `width` is a multiple of 8.
-void swiglu(const float *x, float *out, long rows, long width, long threads) {
-#pragma omp parallel for num_threads(threads) schedule(static) if (rows * width > 16384)
-    for (long row = 0; row < rows; row++)
-        for (long i = 0; i < width; i += 8) {
-            __m256 gate = _mm256_loadu_ps(x + 2 * row * width + i), floor = _mm256_set1_ps(FLOOR);
-            __m256 odds = exp_of(_mm256_min_ps(_mm256_max_ps(-gate, floor), -floor));
-            __m256 value = _mm256_loadu_ps(x + (2 * row + 1) * width + i);
-            _mm256_storeu_ps(out + row * width + i, gate / (1 + odds) * value);
+typedef struct {
+    const float *x, *table;
+    float *out;
+    long tokens, heads, width, token_stride, pairs;  // x is [tokens, heads, width]
+} Rotation;
+
+// Dimension i is paired with i + pairs. Those from 2 * pairs on are not rotated.
+void rotate(const Rotation *a, const Thread *thread) {
+    const long pairs = a->pairs, width = a->width;
+    FOR_SHARE(token, a->tokens, thread)
+        for (long head = 0; head < a->heads; head++) {
+            const float *x = a->x + token * a->token_stride + head * width;
+            const float *table = a->table + 2 * token * pairs;
+            float *out = a->out + (token * a->heads + head) * width;
+            for (long i = 0, left = pairs; left > 0; i += LANES, left -= LANES) {
+                const Floats cos = load_first(table + i, left), sin = load_first(table + pairs + i, left);
+                const Floats first = load_first(x + i, left), second = load_first(x + pairs + i, left);
+                store_first(out + i, first * cos - second * sin, left);
+                store_first(out + pairs + i, second * cos + first * sin, left);
+            }
+            if (width > 2 * pairs) memcpy(out + 2 * pairs, x + 2 * pairs, 4 * (width - 2 * pairs));
+        }
+}
+
+typedef struct {
+    const float *x;  // a row is `width` gates and then as many values
+    float *out;
+    long rows, width;
+} Gate;
+
+void swiglu(const Gate *a, const Thread *thread) {
+    const long width = a->width;
+    const Floats floor = broadcast(EXP_FLOOR);
+    FOR_SHARE(row, a->rows, thread)
+        for (long i = 0; i < width; i += LANES) {
+            const Floats gate = load_first(a->x + 2 * row * width + i, width - i);
+            const Floats value = load_first(a->x + (2 * row + 1) * width + i, width - i);
+            const Floats odds = bounded_exp(minimum(maximum(-gate, floor), -floor));
+            store_first(a->out + row * width + i, gate / (1 + odds) * value, width - i);
+        }
+}
+
+typedef struct {
+    const float *x;
+    const void *y;
+    float *out;
+    long y_dtype, rows, width, y_stride;  // a stride of zero adds one row to all
+} Sum;
+
+void add(const Sum *a, const Thread *thread) {
+    const long width = a->width;
+    FOR_SHARE(row, a->rows, thread)
+        for (long i = 0; i < width; i += LANES) {
+            const Floats y = load_as_float(a->y, a->y_dtype, row * a->y_stride + i, width - i);
+            store_first(a->out + row * width + i, load_first(a->x + row * width + i, width - i) + y, width - i);
         }
 }

@@ -1,112 +1,286 @@
-// out [M, N] = x [M, K] @ w [N, K].T for the few rows of a decoding pass. K is a multiple of 16.
+// out = x @ weight.T for float32, bfloat16 and int8 weights, and lookups of a weight's rows.
 //
-// A BLAS repacks the weights for every call, and waits for memory while it does. Here they are read
-// once, where they lie, and the next four rows arrive while these four are multiplied. Each output
-// is summed in one order whatever M is, so a token's result does not depend on its batch.
+// A packed weight is stored as the panels of `panels.h`, in the bytes that its rows had. Rows that
+// do not fill a last panel stay as they are. A weight that is not packed is transposed a panel at a
+// time as it is used, which is slower and gives the same bits.
 
-#include "vectors.h"
+#include <stdlib.h>
+
+#include "panels.h"
+#include "team.h"
+
+// 512 products of an int8 and an int16 cannot overflow 32 bits.
+#define INT8_WORDS_PER_SUM 128
+// Activations are multiplied in blocks of about this size, which stay in the cache.
+#define BLOCK_BYTES (512 * 1024)
+#ifndef DIST
+#define DIST 4096
+#endif
+
+const long panel_rows = PANEL;
 
 typedef struct {
-    const char *w[4], *ahead;  // four rows, and what to fetch meanwhile
-    long step, K, N, live;     // bytes to fetch in each turn; `live` of the rows are real
-    __m128 scale;
-} Strip;
+    void *values;        // [experts, outputs, words]
+    const float *scale;  // [experts, outputs], for int8
+    long dtype, packed, outputs, words;
+} Weight;
 
-INLINE Strip strip(const void *w, long n, long N, long K, long size, long turns) {
-    Strip s = {.ahead = (const char *)w + (n + 4) * K * size, .step = 4 * K * size / turns};
-    s.K = K, s.N = N, s.live = N - n < 4 ? N - n : 4;
-    EACH(r, 4) s.w[r] = (const char *)w + (n + (r < s.live ? r : 0)) * K * size;
-    return s;
+// A row of activations in the form that its product reads:
+// - for float32 weights, as it is;
+// - for bfloat16, rounded to bfloat16, and stored as float32 unless the processor multiplies those;
+// - for int8, int16 codes in the order 0, 2, 1, 3 of every four, and then their float32 scale.
+typedef struct {
+    const float *x;
+    uint32_t *out;
+    long dtype, rows, inputs, out_stride;
+} Prepare;
+
+#define SWAP_MIDDLE(i, n) ((i) % 4 == 1 ? (i) + 1 : (i) % 4 == 2 ? (i) - 1 : (i))
+
+// Activations have outliers that 8 bits would flatten, so they get 16.
+static void quantise_row(const float *x, uint32_t *out, long inputs) {
+    Floats largest = broadcast(1e-30f), poison = {0};
+    for (long k = 0; k < inputs; k += LANES) {
+        const Floats values = load_first(x + k, inputs - k);
+        largest = maximum((Floats)((Words)values & 0x7fffffff), largest);
+        poison += values * 0;  // NaN if any value is not finite
+    }
+    const float top = max_of_lanes(largest), scale = top / 32767 + sum_of_lanes(poison);
+    for (long k = 0; k < inputs; k += LANES) {
+        const Floats codes = load_first(x + k, inputs - k) * (32767 / top) + ROUNDING_OFFSET;
+        store_halves((uint16_t *)out + k, (Words)SHUFFLE(codes, codes, SWAP_MIDDLE, 0), inputs - k);
+    }
+    memcpy(out + inputs / 2, &scale, sizeof scale);
 }
 
-INLINE void store(const Strip *s, const __m256 sum[4], __m128 scale, float *out) {
-    __m256 both = _mm256_hadd_ps(_mm256_hadd_ps(sum[0], sum[1]), _mm256_hadd_ps(sum[2], sum[3]));
-    __m128 four = (_mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1)) * scale;
-    if (s->live == 4) _mm_storeu_ps(out, four);
-    else memcpy(out, &four, s->live * sizeof(float));
+static void round_row(const float *x, uint32_t *out, long inputs) {
+    for (long k = 0; k < inputs; k += LANES) {
+        const Words rounded = to_bfloat16(load_first(x + k, inputs - k));
+#ifdef __AVX512BF16__
+        store_halves((uint16_t *)out + k, rounded, inputs - k);
+#else
+        store_first(out + k, (Floats)(rounded << 16), inputs - k);
+#endif
+    }
 }
 
-INLINE void float_tile(Strip *s, const float *x, float *out, const int rows) {
-    __m256 sum[3][4] = {0};
-    const char *ahead = s->ahead;
-    for (long k = 0; k < s->K; k += 8, ahead += s->step) {
-        _mm_prefetch(ahead, _MM_HINT_T1);
-        if (rows == 1) _mm_prefetch(ahead + 64, _MM_HINT_T1);
-        __m256 own[3];
-        EACH(m, rows) own[m] = _mm256_loadu_ps(x + m * s->K + k);
-        EACH(r, 4) {
-            __m256 weight = _mm256_loadu_ps((const float *)s->w[r] + k);
-            __asm__("" : "+x"(weight));  // one load for all rows
-            EACH(m, rows) sum[m][r] = _mm256_fmadd_ps(weight, own[m], sum[m][r]);
+void prepare_activations(const Prepare *a, const Thread *thread) {
+    FOR_SHARE(row, a->rows, thread) {
+        if (a->dtype == INT8) quantise_row(a->x + row * a->inputs, a->out + row * a->out_stride, a->inputs);
+        else round_row(a->x + row * a->inputs, a->out + row * a->out_stride, a->inputs);
+    }
+}
+
+INLINE void bfloat16_tile(Floats sums[][2], const uint32_t *x, long x_stride, const int rows,
+                          const uint32_t *panel, long words, Prefetch *ahead) {
+    for (long k = 0; k < words; k++, panel += PANEL) {
+        prefetch_next(ahead);
+        const Words left = (Words)load(panel), right = (Words)load(panel + LANES);
+#ifdef __AVX512BF16__
+        UNROLLED(m, rows) {
+            const __m512bh pair = (__m512bh)_mm512_set1_epi32(x[m * x_stride + k]);
+            sums[m][0] = _mm512_dpbf16_ps(sums[m][0], (__m512bh)left, pair);
+            sums[m][1] = _mm512_dpbf16_ps(sums[m][1], (__m512bh)right, pair);
         }
-    }
-    s->ahead = ahead;
-    EACH(m, rows) store(s, sum[m], _mm_set1_ps(1), out + m * s->N);
-}
-
-void matmul(const float *x, const float *w, float *out, long M, long N, long K, long threads) {
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (long n = 0; n < N; n += 4) {
-        Strip s = strip(w, n, N, K, 4, (M + 2) / 3 * K / 8);
-        long m = 0;
-        for (; m + 3 <= M; m += 3) float_tile(&s, x + m * K, out + m * N + n, 3);
-        if (M - m == 2) float_tile(&s, x + m * K, out + m * N + n, 2);
-        if (M - m == 1) float_tile(&s, x + m * K, out + m * N + n, 1);
-    }
-}
-
-INLINE void int_tile(Strip *s, const int16_t *x, const float *unit, float *out, const int rows) {
-    __m256i sum[2][4] = {0};
-    const char *ahead = s->ahead;
-    for (long k = 0; k < s->K; k += 16, ahead += s->step) {
-        _mm_prefetch(ahead, _MM_HINT_T1);
-        __m256i own[2];
-        EACH(m, rows) own[m] = _mm256_loadu_si256((const __m256i *)(x + m * s->K + k));
-        EACH(r, 4) {
-            __m256i weight = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(s->w[r] + k)));
-            EACH(m, rows) {
-                sum[m][r] = _mm256_add_epi32(sum[m][r], _mm256_madd_epi16(weight, own[m]));
-                __asm__("" : "+x"(sum[m][r]));  // or the compiler copies each sum in every turn
+#else
+        UNROLLED(odd, 2) {
+            const Floats a = (Floats)(odd ? left & 0xffff0000 : left << 16);
+            const Floats b = (Floats)(odd ? right & 0xffff0000 : right << 16);
+            UNROLLED(m, rows) {
+                const Floats value = broadcast(((const float *)x)[m * x_stride + 2 * k + odd]);
+                sums[m][0] += a * value, sums[m][1] += b * value;
             }
         }
-    }
-    s->ahead = ahead;
-    EACH(m, rows) {
-        __m256 wide[4];
-        EACH(r, 4) wide[r] = _mm256_cvtepi32_ps(sum[m][r]);
-        store(s, wide, s->scale * unit[m], out + m * s->N);
+#endif
     }
 }
 
-// Activations have outliers that 8 bits would flatten, so they get as many as a sum has room for.
-// `scratch` holds M floats and M * K 16-bit codes.
-void matmul_int8(const float *x, const int8_t *w, const float *scale, float *out, float *scratch,
-                 long M, long N, long K, long threads) {
-    int16_t *codes = (int16_t *)(scratch + (M + 15) / 16 * 16);
-    const float most = fminf(32767, floorf(2.1e9f / (128 * (K / 8))));
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for schedule(static)
-        for (long m = 0; m < M; m++) {
-            const float *row = x + m * K;
-            uint32_t bits = 0x0d000000;  // of the largest magnitude, among which a NaN ranks first
-            for (long k = 0; k < K; k++) {
-                uint32_t own;
-                memcpy(&own, row + k, 4);
-                bits = (own & 0x7fffffff) > bits ? own & 0x7fffffff : bits;
+// In each lane, sum + w[odd] * codes[0] + w[2 + odd] * codes[1], for its four int8 weights `w`
+// and a pair of int16 `codes`.
+INLINE Ints add_int8_pairs(Ints sum, Words w, const int odd, uint32_t codes) {
+#if defined(__AVX512F__)
+    const __m512i pairs = _mm512_srai_epi16(odd ? (__m512i)w : _mm512_slli_epi16((__m512i)w, 8), 8);
+#if defined(__AVX512VNNI__)
+    sum = (Ints)_mm512_dpwssd_epi32((__m512i)sum, pairs, _mm512_set1_epi32(codes));
+#else
+    sum += (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi32(codes));
+#endif
+    __asm__("" : "+v"(sum));  // or GCC copies every sum to another register in each turn
+    return sum;
+#elif defined(__AVX2__)
+    const __m256i pairs = _mm256_srai_epi16(odd ? (__m256i)w : _mm256_slli_epi16((__m256i)w, 8), 8);
+    sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi32(codes));
+    __asm__("" : "+x"(sum));
+    return sum;
+#else
+    const Ints first = (Ints)(w << (24 - 8 * odd)) >> 24, second = (Ints)(w << (8 - 8 * odd)) >> 24;
+    return sum + first * (int32_t)(int16_t)codes + second * ((int32_t)codes >> 16);
+#endif
+}
+
+// The sums are exact integers, so every instruction set gives the same result.
+INLINE void int8_tile(Floats sums[][2], const uint32_t *x, long x_stride, const int rows,
+                      const uint32_t *panel, long words, Prefetch *ahead) {
+    for (long start = 0; start < words; start += INT8_WORDS_PER_SUM) {
+        Ints exact[TILE_ROWS][2];
+        UNROLLED(m, rows) exact[m][0] = exact[m][1] = (Ints){0};
+        for (long k = start; k < MIN(start + INT8_WORDS_PER_SUM, words); k++, panel += PANEL) {
+            prefetch_next(ahead);
+            UNROLLED(odd, 2) UNROLLED(m, rows) UNROLLED(half, 2) {
+                const Words w = (Words)load(panel + half * LANES);
+                exact[m][half] = add_int8_pairs(exact[m][half], w, odd, x[m * x_stride + 2 * k + odd]);
             }
-            float top;
-            memcpy(&top, &bits, 4);
-            scratch[m] = top / most;
-            for (long k = 0; k < K; k++) codes[m * K + k] = (int32_t)rintf(row[k] * (most / top));
         }
-#pragma omp for schedule(static)
-        for (long n = 0; n < N; n += 4) {
-            Strip s = strip(w, n, N, K, 1, (M + 1) / 2 * K / 16);
-            memcpy(&s.scale, scale + n, s.live * sizeof(float));
-            long m = 0;
-            for (; m + 2 <= M; m += 2) int_tile(&s, codes + m * K, scratch + m, out + m * N + n, 2);
-            if (m < M) int_tile(&s, codes + m * K, scratch + m, out + m * N + n, 1);
+        UNROLLED(m, rows) UNROLLED(half, 2)
+            sums[m][half] += __builtin_convertvector(exact[m][half], Floats);
+    }
+}
+
+// Some rows of activations against one panel.
+typedef struct {
+    const uint32_t *x, *panel;
+    const float *scale;
+    float *out;
+    long x_stride, out_stride, words, outputs;  // `outputs` is less than PANEL in a last panel
+    Prefetch ahead;
+} Tile;
+
+INLINE void multiply_tile(Tile *t, const int dtype, const int rows) {
+    Floats sums[TILE_ROWS][2];
+    Prefetch ahead = t->ahead;
+    UNROLLED(m, rows) sums[m][0] = sums[m][1] = (Floats){0};
+    if (dtype == FLOAT32)
+        float32_tile(sums, (const float *)t->x, t->x_stride, rows, t->panel, PANEL, t->words, &ahead);
+    if (dtype == BFLOAT16) bfloat16_tile(sums, t->x, t->x_stride, rows, t->panel, t->words, &ahead);
+    if (dtype == INT8) {
+        int8_tile(sums, t->x, t->x_stride, rows, t->panel, t->words, &ahead);
+        UNROLLED(half, 2) {
+            const Floats scale = load(t->scale + half * LANES);
+            UNROLLED(m, rows)
+                sums[m][half] *= scale * ((const float *)t->x)[m * t->x_stride + 2 * t->words];
+        }
+    }
+    UNROLLED(m, rows) UNROLLED(half, 2) store(t->out + m * t->out_stride + half * LANES, sums[m][half]);
+    t->ahead = ahead;
+}
+
+static void multiply(Tile *tile, long dtype, long rows) {
+#define AS_FLOAT32(n) multiply_tile(tile, FLOAT32, n)
+#define AS_BFLOAT16(n) multiply_tile(tile, BFLOAT16, n)
+#define AS_INT8(n) multiply_tile(tile, INT8, n)
+    if (dtype == FLOAT32) WITH_CONSTANT_ROWS(AS_FLOAT32, rows)
+    if (dtype == BFLOAT16) WITH_CONSTANT_ROWS(AS_BFLOAT16, rows)
+    if (dtype == INT8) WITH_CONSTANT_ROWS(AS_INT8, rows)
+}
+
+typedef struct {
+    const uint32_t *x;  // prepared activations, `x_stride` words apart
+    float *out;
+    const int64_t *counts;  // of each expert's rows, which lie end to end; null for one matrix
+    long rows, live_rows;   // rows from `live_rows` on are padding, and their result is zero
+    long x_stride, experts;
+    Weight weight;
+} Product;
+
+// Rows `block` of the activations against panel `index` of one expert's matrix.
+static void multiply_panel(const Product *a, long expert, long index, Range block, Floats *scratch) {
+    const Weight *w = &a->weight;
+    const long first = expert * w->outputs + index * PANEL, panel_bytes = 4 * PANEL * w->words;
+    const long outputs = MIN(PANEL, w->outputs - index * PANEL), rows = block.stop - block.start;
+    const long tiles = CEIL_DIV(rows, TILE_ROWS);
+    const uint32_t *stored = (const uint32_t *)w->values + first * w->words;
+    Tile tile = {.panel = stored, .x_stride = a->x_stride, .words = w->words};
+    tile.ahead.address = (const char *)stored + (tiles == 1 && w->packed ? DIST : panel_bytes);
+    tile.ahead.step = CEIL_DIV(4 * PANEL, tiles);
+    if (!w->packed || outputs < PANEL) {
+        make_panel(stored, outputs, w->words, w->words, scratch);
+        tile.panel = (const uint32_t *)scratch;
+    }
+    float scale[PANEL] = {0}, ragged[TILE_ROWS][PANEL];
+    if (w->scale) tile.scale = outputs == PANEL ? w->scale + first : memcpy(scale, w->scale + first, 4 * outputs);
+    tile.out_stride = outputs == PANEL ? w->outputs : PANEL;
+    for (long i = 0; i < tiles; i++) {  // tiles of nearly equal heights
+        const long start = block.start + rows * i / tiles, stop = block.start + rows * (i + 1) / tiles;
+        float *out = a->out + start * w->outputs + index * PANEL;
+        tile.x = a->x + start * a->x_stride, tile.out = outputs == PANEL ? out : ragged[0];
+        multiply(&tile, w->dtype, stop - start);
+        for (long m = 0; outputs < PANEL && m < stop - start; m++)
+            memcpy(out + m * w->outputs, ragged[m], 4 * outputs);
+    }
+}
+
+static Floats *new_panel(const Weight *w) {
+    Floats *panel = aligned_alloc(sizeof(Floats), 4 * PANEL * w->words);
+    if (!panel) abort();
+    return panel;
+}
+
+void product(const Product *a, const Thread *thread) {
+    const Weight *w = &a->weight;
+    const long block_rows = MAX(BLOCK_BYTES / 4 / a->x_stride / TILE_ROWS, 8) * TILE_ROWS;
+    Floats *scratch = w->packed && w->outputs % PANEL == 0 ? 0 : new_panel(w);
+    Thread turn = *thread;
+    for (long expert = 0, start = 0; expert < a->experts; expert++) {
+        const long rows = a->counts ? a->counts[expert] : a->live_rows;
+        const long blocks = CEIL_DIV(rows, block_rows);
+        for (long i = 0; i < blocks; i++) {
+            const Range block = {start + rows * i / blocks, start + rows * (i + 1) / blocks};
+            FOR_SHARE(index, CEIL_DIV(w->outputs, PANEL), &turn)
+                multiply_panel(a, expert, index, block, scratch);
+        }
+        // A small expert may have fewer panels than there are threads, so the shares rotate.
+        if (rows) turn.index = (turn.index + 1) % turn.count;
+        start += rows;
+    }
+    FOR_SHARE(row, a->rows - a->live_rows, thread)
+        memset(a->out + (a->live_rows + row) * w->outputs, 0, 4 * w->outputs);
+    free(scratch);
+}
+
+typedef struct {
+    long experts;
+    Weight weight;
+} Pack;
+
+// Turn a weight into panels, in place.
+void pack(const Pack *a, const Thread *thread) {
+    const Weight *w = &a->weight;
+    const long panels = w->outputs / PANEL;
+    Floats *scratch = new_panel(w);
+    FOR_SHARE(job, a->experts * panels, thread) {
+        const long first = job / panels * w->outputs + job % panels * PANEL;
+        uint32_t *stored = (uint32_t *)w->values + first * w->words;
+        make_panel(stored, PANEL, w->words, w->words, scratch);
+        memcpy(stored, scratch, 4 * PANEL * w->words);
+    }
+    free(scratch);
+}
+
+typedef struct {
+    const int64_t *ids;
+    float *out;
+    long rows;
+    Weight weight;
+} Lookup;
+
+// The weight's rows at `ids`, as float32. An id that it lacks gives NaN.
+void lookup(const Lookup *a, const Thread *thread) {
+    const Weight *w = &a->weight;
+    const long per_word = w->dtype == FLOAT32 ? 1 : w->dtype == BFLOAT16 ? 2 : 4;
+    FOR_SHARE(row, a->rows, thread) {
+        const long id = a->ids[row];
+        float *out = a->out + row * w->words * per_word;
+        if (id < 0 || id >= w->outputs) {
+            for (long k = 0; k < w->words * per_word; k++) out[k] = NAN;
+            continue;
+        }
+        const long height = w->packed && id < w->outputs / PANEL * PANEL ? PANEL : 1;
+        const uint32_t *words = (const uint32_t *)w->values + (id - id % height) * w->words + id % height;
+        for (long k = 0; k < w->words; k++, out += per_word) {
+            const uint32_t word = words[k * height], halves[2] = {word << 16, word & 0xffff0000};
+            if (w->dtype == FLOAT32) memcpy(out, &word, 4);
+            else if (w->dtype == BFLOAT16) memcpy(out, halves, 8);
+            else UNROLLED(i, 4) out[i] = (int8_t)(word >> 8 * i) * w->scale[id];
         }
     }
 }

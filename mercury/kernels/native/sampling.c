@@ -1,11 +1,10 @@
 // The sampling step on stored logits, a row at a time, so that the row stays in the core's cache.
 // It follows `sampling/contract.py`: one seed gives the token that every other back end draws.
 
-#include "vectors.h"
+#include "team.h"
 
 #define TILE 128
-
-INLINE float sum_of(__m256 x) { return x[0] + x[1] + x[2] + x[3] + x[4] + x[5] + x[6] + x[7]; }
+#define MIN_TEMPERATURE 1e-6f
 
 static double uniform(uint64_t seed, uint64_t counter) {
     uint64_t z = seed + (counter + 1) * 0x9E3779B97F4A7C15;
@@ -14,11 +13,12 @@ static double uniform(uint64_t seed, uint64_t counter) {
     return ((z ^ z >> 31) >> 11) * 0x1p-53;
 }
 
-static long invert(const float *weights, long count, double chance, double *total) {
+// The index at which the running sum of `weights` passes `fraction` of their `total`.
+static long invert(const float *weights, long count, double fraction, double *total) {
     double passed = *total = 0;
     for (long i = 0; i < count; i++) *total += weights[i];
     for (long i = 0; i < count; i++)
-        if ((passed += weights[i]) > chance * *total) return i;
+        if ((passed += weights[i]) > fraction * *total) return i;
     return 0;
 }
 
@@ -38,59 +38,75 @@ static void keep_above(float *weights, float *masses, long tiles, long pivot) {
             masses[tile] = 0;
             continue;
         }
-        __m256 bar = _mm256_set1_ps(tile <= pivot / TILE ? just_below : level), mass = {0};
-        for (float *at = weights + tile * TILE; at < weights + (tile + 1) * TILE; at += 8) {
-            __m256 own = _mm256_loadu_ps(at);
-            own = _mm256_and_ps(own, _mm256_cmp_ps(own, bar, _CMP_GT_OQ));
-            _mm256_storeu_ps(at, own), mass += own;
+        const float bar = tile <= pivot / TILE ? just_below : level;
+        Floats mass = {0};
+        for (float *at = weights + tile * TILE; at < weights + (tile + 1) * TILE; at += LANES) {
+            const Floats kept = where(load(at) > bar, load(at), (Floats){0});
+            store(at, kept), mass += kept;
         }
-        masses[tile] = sum_of(mass);
+        masses[tile] = sum_of_lanes(mass);
     }
 }
 
-// `logits` [rows, tiles * TILE] are overwritten. `figures` [3, rows] are those of a `Draw`.
-void sample(float *logits, const float *temperature, const float *top_p, const uint64_t *seed,
-            int64_t *tokens, float *figures, long rows, long tiles, long threads) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (rows * tiles > 256)
-    for (long row = 0; row < rows; row++) {
-        float *own = logits + row * tiles * TILE, masses[tiles], top = -INFINITY;
-        long best = 0;
-        for (long tile = 0; tile < tiles; tile++) {
-            __m256 most = _mm256_set1_ps(top);
-            for (long i = 0; i < TILE; i += 8)
-                most = _mm256_max_ps(_mm256_loadu_ps(own + tile * TILE + i), most);
-            if (_mm256_movemask_ps(_mm256_cmp_ps(most, _mm256_set1_ps(top), _CMP_GT_OQ)))
-                for (long i = tile * TILE; i < (tile + 1) * TILE; i++)
-                    if (own[i] > top) top = own[best = i];
-        }
-        const int sampled = temperature[row] >= 1e-6f;
-        const float coldness = sampled ? 1 / temperature[row] : 1;
-        const __m256 floor = _mm256_set1_ps(FLOOR);
-        double total = 0, moment = 0;
-        for (long tile = 0; tile < tiles; tile++) {
-            __m256 raws = {0}, moments = {0}, mass = {0};
-            for (float *at = own + tile * TILE; at < own + (tile + 1) * TILE; at += 8) {
-                __m256 gap = _mm256_loadu_ps(at) - top, shifted = _mm256_max_ps(floor, gap);
-                __m256 raw = exp_of(shifted);
-                raws += raw, moments += raw * shifted;
-                if (!sampled) continue;
-                __m256 weight = weight_of(gap * coldness);
-                _mm256_storeu_ps(at, weight), mass += weight;
-            }
-            total += sum_of(raws), moment += sum_of(moments), masses[tile] = sum_of(mass);
-        }
-        figures[row] = 1 / total;
-        figures[rows + row] = log(total) - moment / total;
-        figures[2 * rows + row] = top + log(total);
-
-        double all, above;
-        long token = sampled ? draw(own, masses, tiles, seed[row], 0, &all) : best;
-        for (long attempt = 1; token != best && top_p[row] < 1; attempt++) {
-            keep_above(own, masses, tiles, token);
-            long candidate = draw(own, masses, tiles, seed[row], attempt, &above);
-            if (!(above > 0 && above / all >= top_p[row])) break;
-            token = candidate;
-        }
-        tokens[row] = token;
+// The first of the greatest logits.
+static long best_token(const float *logits, long tiles) {
+    float top = -INFINITY;
+    long best = 0;
+    for (long tile = 0; tile < tiles; tile++) {
+        Floats most = broadcast(-INFINITY);
+        UNROLLED(i, TILE / LANES) most = maximum(load(logits + tile * TILE + i * LANES), most);
+        if (max_of_lanes(most) > top) top = max_of_lanes(most), best = tile * TILE;
     }
+    for (long i = best; i < best + TILE; i++)
+        if (logits[i] == top) return i;
+    return best;
+}
+
+typedef struct {
+    float *logits;  // [rows, tiles * TILE], which are overwritten
+    const float *temperature, *top_p;
+    const uint64_t *seed;
+    int64_t *token;
+    float *confidence, *entropy, *log_normaliser;
+    long rows, tiles, banned;  // a token that has no probability, or -1
+} Sampling;
+
+static void sample_row(const Sampling *a, long row) {
+    const long tiles = a->tiles;
+    float *logits = a->logits + row * tiles * TILE, masses[tiles];
+    if (a->banned >= 0) logits[a->banned] = -INFINITY;
+    const long best = best_token(logits, tiles);
+    const int sampled = a->temperature[row] >= MIN_TEMPERATURE;
+    const float top = logits[best], inverse_temperature = sampled ? 1 / a->temperature[row] : 1;
+    double total = 0, moment = 0;
+    for (long tile = 0; tile < tiles; tile++) {
+        Floats raws = {0}, moments = {0}, mass = {0};
+        for (float *at = logits + tile * TILE; at < logits + (tile + 1) * TILE; at += LANES) {
+            const Floats gap = load(at) - top, shifted = maximum(broadcast(EXP_FLOOR), gap);
+            const Floats raw = where(gap == gap, bounded_exp(shifted), gap);
+            raws += raw, moments += raw * shifted;
+            if (!sampled) continue;
+            const Floats weight = softmax_weight(gap * inverse_temperature);
+            store(at, weight), mass += weight;
+        }
+        total += sum_of_lanes(raws), moment += sum_of_lanes(moments);
+        if (sampled) masses[tile] = sum_of_lanes(mass);
+    }
+    a->confidence[row] = 1 / total;
+    a->entropy[row] = log(total) - moment / total;
+    a->log_normaliser[row] = top + log(total);
+
+    double all = 0, above;
+    long token = sampled ? draw(logits, masses, tiles, a->seed[row], 0, &all) : best;
+    for (long attempt = 1; token != best && a->top_p[row] < 1; attempt++) {
+        keep_above(logits, masses, tiles, token);
+        long candidate = draw(logits, masses, tiles, a->seed[row], attempt, &above);
+        if (!(above > 0 && above / all >= a->top_p[row])) break;
+        token = candidate;
+    }
+    a->token[row] = token;
+}
+
+void sample(const Sampling *a, const Thread *thread) {
+    for (long row; (row = claim_job(thread)) < a->rows;) sample_row(a, row);
 }

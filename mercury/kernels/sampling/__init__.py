@@ -5,24 +5,38 @@ from torch import Tensor
 
 from mercury.kernels.dispatch import require_close, trusted
 from mercury.kernels.matmul import linear
+from mercury.kernels.native import unpacked
 from mercury.kernels.sampling.contract import Draw, Settings
 from mercury.kernels.sampling.dense import sample_logits
 
 __all__ = ["Draw", "Settings", "sample_logits", "sample_tokens"]
 
+_CPU_ROWS = 64  # whose logits are stored at a time
 
-def sample_tokens(hidden: Tensor, head: Tensor, settings: Settings) -> Draw:
-    """Draw a token for each of `hidden` [N, width] from the logits `hidden @ head.T`."""
-    if trusted("the sampling kernel", head.device, (head.dtype, head.shape), lambda: _check(head)):
+
+def sample_tokens(
+    hidden: Tensor, head: Tensor, settings: Settings, scale: Tensor | None = None
+) -> Draw:
+    """Draw a token for each of `hidden` [N, width] from the logits `hidden @ head.T`.
+
+    An int8 `head` has a `scale` for each row.
+    """
+    device, variant = head.device, (head.dtype, head.shape)
+    if scale is None and trusted("the sampling kernel", device, variant, lambda: _check(head)):
         from mercury.kernels.sampling.fused import sample_fused
 
-        return sample_fused(hidden, head, settings)
-    return sample_logits(linear(hidden, head), settings)
+        return sample_fused(hidden.to(head.dtype), unpacked(head), settings)
+    if len(hidden) <= _CPU_ROWS or not hidden.is_cpu:
+        return sample_logits(linear(hidden, head, scale), settings)
+    chunks = (slice(start, start + _CPU_ROWS) for start in range(0, len(hidden), _CPU_ROWS))
+    draws = [sample_tokens(hidden[rows], head, settings.rows(rows), scale) for rows in chunks]
+    return Draw(*map(torch.cat, zip(*draws, strict=True)))
 
 
 def _check(head: Tensor) -> None:
     from mercury.kernels.sampling.fused import sample_fused
 
+    head = unpacked(head)
     rows = torch.arange(24, device=head.device)
     hidden = torch.randn(len(rows), head.shape[1], generator=torch.Generator().manual_seed(0))
     hidden = hidden.to(head.device) * (3 / head[:999].float().norm(dim=1).mean())

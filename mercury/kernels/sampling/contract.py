@@ -26,6 +26,9 @@ class Settings(NamedTuple):
     banned: int | None = None  # a token that has no probability, such as the mask
     least_top_p: float = 0.0  # of the sampled rows, for a kernel that must not wait for the device
 
+    def rows(self, rows: slice) -> "Settings":
+        return Settings(self.temperature[rows], self.top_p[rows], self.seed[rows], *self[3:])
+
 
 class Draw(NamedTuple):
     """Each is [N]. All but `token` describe the raw distribution, before temperature and top-p."""

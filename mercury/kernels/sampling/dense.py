@@ -26,13 +26,13 @@ _FLOOR_WEIGHT = 2e-35  # just above exp(_FLOOR)
 def sample_logits(logits: Tensor, settings: Settings) -> Draw:
     """Draw a token from each row of `logits` [N, V], which may be overwritten."""
     logits = logits.float()
-    if settings.banned is not None:
-        logits[:, settings.banned] = -torch.inf
     if logits.shape[1] % TILE:
         logits = torch.nn.functional.pad(logits, (0, -logits.shape[1] % TILE), value=-torch.inf)
+    if kernels := native.kernels_for(logits, settings.temperature, settings.top_p):
+        return Draw(*kernels.sample(logits, *settings[:4]))
+    if settings.banned is not None:
+        logits[:, settings.banned] = -torch.inf
     tiles = logits.unflatten(1, (-1, TILE))
-    if (fields := native.sample(tiles, *settings[:3])) is not None:
-        return Draw(*fields)
     top, best_tile = tiles.amax(2).max(1)
     every = torch.arange(len(tiles), device=tiles.device)
     best = tiles[every, best_tile].argmax(1).add_(best_tile, alpha=TILE)

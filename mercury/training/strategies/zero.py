@@ -41,7 +41,9 @@ class Zero(Replicated):
         if self._stage == 3:  # it takes rank 0's parameters one by one, so the model need not fit
             self._deepspeed.zero.Init(self.module, dtype=torch.float32)
             # The loss uses the head after the backbone has returned.
-            self._deepspeed.zero.register_external_parameter(self.module, self.module.model.head)
+            self._deepspeed.zero.register_external_parameter(
+                self.module, self.module.model.head.weight
+            )
 
     def configure_ddp(self) -> None:
         pass

@@ -1,0 +1,44 @@
+// The threads that run a program together. Every kernel is called by each of them as
+// `kernel(arguments, thread)`, and does that thread's share of the work.
+
+#pragma once
+
+#include <stdatomic.h>
+
+#include "vectors.h"
+
+typedef struct {
+    _Alignas(128) atomic_long arrived;
+    _Alignas(128) atomic_long barriers_passed;
+    _Alignas(128) atomic_long next_job;
+} Team;
+
+typedef struct {
+    long index, count;  // this thread's number, and the size of its team
+    Team *team;
+} Thread;
+
+typedef struct {
+    long start, stop;
+} Range;
+
+// Wait for every thread of the team. This also restarts `claim_job` from zero.
+void barrier(const Thread *thread);
+
+// Part `index` of `count` items that are cut into nearly equal `parts`.
+INLINE Range part_of(long count, long index, long parts) {
+    return (Range){count * index / parts, count * (index + 1) / parts};
+}
+
+// This thread's part of `count` items that cost the same.
+INLINE Range share_of(long count, const Thread *thread) {
+    return part_of(count, thread->index, thread->count);
+}
+
+#define FOR_SHARE(i, count, thread) \
+    for (long i = share_of(count, thread).start, stop_ = share_of(count, thread).stop; i < stop_; i++)
+
+// The number of the next job that no thread has taken, for jobs whose costs differ.
+INLINE long claim_job(const Thread *thread) {
+    return atomic_fetch_add_explicit(&thread->team->next_job, 1, memory_order_relaxed);
+}

@@ -1,0 +1,41 @@
+"""`mercury bench`."""
+
+import csv
+
+import pytest
+from helpers import mercury_cli, refusal
+
+
+def bench(capsys, *arguments):
+    mercury_cli("bench", *arguments, "prompt_length=5", "block_size=8", "format=csv", "device=cpu")
+    return list(csv.DictReader(capsys.readouterr().out.splitlines()))
+
+
+def test_bench_counts_fixed_passes_for_a_preset_and_a_checkpoint(capsys, export):
+    rows = bench(
+        capsys, "model=tiny", "vocab_size=99", "quantize=int8", "batch_sizes=[1,3]", "lengths=16"
+    )
+    assert [(row["decoding"], row["batch"]) for row in rows[:6]] == [
+        (mode, batch) for batch in "13" for mode in ("diffusion", "verified", "autoregressive")
+    ]
+    assert [float(rows[n]["tokens/pass"]) for n in (0, 2, 3)] == [2, 1, 2]
+    speeds = [float(row["tokens/s"]) for row in rows[:3]]
+    assert float(rows[0]["speed-up"]) == pytest.approx(speeds[0] / speeds[2])
+    row, *_ = bench(
+        capsys, export, "modes=diffusion", "batch_sizes=1", "lengths=8", "refinement_steps=2"
+    )
+    assert float(row["tokens/pass"]) == 4 and float(row["peak memory (GB)"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("", "or model= one of"),
+        ("EXPORT model=tiny", "has its own shape"),
+        ("EXPORT lengths=9999", "the context is 1024"),
+        ("model=tiny modes=verifed", "did you mean"),
+        ("model=tiny lengths=[]", "must not be empty"),
+    ],
+)
+def test_bench_refuses(export, options, cause):
+    assert cause in refusal("bench", *options.replace("EXPORT", f"checkpoint={export}").split())
