@@ -13,9 +13,6 @@
 #define INT8_WORDS_PER_SUM 128
 // Activations are multiplied in blocks of about this size, which stay in the cache.
 #define BLOCK_BYTES (512 * 1024)
-#ifndef DIST
-#define DIST 4096
-#endif
 
 const long panel_rows = PANEL;
 
@@ -182,16 +179,21 @@ typedef struct {
     Weight weight;
 } Product;
 
-// Rows `block` of the activations against panel `index` of one expert's matrix.
-static void multiply_panel(const Product *a, long expert, long index, Range block, Floats *scratch) {
+INLINE const uint32_t *panel_at(const Weight *w, long expert, long index) {
+    return (const uint32_t *)w->values + (expert * w->outputs + index * PANEL) * w->words;
+}
+
+// Rows `block` of the activations against panel `index` of one expert's matrix. The `next` panel
+// arrives from memory meanwhile.
+static void multiply_panel(const Product *a, long expert, long index, Range block, const void *next,
+                           Floats *scratch) {
     const Weight *w = &a->weight;
-    const long first = expert * w->outputs + index * PANEL, panel_bytes = 4 * PANEL * w->words;
+    const long first = expert * w->outputs + index * PANEL;
     const long outputs = MIN(PANEL, w->outputs - index * PANEL), rows = block.stop - block.start;
     const long tiles = CEIL_DIV(rows, TILE_ROWS);
-    const uint32_t *stored = (const uint32_t *)w->values + first * w->words;
+    const uint32_t *stored = panel_at(w, expert, index);
     Tile tile = {.panel = stored, .x_stride = a->x_stride, .words = w->words};
-    tile.ahead.address = (const char *)stored + (tiles == 1 && w->packed ? DIST : panel_bytes);
-    tile.ahead.step = CEIL_DIV(4 * PANEL, tiles);
+    tile.ahead = (Prefetch){next, CEIL_DIV(4 * PANEL, tiles)};
     if (!w->packed || outputs < PANEL) {
         make_panel(stored, outputs, w->words, w->words, scratch);
         tile.panel = (const uint32_t *)scratch;
@@ -215,18 +217,28 @@ static Floats *new_panel(const Weight *w) {
     return panel;
 }
 
+INLINE Range panels_of(const Weight *w, const Thread *thread) {
+    return share_of(CEIL_DIV(w->outputs, PANEL), thread);
+}
+
 void product(const Product *a, const Thread *thread) {
     const Weight *w = &a->weight;
     const long block_rows = MAX(BLOCK_BYTES / 4 / a->x_stride / TILE_ROWS, 8) * TILE_ROWS;
     Floats *scratch = w->packed && w->outputs % PANEL == 0 ? 0 : new_panel(w);
+    const Product *then = thread->next_call;
+    const void *after = then && !then->counts ? panel_at(&then->weight, 0, panels_of(&then->weight, thread).start) : 0;
     Thread turn = *thread;
     for (long expert = 0, start = 0; expert < a->experts; expert++) {
         const long rows = a->counts ? a->counts[expert] : a->live_rows;
         const long blocks = CEIL_DIV(rows, block_rows);
         for (long i = 0; i < blocks; i++) {
             const Range block = {start + rows * i / blocks, start + rows * (i + 1) / blocks};
-            FOR_SHARE(index, CEIL_DIV(w->outputs, PANEL), &turn)
-                multiply_panel(a, expert, index, block, scratch);
+            const Range share = panels_of(w, &turn);
+            for (long index = share.start; index < share.stop; index++) {
+                const int moves_on = index + 1 == share.stop && after;
+                const void *next = moves_on ? after : panel_at(w, expert, index + 1);
+                multiply_panel(a, expert, index, block, next, scratch);
+            }
         }
         // A small expert may have fewer panels than there are threads, so the shares rotate.
         if (rows) turn.index = (turn.index + 1) % turn.count;

@@ -14,12 +14,10 @@
 #include "vectors.h"
 
 #define PANEL (2 * LANES)
-#ifndef TILE_ROWS
 #if LANES == 16 || defined(__aarch64__)  // 32 vector registers
 #define TILE_ROWS 8
 #else
 #define TILE_ROWS 6
-#endif
 #endif
 
 // Expands to a call of `function(rows)` in which `rows` is a constant, so that sums stay in registers.
@@ -33,7 +31,7 @@
         CASE_ROWS(function, 5) CASE_ROWS(function, 6) CASE_ROWS(function, 7) CASE_ROWS(function, 8) \
     }
 
-// Memory to fetch during a loop, `step` bytes further in each turn.
+// Memory to fetch into the second-level cache during a loop, `step` bytes further in each turn.
 typedef struct {
     const char *address;
     long step;
@@ -69,7 +67,7 @@ static void make_panel(const void *matrix, long rows, long words, long stride, F
 
 INLINE void prefetch_next(Prefetch *ahead) {
     UNROLLED(line, CEIL_DIV(4 * PANEL, CACHE_LINE))
-        __builtin_prefetch(ahead->address + line * CACHE_LINE, 0, 3);
+        __builtin_prefetch(ahead->address + line * CACHE_LINE, 0, 2);
     ahead->address += ahead->step;
 }
 

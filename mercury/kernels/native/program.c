@@ -6,6 +6,7 @@
 #include "team.h"
 
 #define MAX_ARGUMENTS 21
+#define LOOK_AHEAD 12  // instructions
 #define SPINS_BEFORE_YIELDING 2000
 
 typedef struct {
@@ -54,10 +55,17 @@ static long now(void) {
     return time.tv_sec * 1000000000L + time.tv_nsec;
 }
 
+static const void *next_call(const Run *run, long index) {
+    for (long i = index + 1; i < MIN(index + LOOK_AHEAD, run->length); i++)
+        if (run->instructions[i].kernel == run->instructions[index].kernel)
+            return run->instructions[i].arguments;
+    return 0;
+}
+
 static void work(void *data) {
     Run *run = data;
     Team of_one = {0};
-    const Thread alone = {0, 1, &of_one}, thread = {
+    Thread alone = {0, 1, &of_one}, thread = {
         run->openmp ? run->openmp->thread_index() : 0,
         run->openmp ? run->openmp->thread_count() : 1,
         &run->team,
@@ -67,6 +75,7 @@ static void work(void *data) {
         Instruction *instruction = run->instructions + i;
         const long began = times ? now() : 0;
         if (instruction->parallel) {
+            thread.next_call = next_call(run, i);
             instruction->kernel(instruction->arguments, &thread);
         } else if (thread.index == 0) {
             atomic_store_explicit(&of_one.next_job, 0, memory_order_relaxed);

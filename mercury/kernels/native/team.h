@@ -16,6 +16,8 @@ typedef struct {
 typedef struct {
     long index, count;  // this thread's number, and the size of its team
     Team *team;
+    // The arguments of the program's next call of the running kernel, or null, for prefetching.
+    const void *next_call;
 } Thread;
 
 typedef struct {
