@@ -60,10 +60,8 @@ def compare(checkpoint: str, chats: list[Any], texts: list[str], max_tokens: int
         step = next(differs, len(reply) - 1)
         best, second = out.logits[step][0].topk(2).values.tolist()
         print(f"reply {number} differs at token {step}, where the margin is {best - second:.1e}")
-    seconds = time.perf_counter() - began
-    print(
-        f"{equal} of {len(texts)} replies are equal ({tokens} tokens; transformers took {seconds:.0f} s)"
-    )
+    print(f"transformers took {time.perf_counter() - began:.0f} s for {tokens} tokens")
+    print(f"{equal} of {len(texts)} replies are equal")
 
 
 def main() -> None:

@@ -2,19 +2,22 @@
 
     python benchmarks/load_memory.py [--checkpoint HUB_ID] [--precision int8]
 
-The interpreter's share is what the process holds with its libraries imported, the tokenizer read and
-the kernels loaded. The rest, less the pages of the KV cache, is set against the stored weights.
+The interpreter's share is what the process holds with its libraries imported, the tokenizer read
+and the kernels loaded. The rest, less the KV cache, is set against the stored weights.
 """
 
 import argparse
 from pathlib import Path
+from unittest import mock
 
 import limits
 import numpy as np
+import torch
 from workload import SMOL, load_in, resident_bytes
 
 import mercury
 from mercury.kernels import native
+from mercury.text.tokenizer import Tokenizer
 
 # The batch, and the tokens of each prompt and of each reply.
 JOBS = (1, 128, 128), (1, 2000, 16), (32, 128, 128)
@@ -25,13 +28,12 @@ def main() -> None:
     parser.add_argument("--checkpoint", default=SMOL)
     parser.add_argument("--precision", choices=list(limits.WEIGHT_DTYPES), default="int8")
     arguments = parser.parse_args()
-    without_weights = mercury.load(arguments.checkpoint, device="meta")
-    without_weights.encode("Hello")
+    tokenizer = mercury.load(arguments.checkpoint, device=torch.device("meta")).tokenizer
     native.kernels()
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     interpreter = resident_bytes()
-    lm = load_in(arguments.checkpoint, arguments.precision)
-    lm.tokenizer = without_weights.tokenizer
+    with mock.patch.object(Tokenizer, "load", return_value=tokenizer):  # or there would be two
+        lm = load_in(arguments.checkpoint, arguments.precision)
     weights = sum(tensor.nbytes for tensor in lm.model.state_dict().values())
     print(f"interpreter {interpreter / 1e6:.0f} MB, weights {weights / 1e6:.0f} MB")
 

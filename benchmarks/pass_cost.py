@@ -61,7 +61,7 @@ def main() -> None:
     arguments = parser.parse_args()
     lm = load_in(arguments.checkpoint, arguments.precision)
     lm.card = dataclasses.replace(lm.card, diffusion=any_diffusion(lm.card.model))
-    passes = defaultdict(list)
+    passes: dict[int, list[dict[str, float]]] = defaultdict(list)
     for _ in range(arguments.turns):
         for rows in ROWS:
             passes[rows] += timed_passes(lm, rows)

@@ -54,3 +54,17 @@ def test_the_triton_repository_names_a_class_that_exists(expected):
     (line,) = [node for node in stored.body if isinstance(node, ast.ImportFrom)]
     source = (ROOT / line.module.replace(".", "/")).with_suffix(".py").read_text()
     assert f"class {line.names[0].name}:" in source
+
+
+@pytest.mark.parametrize(("version", "head"), [("1-int8", torch.float32), ("2", torch.int8)])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_an_int8_export_keeps_its_head_and_is_saved_as_it_was(tmp_path, version, head, quantize):
+    folder = ROOT / "tests/formats" / version
+    expected = json.loads((folder / "expected.json").read_text())
+    lm = mercury.load(folder / "export", quantize=quantize)
+    assert lm.model.head.weight.dtype == head and lm.fingerprint() == expected["weights"]
+    found = lm.logits(expected["ids"])[0, -1, :24]
+    torch.testing.assert_close(found, torch.tensor(expected["logits"]), atol=2e-4, rtol=0)
+    lm.save(tmp_path / "again")
+    for name in "config.json", "model.safetensors":
+        assert (tmp_path / "again" / name).read_bytes() == (folder / "export" / name).read_bytes()

@@ -1,7 +1,9 @@
 """Whole passes on a CPU: recorded, replayed in C, cut into slices, and on packed weights."""
 
+import gc
 import json
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -206,14 +208,27 @@ def test_slices_feed_every_token_in_order_and_after_all_that_it_sees(seed):
         assert len(described(part)) <= most or len(set(described(part)[:, 4])) == 1
 
 
-def test_a_long_prompt_is_read_in_slices_with_the_same_bits(monkeypatch):
-    lm = language_model(
-        random_model(context_length=400, time_conditioning=True), diffusion_config()
-    )
-    whole = hidden_states(lm, PROMPTS[:2], 2, sampler="autoregressive")
+@pytest.mark.parametrize("sampler", ["verified", "entropy"])
+def test_slices_give_the_same_bits_also_to_prompts_that_share_pages(monkeypatch, sampler):
+    lm = language_model(random_model(context_length=400), diffusion_config())
+    prompts = [PROMPTS[3], PROMPTS[3][:150], [5], PROMPTS[3][:70] + PROMPTS[1]]
+    monkeypatch.setattr(CpuGraphs, "max_tokens", 1024)
+    whole = hidden_states(lm, prompts, 1, sampler=sampler)
     monkeypatch.setattr(CpuGraphs, "max_tokens", 16)
-    sliced = hidden_states(lm, PROMPTS[:2], 2, sampler="autoregressive")
-    torch.testing.assert_close(sliced, whole, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        hidden_states(lm, prompts, 4, sampler=sampler), whole, atol=0, rtol=0
+    )
+
+
+def test_hooks_see_every_pass_and_recordings_do_not_keep_a_model_alive():
+    lm, calls = language_model(random_model(), diffusion_config()), []
+    wanted = lm.generate([1], seed=0, max_tokens=9)
+    lm.model.norm.register_forward_hook(lambda *_: calls.append(None))
+    assert lm.generate([1], seed=0, max_tokens=9) == wanted and len(calls) == wanted.forward_passes
+    model = weakref.ref(lm.model)
+    del lm
+    gc.collect()
+    assert model() is None
 
 
 @pytest.mark.parametrize("tied", [False, True])

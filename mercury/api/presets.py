@@ -16,7 +16,7 @@ from mercury.errors import MercuryError
 from mercury.kernels.quantised import quantised
 from mercury.model.config import ModelConfig
 from mercury.model.packing import allocate_for_packing, pack_weights
-from mercury.model.transformer import Transformer, skeleton
+from mercury.model.transformer import Transformer, unfilled
 from mercury.schema import build
 
 
@@ -44,7 +44,7 @@ def untrained(
         weights = Transformer(
             dataclasses.replace(shape, quantize=None, quantize_head=False)
         ).state_dict()
-    model = skeleton(shape, dtype).to_empty(device=device)
+    model = unfilled(shape, device, dtype)
     allocate_for_packing(model)
     for name, wanted in model.state_dict().items():
         if wanted.element_size() == 1:

@@ -22,8 +22,7 @@ def in_slices(spans: Sequence[Span], max_tokens: int) -> Iterator[list[Span]]:
                 current, room = [], max_tokens
                 continue
             if stop <= start:
-                stop = _last_cut(span, start - start % span.block + span.block) if span.block else 0
-                stop = stop if stop > start else span.stop
+                stop = _end_of_block(span, start)
             current.append(_part(span, start, stop))
             room, start = max(room - (stop - start), 0), stop
     if current:
@@ -37,6 +36,12 @@ def _last_cut(span: Span, limit: int) -> int:
     if not span.block:  # full attention
         return span.start
     return span.clean_end if limit >= span.clean_end else limit - limit % span.block
+
+
+def _end_of_block(span: Span, position: int) -> int:
+    if not span.block or position >= span.clean_end:
+        return span.stop
+    return min(position - position % span.block + span.block, span.clean_end)
 
 
 def _part(span: Span, start: int, stop: int) -> Span:

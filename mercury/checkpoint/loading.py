@@ -16,7 +16,7 @@ from mercury.checkpoint.tensors import Stored, check_tensors, fill, same_names
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.packing import allocate_for_packing, pack_weights
-from mercury.model.transformer import Transformer, skeleton
+from mercury.model.transformer import skeleton, unfilled
 from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
 
@@ -77,7 +77,7 @@ def load_checkpoint(
         if family is not None and shape.tie_embeddings:
             stored.discard_copy("lm_head.weight", "model.embed_tokens.weight")
         check_tensors(stored, table(skeleton(shape, dtype).state_dict()))
-        model: Transformer = skeleton(card.model, dtype).to_empty(device=device)
+        model = unfilled(card.model, device, dtype)
         if packed:
             allocate_for_packing(model)
         if shape.head_bias:

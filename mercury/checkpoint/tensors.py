@@ -5,6 +5,7 @@ process's memory, and a model would take twice its size to load.
 """
 
 import functools
+import math
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,9 @@ from mercury.model.transformer import Transformer
 Views = dict[str, Sequence[Tensor]]
 Table = Callable[[Mapping[str, Tensor]], Views]
 
-_PIECE = 2**19  # values
+# A piece is this share of all the values, within these bounds. Converting one takes several copies
+# of it, and each piece opens its file again.
+_PIECE_SHARE, _LEAST_PIECE, _GREATEST_PIECE = 1 / 1024, 2**17, 2**21
 _DERIVED = "rotary_emb.inv_freq"
 
 
@@ -43,6 +46,8 @@ class Stored:
                 raise MercuryError(f"cannot read {path}: {first_line(error):.160}") from error
             self.shapes |= {name: shape for name, shape in shapes if not name.endswith(_DERIVED)}
             self._files |= {name: path for name, _ in shapes}
+        share = int(_PIECE_SHARE * sum(map(math.prod, self.shapes.values())))
+        self._piece = min(max(share, _LEAST_PIECE), _GREATEST_PIECE)
 
     def read(self, name: str, rows: slice) -> Tensor:
         path = self._files[name]
@@ -51,10 +56,15 @@ class Stored:
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)[rows]
 
+    def pieces(self, shape: Sequence[int]) -> Iterator[slice]:
+        """The rows in which to read a tensor of this shape."""
+        step = max(self._piece // math.prod(shape[1:]), 1)
+        return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
     def discard_copy(self, copy: str, original: str) -> None:
         """Forget a tied tensor that was stored a second time."""
         if copy in self.shapes and self.shapes[copy] == self.shapes.get(original):
-            pieces = _pieces(self.shapes[copy])
+            pieces = self.pieces(self.shapes[copy])
             if all(self.read(copy, rows).equal(self.read(original, rows)) for rows in pieces):
                 del self.shapes[copy]
 
@@ -100,7 +110,7 @@ def fill(model: Transformer, stored: Stored, table: Table) -> None:
             continue
         first = 0
         for view, scale in zip(views, scales[name], strict=True):
-            for rows in _pieces(view.shape):
+            for rows in stored.pieces(view.shape):
                 piece = stored.read(name, slice(first + rows.start, first + rows.stop))
                 piece = piece.to(view.device)
                 if piece.element_size() == 1:
@@ -126,11 +136,6 @@ def scale_of(name: str) -> str:
 
 def is_scale(name: str) -> bool:
     return name.endswith((".scale", "_scale"))
-
-
-def _pieces(shape: Sequence[int]) -> Iterator[slice]:
-    step = max(_PIECE // torch.Size(shape[1:]).numel(), 1)
-    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
 def _unpickle(path: Path, mmap: bool = False) -> Any:

@@ -23,6 +23,9 @@ _BIAS_COLUMNS = 8
 
 
 class Transformer(nn.Module):
+    untied_head: Tensor | None
+    untied_head_scale: Tensor | None
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -129,6 +132,15 @@ def skeleton(config: ModelConfig, dtype: torch.dtype) -> Transformer:
         model = Transformer(config)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def unfilled(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Transformer:
+    """A model whose tensors have memory and no values. `to_empty` would import 30 MB of SymPy."""
+    model = skeleton(config, dtype)
+    shapes = model.state_dict().items()
+    empty = {name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in shapes}
+    model.load_state_dict(empty, assign=True)
     return model
 
 

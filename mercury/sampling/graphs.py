@@ -97,7 +97,7 @@ class CpuGraphs(Graphs):
     """A bucket's first pass is recorded as it runs. Products skip the rows that are padding."""
 
     # Products are as efficient at this size as at any, and the activations still fit the cache.
-    max_tokens = 256
+    max_tokens = 128
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()

@@ -28,20 +28,23 @@ typedef struct {
     long partials_size, tokens, sequence_count, heads, group, width, value_stride, pool_dtype;
 } Attention;
 
-// A softmax over some keys is stored as `padded_width` weighted values, then its greatest score
-// and its total weight, relative to that score.
+// A partial softmax is stored as the weighted sum of its values [padded_width], its greatest score,
+// and its total weight. The weights are relative to that score.
 INLINE long padded_width(const Attention *a) { return CEIL_DIV(a->width, PANEL) * PANEL; }
 INLINE long partial_size(const Attention *a) { return padded_width(a) + LANES; }
 
 static void write_cache(const Attention *a, const Thread *thread) {
     const long size = a->heads * a->width;
     FOR_SHARE(token, a->tokens, thread)
-        for (long part = 0; part < 2 && a->target[token] >= 0; part++) {
+        for (long part = 0; part < 2 && a->target[token] >= 0; part++) {  // keys, then values
             const float *from = part ? a->value + token * a->value_stride : a->key + token * size;
             const long place = (2 * a->target[token] + part) * size;
-            if (a->pool_dtype == FLOAT32) memcpy((float *)*a->pool + place, from, 4 * size);
-            else for (long i = 0; i < size; i += LANES)
-                store_halves((uint16_t *)*a->pool + place + i, to_bfloat16(load_first(from + i, size - i)), size - i);
+            for (long i = 0; i < size; i += LANES) {
+                const Floats values = load_first(from + i, size - i);
+                if (a->pool_dtype == FLOAT32)
+                    store_first((float *)*a->pool + place + i, values, size - i);
+                else store_halves((uint16_t *)*a->pool + place + i, to_bfloat16(values), size - i);
+            }
         }
 }
 
@@ -72,18 +75,19 @@ typedef struct {
     Prefetch ahead;  // through the next page
 } Job;
 
-INLINE long length_of(Range range) { return range.stop - range.start; }
-
-static void start_job(const Attention *a, Job *job, const Sequence *sequence, Range rows, Range heads) {
+static void start_job(const Attention *a, Job *job, const Sequence *sequence, Range rows,
+                      Range heads) {
     job->pages = a->pages + sequence->pages, job->rows = rows, job->heads = heads;
     job->reach = reach_of(a, rows);
     const float scale = 1 / sqrtf(a->width);
     float *scaled = job->queries;
-    for (long m = 0; m < length_of(rows); m++) job->limit[m] = a->limit[(rows.start + m) / a->group];
+    for (long m = 0; m < length_of(rows); m++)
+        job->limit[m] = a->limit[(rows.start + m) / a->group];
     for (long head = heads.start; head < heads.stop; head++)
         for (long row = rows.start; row < rows.stop; row++, scaled += padded_width(a)) {
             const float *query = a->query + place_of(a, row, head);
-            for (long d = 0; d < a->width; d += LANES) store(scaled + d, load_first(query + d, a->width - d) * scale);
+            for (long d = 0; d < a->width; d += LANES)
+                store(scaled + d, load_first(query + d, a->width - d) * scale);
         }
 }
 
@@ -112,7 +116,8 @@ static void fetch_page(const Attention *a, Job *job, long page, Range heads) {
 INLINE void read_head_as(const Attention *a, Job *job, long page, long head, const int dtype) {
     const long width = a->width, padded = padded_width(a), stride = 2 * a->heads * width;
     const long count = MIN(PAGE, job->reach - page * PAGE);
-    const void *keys = keys_of(a, job, page, head), *values = keys_of(a, job, page, a->heads + head);
+    const void *keys = keys_of(a, job, page, head),
+               *values = keys_of(a, job, page, a->heads + head);
     float *copy = job->value_copy;
     if (dtype != FLOAT32)
         for (long k = 0; k < count; k++)
@@ -121,9 +126,11 @@ INLINE void read_head_as(const Attention *a, Job *job, long page, long head, con
     const float *rows = dtype == FLOAT32 ? keys : copy;
     const long row_stride = dtype == FLOAT32 ? stride : padded;
     for (long k = 0; k < count; k += PANEL)
-        make_panel(rows + k * row_stride, MIN(PANEL, count - k), width, row_stride, (Floats *)(job->keys + k * width));
+        make_panel(rows + k * row_stride, MIN(PANEL, count - k), width, row_stride,
+                   (Floats *)(job->keys + k * width));
 
-    // Values that several tiles read are copied, since the pool's stride makes poor use of the cache.
+    // Values that several tiles read are copied, since the pool's stride makes poor use of the
+    // cache.
     const int in_place = dtype == FLOAT32 && width == padded && length_of(job->rows) <= TILE_ROWS;
     job->values = in_place ? values : copy, job->value_stride = in_place ? stride : padded;
     for (long k = 0; k < count && !in_place; k++)
@@ -148,7 +155,8 @@ INLINE void small_product(SmallProduct p, const int rows, Prefetch *next) {
     Prefetch ahead = *next;
     UNROLLED(m, rows) sums[m][0] = sums[m][1] = (Floats){0};
     float32_tile(sums, p.x, p.x_stride, rows, p.panel, p.panel_stride, p.words, &ahead);
-    UNROLLED(m, rows) UNROLLED(half, 2) store(p.out + m * p.out_stride + half * LANES, sums[m][half]);
+    UNROLLED(m, rows)
+        UNROLLED(half, 2) store(p.out + m * p.out_stride + half * LANES, sums[m][half]);
     *next = ahead;
 }
 
@@ -159,13 +167,15 @@ INLINE void attend_tile(const Attention *a, Job *job, const float *queries, cons
     const long width = padded_width(a), size = partial_size(a);
     _Alignas(Floats) float scores[TILE_ROWS][PAGE];
     for (long k = 0; k < count; k += PANEL) {
-        const SmallProduct product = {queries, job->keys + k * a->width, scores[0] + k, width, PANEL, PAGE, a->width};
+        const SmallProduct product = {
+            queries, job->keys + k * a->width, scores[0] + k, width, PANEL, PAGE, a->width};
         small_product(product, rows, &job->ahead);
     }
     for (long m = 0; m < rows; m++) {
         Floats own[PAGE / LANES], highest = broadcast(-1e30f), total = {0};
         UNROLLED(i, PAGE / LANES) {
-            own[i] = where(LANE_INDICES + i * LANES < visible[m], load(scores[m] + i * LANES), broadcast(-INFINITY));
+            own[i] = where(LANE_INDICES + i * LANES < visible[m], load(scores[m] + i * LANES),
+                           broadcast(-INFINITY));
             highest = maximum(own[i], highest);
         }
         const float top = max_of_lanes(highest);
@@ -176,7 +186,8 @@ INLINE void attend_tile(const Attention *a, Job *job, const float *queries, cons
         partials[m * size + width] = top, partials[m * size + width + 1] = sum_of_lanes(total);
     }
     for (long d = 0; d < width; d += PANEL) {
-        const SmallProduct product = {scores[0], job->values + d, partials + d, PAGE, job->value_stride, size, count};
+        const SmallProduct product = {
+            scores[0], job->values + d, partials + d, PAGE, job->value_stride, size, count};
         small_product(product, rows, &job->ahead);
     }
 }
@@ -188,17 +199,20 @@ static void attend(const Attention *a, Job *job, long page, long head, float *pa
     read_head(a, job, page, head);
     for (long i = 0; i < tiles; i++) {
         const long first = all * i / tiles, rows = all * (i + 1) / tiles - first;
-        const float *queries = job->queries + ((head - job->heads.start) * all + first) * padded_width(a);
+        const float *queries =
+            job->queries + ((head - job->heads.start) * all + first) * padded_width(a);
         int visible[TILE_ROWS], count = 0;
         for (long m = 0; m < rows; m++) {
             visible[m] = MIN(PAGE, job->limit[first + m] - page * PAGE);
             count = MAX(count, visible[m]);
         }
-#define ATTEND(n) attend_tile(a, job, queries, visible, count, n, partials + first * partial_size(a))
+#define ATTEND(n) \
+    attend_tile(a, job, queries, visible, count, n, partials + first * partial_size(a))
         if (count) WITH_CONSTANT_ROWS(ATTEND, rows)
     }
 }
 
+// Add the `partial` softmax over a page to the `state`, which covers the pages before it.
 static void merge(const Attention *a, float *state, const float *partial, long page) {
     const long width = padded_width(a);
     if (page == 0) {
@@ -209,7 +223,8 @@ static void merge(const Attention *a, float *state, const float *partial, long p
     const float gap = partial[width] - state[width];
     const Floats decay = softmax_weight(broadcast(-fabsf(gap)));
     const float *higher = gap > 0 ? partial : state, *lower = gap > 0 ? state : partial;
-    for (long d = 0; d < width; d += LANES) store(state + d, load(higher + d) + decay * load(lower + d));
+    for (long d = 0; d < width; d += LANES)
+        store(state + d, load(higher + d) + decay * load(lower + d));
     state[width + 1] = higher[width + 1] + decay[0] * lower[width + 1];
     state[width] = higher[width];
 }
@@ -233,13 +248,15 @@ static void run_job(const Attention *a, Job *job) {
         }
     }
     for (long i = 0; i < length_of(job->heads); i++)
-        for (long m = 0; m < rows; m++) finish_row(a, states[i][m], job->rows.start + m, job->heads.start + i);
+        for (long m = 0; m < rows; m++)
+            finish_row(a, states[i][m], job->rows.start + m, job->heads.start + i);
 }
 
 // Cut the sequences into jobs, which the threads claim. A job has as many rows as it may, since
 // they share the reading of a page, and then as many heads.
 static void attend_by_rows(const Attention *a, Job *job, long all_rows, const Thread *thread) {
-    const long even_share = CEIL_DIV(all_rows * a->heads, thread->count > 1 ? 2 * thread->count : 1);
+    const long even_share =
+        CEIL_DIV(all_rows * a->heads, thread->count > 1 ? 2 * thread->count : 1);
     const long job_size = MIN(MAX_JOB_ROWS, MAX(even_share, TILE_ROWS));
     long number = 0, claimed = claim_job(thread);
     for (long i = 0; i < a->sequence_count && a->sequences[i].stop; i++) {
@@ -292,7 +309,8 @@ void attention(const Attention *a, const Thread *thread) {
     Job job = {.queries = queries, .keys = keys, .value_copy = values};
     const int one_sequence = a->sequences->stop == all_rows;
     const long partials = a->heads * all_rows * CEIL_DIV(reach_of(a, (Range){0, all_rows}), PAGE);
-    if (thread->count > 1 && one_sequence && all_rows * a->heads <= MAX_JOB_ROWS && partials * partial_size(a) <= a->partials_size)
-        attend_by_pages(a, &job, all_rows, thread);
+    const int fits =
+        all_rows * a->heads <= MAX_JOB_ROWS && partials * partial_size(a) <= a->partials_size;
+    if (thread->count > 1 && one_sequence && fits) attend_by_pages(a, &job, all_rows, thread);
     else attend_by_rows(a, &job, all_rows, thread);
 }

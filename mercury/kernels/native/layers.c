@@ -22,7 +22,8 @@ void rms_norm(const Norm *a, const Thread *thread) {
         const float scale = 1 / sqrtf(sum_of_lanes(squares) / width + (float)a->eps);
         for (long i = 0; i < width; i += LANES) {
             const Floats weight = load_as_float(a->weight, a->weight_dtype, i, width - i);
-            store_first(a->out + row * width + i, load_first(x + i, width - i) * scale * weight, width - i);
+            store_first(a->out + row * width + i, load_first(x + i, width - i) * scale * weight,
+                        width - i);
         }
     }
 }
@@ -60,8 +61,10 @@ void rotate(const Rotation *a, const Thread *thread) {
             const float *table = a->table + 2 * token * pairs;
             float *out = a->out + (token * a->heads + head) * width;
             for (long i = 0, left = pairs; left > 0; i += LANES, left -= LANES) {
-                const Floats cos = load_first(table + i, left), sin = load_first(table + pairs + i, left);
-                const Floats first = load_first(x + i, left), second = load_first(x + pairs + i, left);
+                const Floats cos = load_first(table + i, left),
+                             sin = load_first(table + pairs + i, left);
+                const Floats first = load_first(x + i, left),
+                             second = load_first(x + pairs + i, left);
                 store_first(out + i, first * cos - second * sin, left);
                 store_first(out + pairs + i, second * cos + first * sin, left);
             }
@@ -99,6 +102,7 @@ void add(const Sum *a, const Thread *thread) {
     FOR_SHARE(row, a->rows, thread)
         for (long i = 0; i < width; i += LANES) {
             const Floats y = load_as_float(a->y, a->y_dtype, row * a->y_stride + i, width - i);
-            store_first(a->out + row * width + i, load_first(a->x + row * width + i, width - i) + y, width - i);
+            store_first(a->out + row * width + i, load_first(a->x + row * width + i, width - i) + y,
+                        width - i);
         }
 }

@@ -17,7 +17,7 @@
 const long panel_rows = PANEL;
 
 typedef struct {
-    void *values;        // [experts, outputs, words]
+    void *values;  // [experts, outputs, words]
     const float *scale;  // [experts, outputs], for int8
     long dtype, packed, outputs, words;
 } Weight;
@@ -63,8 +63,9 @@ static void round_row(const float *x, uint32_t *out, long inputs) {
 
 void prepare_activations(const Prepare *a, const Thread *thread) {
     FOR_SHARE(row, a->rows, thread) {
-        if (a->dtype == INT8) quantise_row(a->x + row * a->inputs, a->out + row * a->out_stride, a->inputs);
-        else round_row(a->x + row * a->inputs, a->out + row * a->out_stride, a->inputs);
+        const float *x = a->x + row * a->inputs;
+        if (a->dtype == INT8) quantise_row(x, a->out + row * a->out_stride, a->inputs);
+        else round_row(x, a->out + row * a->out_stride, a->inputs);
     }
 }
 
@@ -123,13 +124,16 @@ INLINE void int8_tile(Floats sums[][2], const uint32_t *x, long x_stride, const 
         UNROLLED(m, rows) exact[m][0] = exact[m][1] = (Ints){0};
         for (long k = start; k < MIN(start + INT8_WORDS_PER_SUM, words); k++, panel += PANEL) {
             prefetch_next(ahead);
-            UNROLLED(odd, 2) UNROLLED(m, rows) UNROLLED(half, 2) {
-                const Words w = (Words)load(panel + half * LANES);
-                exact[m][half] = add_int8_pairs(exact[m][half], w, odd, x[m * x_stride + 2 * k + odd]);
-            }
+            UNROLLED(odd, 2)
+                UNROLLED(m, rows)
+                    UNROLLED(half, 2) {
+                        const Words w = (Words)load(panel + half * LANES);
+                        exact[m][half] =
+                            add_int8_pairs(exact[m][half], w, odd, x[m * x_stride + 2 * k + odd]);
+                    }
         }
-        UNROLLED(m, rows) UNROLLED(half, 2)
-            sums[m][half] += __builtin_convertvector(exact[m][half], Floats);
+        UNROLLED(m, rows)
+            UNROLLED(half, 2) sums[m][half] += __builtin_convertvector(exact[m][half], Floats);
     }
 }
 
@@ -138,7 +142,7 @@ typedef struct {
     const uint32_t *x, *panel;
     const float *scale;
     float *out;
-    long x_stride, out_stride, words, outputs;  // `outputs` is less than PANEL in a last panel
+    long x_stride, out_stride, words;
     Prefetch ahead;
 } Tile;
 
@@ -147,7 +151,8 @@ INLINE void multiply_tile(Tile *t, const int dtype, const int rows) {
     Prefetch ahead = t->ahead;
     UNROLLED(m, rows) sums[m][0] = sums[m][1] = (Floats){0};
     if (dtype == FLOAT32)
-        float32_tile(sums, (const float *)t->x, t->x_stride, rows, t->panel, PANEL, t->words, &ahead);
+        float32_tile(sums, (const float *)t->x, t->x_stride, rows, t->panel, PANEL, t->words,
+                     &ahead);
     if (dtype == BFLOAT16) bfloat16_tile(sums, t->x, t->x_stride, rows, t->panel, t->words, &ahead);
     if (dtype == INT8) {
         int8_tile(sums, t->x, t->x_stride, rows, t->panel, t->words, &ahead);
@@ -157,7 +162,8 @@ INLINE void multiply_tile(Tile *t, const int dtype, const int rows) {
                 sums[m][half] *= scale * ((const float *)t->x)[m * t->x_stride + 2 * t->words];
         }
     }
-    UNROLLED(m, rows) UNROLLED(half, 2) store(t->out + m * t->out_stride + half * LANES, sums[m][half]);
+    UNROLLED(m, rows)
+        UNROLLED(half, 2) store(t->out + m * t->out_stride + half * LANES, sums[m][half]);
     t->ahead = ahead;
 }
 
@@ -174,7 +180,7 @@ typedef struct {
     const uint32_t *x;  // prepared activations, `x_stride` words apart
     float *out;
     const int64_t *counts;  // of each expert's rows, which lie end to end; null for one matrix
-    long rows, live_rows;   // rows from `live_rows` on are padding, and their result is zero
+    long rows, live_rows;  // rows from `live_rows` on are padding, and their result is zero
     long x_stride, experts;
     Weight weight;
 } Product;
@@ -189,7 +195,7 @@ static void multiply_panel(const Product *a, long expert, long index, Range bloc
                            Floats *scratch) {
     const Weight *w = &a->weight;
     const long first = expert * w->outputs + index * PANEL;
-    const long outputs = MIN(PANEL, w->outputs - index * PANEL), rows = block.stop - block.start;
+    const long outputs = MIN(PANEL, w->outputs - index * PANEL), rows = length_of(block);
     const long tiles = CEIL_DIV(rows, TILE_ROWS);
     const uint32_t *stored = panel_at(w, expert, index);
     Tile tile = {.panel = stored, .x_stride = a->x_stride, .words = w->words};
@@ -198,15 +204,18 @@ static void multiply_panel(const Product *a, long expert, long index, Range bloc
         make_panel(stored, outputs, w->words, w->words, scratch);
         tile.panel = (const uint32_t *)scratch;
     }
+    // A tile always has a whole panel's outputs, so a last, narrower one goes through copies.
     float scale[PANEL] = {0}, ragged[TILE_ROWS][PANEL];
-    if (w->scale) tile.scale = outputs == PANEL ? w->scale + first : memcpy(scale, w->scale + first, 4 * outputs);
+    if (w->scale) tile.scale = w->scale + first;
+    if (w->scale && outputs < PANEL) tile.scale = memcpy(scale, tile.scale, 4 * outputs);
     tile.out_stride = outputs == PANEL ? w->outputs : PANEL;
-    for (long i = 0; i < tiles; i++) {  // tiles of nearly equal heights
-        const long start = block.start + rows * i / tiles, stop = block.start + rows * (i + 1) / tiles;
+    for (long i = 0; i < tiles; i++) {
+        const Range own = part_of(rows, i, tiles);
+        const long start = block.start + own.start;
         float *out = a->out + start * w->outputs + index * PANEL;
         tile.x = a->x + start * a->x_stride, tile.out = outputs == PANEL ? out : ragged[0];
-        multiply(&tile, w->dtype, stop - start);
-        for (long m = 0; outputs < PANEL && m < stop - start; m++)
+        multiply(&tile, w->dtype, length_of(own));
+        for (long m = 0; outputs < PANEL && m < length_of(own); m++)
             memcpy(out + m * w->outputs, ragged[m], 4 * outputs);
     }
 }
@@ -226,14 +235,16 @@ void product(const Product *a, const Thread *thread) {
     const long block_rows = MAX(BLOCK_BYTES / 4 / a->x_stride / TILE_ROWS, 8) * TILE_ROWS;
     Floats *scratch = w->packed && w->outputs % PANEL == 0 ? 0 : new_panel(w);
     const Product *then = thread->next_call;
-    const void *after = then && !then->counts ? panel_at(&then->weight, 0, panels_of(&then->weight, thread).start) : 0;
+    const void *after = 0;  // this thread's first panel in the next product, if that is known
+    if (then && !then->counts)
+        after = panel_at(&then->weight, 0, panels_of(&then->weight, thread).start);
     Thread turn = *thread;
     for (long expert = 0, start = 0; expert < a->experts; expert++) {
         const long rows = a->counts ? a->counts[expert] : a->live_rows;
         const long blocks = CEIL_DIV(rows, block_rows);
         for (long i = 0; i < blocks; i++) {
-            const Range block = {start + rows * i / blocks, start + rows * (i + 1) / blocks};
-            const Range share = panels_of(w, &turn);
+            const Range part = part_of(rows, i, blocks), share = panels_of(w, &turn);
+            const Range block = {start + part.start, start + part.stop};
             for (long index = share.start; index < share.stop; index++) {
                 const int moves_on = index + 1 == share.stop && after;
                 const void *next = moves_on ? after : panel_at(w, expert, index + 1);
@@ -287,12 +298,14 @@ void lookup(const Lookup *a, const Thread *thread) {
             continue;
         }
         const long height = w->packed && id < w->outputs / PANEL * PANEL ? PANEL : 1;
-        const uint32_t *words = (const uint32_t *)w->values + (id - id % height) * w->words + id % height;
+        const uint32_t *words =
+            (const uint32_t *)w->values + (id - id % height) * w->words + id % height;
         for (long k = 0; k < w->words; k++, out += per_word) {
             const uint32_t word = words[k * height], halves[2] = {word << 16, word & 0xffff0000};
             if (w->dtype == FLOAT32) memcpy(out, &word, 4);
             else if (w->dtype == BFLOAT16) memcpy(out, halves, 8);
-            else UNROLLED(i, 4) out[i] = (int8_t)(word >> 8 * i) * w->scale[id];
+            else
+                UNROLLED(i, 4) out[i] = (int8_t)(word >> 8 * i) * w->scale[id];
         }
     }
 }

@@ -178,7 +178,8 @@ class Kernels:
         rows, size = logits.shape
         given = [x.contiguous() for x in (logits, temperature, top_p, seed)]
         found = [seed.new_empty(rows), *(logits.new_empty(rows) for _ in range(3))]
-        arguments = *given, *found, rows, size // 128, -1 if banned is None else banned
+        sizes = [rows, size // 128, -1 if banned is None else banned]
+        arguments: list[Tensor | int] = [*given, *found, *sizes]
         self._launch(Call("sample", rows > 1 and rows * size > 8 * _PARALLEL_VALUES, arguments))
         return found
 

@@ -31,8 +31,7 @@ class _Deferred(Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if isinstance(first, Packed) and operation is torch.ops.aten.detach.default:
-            with torch.inference_mode(first.is_inference()):
-                return Packed(first.panels, first.panel_rows)
+            return first.detach()
         operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, _Deferred)]
         owners = {id(x.owner): x.owner for x in operands}
         copies = {key: owner.unpack() for key, owner in owners.items()}
@@ -71,7 +70,9 @@ class Packed(_Deferred):
     panel_rows: int
 
     def __new__(cls, panels: Tensor, panel_rows: int) -> "Packed":
-        self = Tensor._make_wrapper_subclass(cls, panels.shape, dtype=panels.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(
+            cls, panels.shape, dtype=panels.dtype, device=panels.device
+        )
         self.panels, self.panel_rows = panels, panel_rows
         return self
 
@@ -81,6 +82,11 @@ class Packed(_Deferred):
 
     def within(self, plain: Tensor) -> Tensor:
         return plain
+
+    def detach(self) -> "Packed":
+        """This bypasses PyTorch's dispatch, whose first use on a subclass imports 30 MB."""
+        with torch.inference_mode(self.is_inference()):
+            return Packed(self.panels, self.panel_rows)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = Packed(self.panels.clone(), self.panel_rows)
@@ -121,7 +127,7 @@ class _PackedView(_Deferred):
         cls, like: Tensor, owner: Packed, select: Callable[[Tensor], Tensor]
     ) -> "_PackedView":
         layout = like.shape, like.stride(), like.storage_offset()
-        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=like.device)
         self._owner, self._select = owner, select
         return self
 
@@ -135,7 +141,9 @@ class _PackedView(_Deferred):
 
 def unpacked(weight: Tensor) -> Tensor:
     """`weight` itself, or a plain copy through which gradients flow if it is packed."""
-    return weight.clone() if isinstance(weight, Packed) else weight
+    if not isinstance(weight, Packed):
+        return weight
+    return weight.clone() if weight.requires_grad and torch.is_grad_enabled() else weight.unpack()
 
 
 def storage_of(weight: Tensor) -> Tensor:

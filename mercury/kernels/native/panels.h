@@ -20,15 +20,21 @@
 #define TILE_ROWS 6
 #endif
 
-// Expands to a call of `function(rows)` in which `rows` is a constant, so that sums stay in registers.
+// A call of `function(rows)` in which `rows` is a constant, so that the sums stay in registers.
 #define CASE_ROWS(function, n) \
     case n: \
         if (n <= TILE_ROWS) function(MIN(n, TILE_ROWS)); \
         break;
 #define WITH_CONSTANT_ROWS(function, rows) \
     switch (rows) { \
-        CASE_ROWS(function, 1) CASE_ROWS(function, 2) CASE_ROWS(function, 3) CASE_ROWS(function, 4) \
-        CASE_ROWS(function, 5) CASE_ROWS(function, 6) CASE_ROWS(function, 7) CASE_ROWS(function, 8) \
+        CASE_ROWS(function, 1) \
+        CASE_ROWS(function, 2) \
+        CASE_ROWS(function, 3) \
+        CASE_ROWS(function, 4) \
+        CASE_ROWS(function, 5) \
+        CASE_ROWS(function, 6) \
+        CASE_ROWS(function, 7) \
+        CASE_ROWS(function, 8) \
     }
 
 // Memory to fetch into the second-level cache during a loop, `step` bytes further in each turn.
@@ -37,16 +43,18 @@ typedef struct {
     long step;
 } Prefetch;
 
+// One round of a transposition: bit `n` of a row's index changes places with bit `n` of a lane's.
 #define LOW_BLOCKS(i, n) ((i) & (n) ? ((i) - (n)) % LANES + LANES : (i))
 #define HIGH_BLOCKS(i, n) ((i) & (n) ? (i) + LANES : ((i) + (n)) % LANES)
 #define SWAP_BLOCKS(rows, n) \
-    UNROLLED(i, LANES) if (n < LANES && !(i & n)) { \
-        const Floats a = rows[i], b = rows[(i + n) % LANES]; \
-        rows[i] = SHUFFLE(a, b, LOW_BLOCKS, n); \
-        rows[(i + n) % LANES] = SHUFFLE(a, b, HIGH_BLOCKS, n); \
-    }
+    UNROLLED(i, LANES) \
+        if (n < LANES && !(i & n)) { \
+            const Floats a = rows[i], b = rows[(i + n) % LANES]; \
+            rows[i] = SHUFFLE(a, b, LOW_BLOCKS, n); \
+            rows[(i + n) % LANES] = SHUFFLE(a, b, HIGH_BLOCKS, n); \
+        }
 
-// Transpose `rows` rows of `words` words, `stride` words apart, into a panel. Missing rows are zero.
+// Transpose a matrix [rows, words] into a panel. The rows that it lacks are zero.
 static void make_panel(const void *matrix, long rows, long words, long stride, Floats *panel) {
     for (long k = 0; k < words; k += LANES)
         for (long half = 0; half < 2; half++) {
@@ -60,8 +68,12 @@ static void make_panel(const void *matrix, long rows, long words, long stride, F
                     ragged[i] = load_first(corner + i * stride, i < height ? width : 0);
                 UNROLLED(i, LANES) square[i] = ragged[i];
             }
-            SWAP_BLOCKS(square, 8) SWAP_BLOCKS(square, 4) SWAP_BLOCKS(square, 2) SWAP_BLOCKS(square, 1)
-            UNROLLED(i, LANES) if (i < width) panel[2 * (k + i) + half] = square[i];
+            SWAP_BLOCKS(square, 8)
+            SWAP_BLOCKS(square, 4)
+            SWAP_BLOCKS(square, 2)
+            SWAP_BLOCKS(square, 1)
+            UNROLLED(i, LANES)
+                if (i < width) panel[2 * (k + i) + half] = square[i];
         }
 }
 

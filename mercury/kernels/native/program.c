@@ -66,10 +66,10 @@ static void work(void *data) {
     Run *run = data;
     Team of_one = {0};
     Thread alone = {0, 1, &of_one}, thread = {
-        run->openmp ? run->openmp->thread_index() : 0,
-        run->openmp ? run->openmp->thread_count() : 1,
-        &run->team,
-    };
+                                        run->openmp ? run->openmp->thread_index() : 0,
+                                        run->openmp ? run->openmp->thread_count() : 1,
+                                        &run->team,
+                                    };
     const int times = run->timed && thread.index == 0;
     for (long i = 0; i < run->length; i++) {
         Instruction *instruction = run->instructions + i;

@@ -9,7 +9,6 @@ Tensors from outside, such as weights and inputs, are read where they lie. So a 
 new contents, and the function must do the same work whatever those are.
 """
 
-import array
 import dataclasses
 import itertools
 import weakref
@@ -101,8 +100,11 @@ class _NativeCall:
     """Consecutive kernel calls, as one program."""
 
     def __init__(self, library: Library, calls: Sequence[Call]) -> None:
-        self._library, self._calls = library, calls  # which keep their tensors alive
-        self._program: array.array = library.encode(calls)
+        self._library, self._program = library, library.encode(calls)
+        # The program holds addresses alone, so this keeps the memory behind them alive.
+        arguments = [x for call in calls for x in call.arguments]
+        held = (x.buffer.memory if isinstance(x, _View) else x for x in arguments)
+        self._memory = {x.untyped_storage() for x in held if isinstance(x, Tensor)}
         self._fields = np.frombuffer(self._program, np.int64)
         self._real_rows: RealRows = {}
         places: dict[int, list[int]] = {}

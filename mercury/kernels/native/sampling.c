@@ -26,7 +26,8 @@ static long draw(const float *weights, const float *masses, long tiles, uint64_t
                  double *total) {
     double inside;
     long tile = invert(masses, tiles, uniform(seed, 2 * attempt), total);
-    return tile * TILE + invert(weights + tile * TILE, TILE, uniform(seed, 2 * attempt + 1), &inside);
+    return tile * TILE +
+           invert(weights + tile * TILE, TILE, uniform(seed, 2 * attempt + 1), &inside);
 }
 
 // Zero the weight of `pivot` and of all that rank below it. Ties rank by id.

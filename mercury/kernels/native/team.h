@@ -24,6 +24,8 @@ typedef struct {
     long start, stop;
 } Range;
 
+INLINE long length_of(Range range) { return range.stop - range.start; }
+
 // Wait for every thread of the team. This also restarts `claim_job` from zero.
 void barrier(const Thread *thread);
 
@@ -38,7 +40,8 @@ INLINE Range share_of(long count, const Thread *thread) {
 }
 
 #define FOR_SHARE(i, count, thread) \
-    for (long i = share_of(count, thread).start, stop_ = share_of(count, thread).stop; i < stop_; i++)
+    for (long i = share_of(count, thread).start, stop_ = share_of(count, thread).stop; i < stop_; \
+         i++)
 
 // The number of the next job that no thread has taken, for jobs whose costs differ.
 INLINE long claim_job(const Thread *thread) {
