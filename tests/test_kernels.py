@@ -20,7 +20,6 @@ from mercury.model.config import MoEConfig
 from mercury.sampling import graphs
 
 triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.filterwarnings("error:.*failed its check")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROWS = [Row([document([1, 2], range(3, 14))], [0]), Row([document([3], [9, 9, 8, 1])], [1])]

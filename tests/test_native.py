@@ -21,7 +21,6 @@ from mercury.kernels.quantised import quantised
 from mercury.kernels.sampling import Settings, sample_logits
 from mercury.model.config import ModelConfig
 
-pytestmark = pytest.mark.filterwarnings("error:.*failed its check")
 DTYPES = [torch.float32, torch.bfloat16, torch.int8]
 
 

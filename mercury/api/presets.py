@@ -10,6 +10,7 @@ from mercury.api.language_model import LanguageModel
 from mercury.cache.tables import CacheConfig
 from mercury.checkpoint.card import Card
 from mercury.checkpoint.export import Export
+from mercury.checkpoint.loading import as_held_on
 from mercury.checkpoint.tensors import scale_of
 from mercury.diffusion.config import DiffusionConfig
 from mercury.errors import MercuryError
@@ -39,6 +40,7 @@ def untrained(
     shape: ModelConfig, device: torch.device, dtype: torch.dtype, cache: CacheConfig | None = None
 ) -> LanguageModel:
     """One seed gives the same weights in any precision."""
+    shape = as_held_on(device, shape)
     torch.manual_seed(0)
     with device:
         weights = Transformer(

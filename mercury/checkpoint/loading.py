@@ -43,6 +43,11 @@ class Changes(Checked):
         )
 
 
+def as_held_on(device: torch.device, shape: ModelConfig) -> ModelConfig:
+    """On a GPU the head stays in floating point, which is what the fused sampling step reads."""
+    return dataclasses.replace(shape, quantize_head=False) if device.type == "cuda" else shape
+
+
 def read_shape(name: str) -> ModelConfig:
     """From the config alone."""
     location = Location(name)
@@ -69,6 +74,7 @@ def load_checkpoint(
         else:
             card = _imported(family, settings, generation, tokenizer, changes)
         card = _changed(card, location, tokenizer, changes)
+        card = dataclasses.replace(card, model=as_held_on(device, card.model))
     if device.type == "meta":  # all but the weights
         return Export(card, skeleton(card.model, dtype), tokenizer)
     stored = Stored(location.weight_files())

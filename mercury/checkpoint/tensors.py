@@ -24,8 +24,8 @@ from mercury.model.transformer import Transformer
 Views = dict[str, Sequence[Tensor]]
 Table = Callable[[Mapping[str, Tensor]], Views]
 
-# A piece is this share of all the values, within these bounds. Converting one takes several copies
-# of it, and each piece opens its file again.
+# A piece is what is read at a time. Converting one takes several copies of it, and each opens its
+# file again, so its size is this share of the checkpoint's values, within these bounds.
 _PIECE_SHARE, _LEAST_PIECE, _GREATEST_PIECE = 1 / 1024, 2**17, 2**21
 _DERIVED = "rotary_emb.inv_freq"
 

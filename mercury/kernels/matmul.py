@@ -63,11 +63,13 @@ def grouped_linear(x: Tensor, weight: Tensor, scale: Tensor | None, counts: Tens
 
 def lookup(weight: Tensor, scale: Tensor | None, ids: Tensor, dtype: torch.dtype) -> Tensor:
     """The rows of `weight` at `ids`, as the activations of a model whose precision is `dtype`."""
-    kernels = native.kernels_for(weight=weight)
-    if kernels and kernels.reads(weight) and dtype != torch.float16:
+    kernels = native.kernels_for(weight=weight) if dtype in native.FLOAT_DTYPES else None
+    if kernels and kernels.reads(weight):
         return kernels.lookup(weight, scale, ids.long())
     rows = F.embedding(ids, native.unpacked(weight))
-    return rows if scale is None else dequantised(rows, scale[ids], dtype)
+    if scale is not None:
+        return dequantised(rows, scale[ids], torch.float32 if kernels else dtype)
+    return rows.float() if kernels else rows
 
 
 def add_bias(x: Tensor, bias: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mercury.kernels.matmul import linear
 from mercury.model.config import ModelConfig, MoEConfig
 from mercury.model.projection import MLP
 
@@ -35,7 +36,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor) -> tuple[Route, Tensor]:
         """The route, and each chosen expert's share of the mix."""
         with torch.autocast(x.device.type, enabled=False):  # bfloat16 would tie many experts
-            logits = nn.functional.linear(x.float(), self.weight.float())
+            logits = linear(x.float(), self.weight.float())
         scores = logits.softmax(1) if self.bias is None else logits.sigmoid()
         merit = scores.detach() if self.bias is None else scores.detach() + self.bias
         chosen = self._within_best_groups(merit).topk(self.config.active).indices

@@ -41,7 +41,8 @@ def pack_weights(model: Transformer) -> None:
 
 
 def _matrices(model: Transformer) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    if model.device.type != "cpu" or (kernels := native.kernels()) is None:
+    is_native = model.device.type == "cpu" and model.dtype in native.FLOAT_DTYPES
+    if not is_native or (kernels := native.kernels()) is None:
         return
     places: list[tuple[nn.Module, str]] = [
         (module, "weight") for module in model.modules() if isinstance(module, Projection)

@@ -30,7 +30,7 @@ class Projection(nn.Module):
             self.weight, self.scale = nn.Parameter(torch.empty(shape)), None
         else:
             self.weight = nn.Buffer(torch.empty(shape, dtype=CODES[config.quantize]))
-            self.scale = nn.Buffer(torch.empty(shape[:-1]))
+            self.scale = nn.Buffer(torch.empty(shape[:-1], dtype=torch.float32))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
         rank = None if experts else config.drafter_rank
         self.drafter = LowRank(config, inputs, outputs, rank) if rank else None

@@ -16,7 +16,7 @@ Rotate = Callable[[Tensor], Tensor]  # on [B, T, heads, head_width]
 def rotation(position: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotate:
     """For `position` [B, T]. Angles are taken in float32."""
     width, scaling = config.rope_width or config.head_width, config.rope_scaling
-    frequency = _frequencies(width, config.rope_base, scaling, position.device)
+    frequency = frequencies(config, position.device)
     gain = 1.0 if scaling is None else scaling.gain
     if dtype == torch.float32 and (kernels := native.kernels_for(frequency)):
         table = kernels.rope_table(position.long(), frequency, gain)
@@ -31,6 +31,12 @@ def rotation(position: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotat
     if width == config.head_width:
         return rotate
     return lambda x: torch.cat([rotate(x[..., :width]), x[..., width:]], -1)
+
+
+def frequencies(config: ModelConfig, device: torch.device) -> Tensor:
+    """[pairs]: the angle by which each pair turns at each position. It is computed once."""
+    width = config.rope_width or config.head_width
+    return _frequencies(width, config.rope_base, config.rope_scaling, device)
 
 
 @functools.cache

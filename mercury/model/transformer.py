@@ -123,7 +123,8 @@ def _token_table(config: ModelConfig, width: int) -> tuple[Tensor, Tensor | None
     shape = config.vocab_size, width
     if not config.quantize_head:
         return nn.Parameter(torch.empty(shape)), None
-    return nn.Buffer(torch.empty(shape, dtype=torch.int8)), nn.Buffer(torch.empty(shape[0]))
+    scale = torch.empty(config.vocab_size, dtype=torch.float32)
+    return nn.Buffer(torch.empty(shape, dtype=torch.int8)), nn.Buffer(scale)
 
 
 def skeleton(config: ModelConfig, dtype: torch.dtype) -> Transformer:

@@ -1,7 +1,7 @@
 """Record a pass once and replay it, since issuing its operations costs more than running them.
 
-On a GPU the recording is a CUDA graph, which has never run on one. On a CPU it is a program of the
-C kernels. Either has fixed shapes, so sizes are rounded up to buckets.
+On a CPU the recording is a program of the C kernels, and on a GPU it is a CUDA graph. Either has
+fixed shapes, so sizes are rounded up to buckets. The CUDA graphs have never run on a GPU.
 """
 
 import abc
@@ -65,7 +65,7 @@ class Graphs(abc.ABC):
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._recorded: dict[Hashable, _Recorded] = {}
-        self._room = _MOST_GRAPHS
+        self._recordings_left = _MOST_GRAPHS  # a recording that fails sets it to zero
 
     def __len__(self) -> int:
         return len(self._recorded)
@@ -106,7 +106,7 @@ class CpuGraphs(Graphs):
     def _run_unrecorded(
         self, key: Hashable, work: Work, inputs: Sequence[Input], real_rows: RealRows
     ) -> Tensor:
-        if not self._room:
+        if not self._recordings_left:
             return work(*(torch.from_numpy(one.array) for one in inputs))
         arrays = [one.padded() for one in inputs]
         tensors = [torch.from_numpy(array) for array in arrays]
@@ -128,9 +128,9 @@ class CpuGraphs(Graphs):
                 return torch.from_numpy(result[:wanted].copy())
 
             self._recorded[key] = _Recorded(load, replay_and_copy)
-            self._room -= 1
+            self._recordings_left -= 1
         else:
-            self._room = 0
+            self._recordings_left = 0
         return out
 
 
@@ -159,7 +159,7 @@ class CudaGraphs(Graphs):
         tensors = [on_device(one.padded(), self._device) for one in inputs]
         out = work(*tensors)
         self._runs[key] += 1
-        if self._runs[key] == _EAGER_RUNS and self._room:
+        if self._runs[key] == _EAGER_RUNS and self._recordings_left:
             self._keep(key, work, tensors, out)
         return out
 
@@ -175,7 +175,9 @@ class CudaGraphs(Graphs):
                 require_close(replay(), wanted, wanted.dtype)
                 self._recorded[key] = _Recorded(load, lambda _, rows: replay()[:rows].clone())
 
-        self._room = self._room - 1 if passes("a CUDA graph", self._device, check) else 0
+        self._recordings_left = (
+            self._recordings_left - 1 if passes("a CUDA graph", self._device, check) else 0
+        )
 
     def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         if self._device.type != "cuda":

@@ -15,10 +15,12 @@ from mercury.kernels import native
 from mercury.kernels.dispatch import has_kernels
 from mercury.model.attention import Layout
 from mercury.model.placement import on_device
+from mercury.model.rope import frequencies
 from mercury.model.transformer import Transformer
 from mercury.sampling.graphs import CpuGraphs, CudaGraphs, Graphs, Input, bucket
 
-_LEAST_PAGES = 1024  # listed, so that growing sequences keep their bucket
+# The list of pages is padded to at least this, so that a growing sequence keeps its bucket.
+_LEAST_PAGES = 1024
 
 _GRAPHS: weakref.WeakKeyDictionary[Transformer, tuple[object, Graphs]] = weakref.WeakKeyDictionary()
 
@@ -33,6 +35,7 @@ def graphs_of(model: Transformer) -> Graphs | None:
             return None
     elif model.device.type != "cpu" or (kernels := native.kernels()) is None:
         return None
+    frequencies(model.config, model.device)  # now, or the first recording would compute them
     tensors = map(native.storage_of, itertools.chain(model.parameters(), model.buffers()))
     recorded_for = kernels, [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
     if model not in _GRAPHS or _GRAPHS[model][0] != recorded_for:
@@ -111,5 +114,6 @@ def _run_directly(
         Input(addresses, len(addresses)),
         Input(select, selected),
     ]
-    real_rows = {selected: len(select), size: len(tokens)}  # the tokens win if the sizes are equal
+    # If both are padded to one length, the count of tokens stands, since it is the greater.
+    real_rows = {selected: len(select), size: len(tokens)}
     return graphs.run(work, cache.precision, inputs, real_rows, len(select))

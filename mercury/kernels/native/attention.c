@@ -15,7 +15,7 @@
 
 typedef struct {
     long start, stop;  // rows
-    long packed_pages, pages;  // where its pages are listed
+    long quantised_pages, pages;  // where those are listed; this kernel reads the second kind
 } Sequence;
 
 typedef struct {
@@ -107,9 +107,10 @@ static void fetch_page(const Attention *a, Job *job, long page, Range heads) {
 
     // If the job reads whole pages, the next one arrives during the products with this one.
     const int has_next = (page + 1) * PAGE < job->reach && bytes == stride;
-    const long turns = CEIL_DIV(length_of(job->rows), TILE_ROWS) * 2 * padded_width(a) / PANEL;
+    // The products' loops run PAGE * `loops` times for each head, and each time prefetch one step.
+    const long loops = CEIL_DIV(length_of(job->rows), TILE_ROWS) * 2 * padded_width(a) / PANEL;
     job->ahead.address = keys_of(a, job, page + has_next, 0);
-    job->ahead.step = has_next ? 2 * head_bytes(a) / turns : 0;
+    job->ahead.step = has_next ? 2 * head_bytes(a) / loops : 0;
 }
 
 // Make one head of a page the job's current keys and values.

@@ -23,7 +23,7 @@ _KERNELS = """add attention lookup pack prepare_activations product rms_norm rop
     sample swiglu""".split()
 
 
-class LiveRows(int):
+class RealRowCount(int):
     """An argument that counts rows. In a replay it shrinks to those that are not padding."""
 
 

@@ -180,7 +180,7 @@ typedef struct {
     const uint32_t *x;  // prepared activations, `x_stride` words apart
     float *out;
     const int64_t *counts;  // of each expert's rows, which lie end to end; null for one matrix
-    long rows, live_rows;  // rows from `live_rows` on are padding, and their result is zero
+    long rows, real_rows;  // rows from `real_rows` on are padding, and their result is zero
     long x_stride, experts;
     Weight weight;
 } Product;
@@ -234,29 +234,30 @@ void product(const Product *a, const Thread *thread) {
     const Weight *w = &a->weight;
     const long block_rows = MAX(BLOCK_BYTES / 4 / a->x_stride / TILE_ROWS, 8) * TILE_ROWS;
     Floats *scratch = w->packed && w->outputs % PANEL == 0 ? 0 : new_panel(w);
-    const Product *then = thread->next_call;
-    const void *after = 0;  // this thread's first panel in the next product, if that is known
-    if (then && !then->counts)
-        after = panel_at(&then->weight, 0, panels_of(&then->weight, thread).start);
-    Thread turn = *thread;
+    const Product *next_product = thread->next_call;
+    const void *after_share = 0;  // this thread's first panel in the next product, if it is known
+    if (next_product && !next_product->counts)
+        after_share =
+            panel_at(&next_product->weight, 0, panels_of(&next_product->weight, thread).start);
+    Thread rotated = *thread;
     for (long expert = 0, start = 0; expert < a->experts; expert++) {
-        const long rows = a->counts ? a->counts[expert] : a->live_rows;
+        const long rows = a->counts ? a->counts[expert] : a->real_rows;
         const long blocks = CEIL_DIV(rows, block_rows);
         for (long i = 0; i < blocks; i++) {
-            const Range part = part_of(rows, i, blocks), share = panels_of(w, &turn);
+            const Range part = part_of(rows, i, blocks), share = panels_of(w, &rotated);
             const Range block = {start + part.start, start + part.stop};
             for (long index = share.start; index < share.stop; index++) {
-                const int moves_on = index + 1 == share.stop && after;
-                const void *next = moves_on ? after : panel_at(w, expert, index + 1);
+                const int moves_on = index + 1 == share.stop && after_share;
+                const void *next = moves_on ? after_share : panel_at(w, expert, index + 1);
                 multiply_panel(a, expert, index, block, next, scratch);
             }
         }
         // A small expert may have fewer panels than there are threads, so the shares rotate.
-        if (rows) turn.index = (turn.index + 1) % turn.count;
+        if (rows) rotated.index = (rotated.index + 1) % rotated.count;
         start += rows;
     }
-    FOR_SHARE(row, a->rows - a->live_rows, thread)
-        memset(a->out + (a->live_rows + row) * w->outputs, 0, 4 * w->outputs);
+    FOR_SHARE(row, a->rows - a->real_rows, thread)
+        memset(a->out + (a->real_rows + row) * w->outputs, 0, 4 * w->outputs);
     free(scratch);
 }
 

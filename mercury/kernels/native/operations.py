@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from mercury.kernels.native.library import Call, Library, LiveRows
+from mercury.kernels.native.library import Call, Library, RealRowCount
 from mercury.kernels.native.packed import Packed, storage_of
 from mercury.kernels.paging import Paging
 
@@ -82,15 +82,18 @@ class Kernels:
         *experts, outputs, inputs = weight.shape
         assert x.shape[-1] == inputs and experts == ([] if counts is None else [len(counts)])
         x, rows = x.contiguous(), x.numel() // inputs
-        out, live_rows = x.new_empty((*x.shape[:-1], outputs)), rows if experts else LiveRows(rows)
+        out, real_rows = (
+            x.new_empty((*x.shape[:-1], outputs)),
+            rows if experts else RealRowCount(rows),
+        )
         calls, stride, dtype = [], inputs, weight.dtype
         if dtype != torch.float32:
             # Rows start on cache lines, and an int8 product's have room for their scale.
             stride = (inputs // 2 if dtype == torch.int8 else inputs) // 16 * 16 + 16
             given, x = x, x.new_empty(rows, stride)
-            arguments = given, x, DTYPES[dtype], live_rows, inputs, stride
+            arguments = given, x, DTYPES[dtype], real_rows, inputs, stride
             calls.append(Call("prepare_activations", given.numel() > _PARALLEL_VALUES, arguments))
-        sizes = rows, live_rows, stride, sum(experts) or 1
+        sizes = rows, real_rows, stride, sum(experts) or 1
         parallel = rows * outputs * inputs * weight.element_size() > _PARALLEL_WEIGHT_BYTES
         product = Call("product", parallel, (x, out, counts, *sizes, *_fields(weight, scale)))
         self._launch(*calls, product)
@@ -190,7 +193,8 @@ class Kernels:
 
 def _fields(weight: Tensor, scale: Tensor | None) -> tuple[Tensor | int | None, ...]:
     """The `Weight` struct of matmul.c."""
-    assert scale is None or (scale.dtype == torch.float32 and scale.is_contiguous())
+    if scale is not None and not (scale.dtype == torch.float32 and scale.is_contiguous()):
+        scale = scale.float().contiguous()
     outputs, inputs = weight.shape[-2:]
     layout = isinstance(weight, Packed), outputs, inputs * weight.element_size() // 4
     return storage_of(weight), scale, DTYPES[weight.dtype], *layout

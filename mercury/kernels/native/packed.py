@@ -83,6 +83,18 @@ class Packed(_Deferred):
     def within(self, plain: Tensor) -> Tensor:
         return plain
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """`Module.to` casts and moves parameters so. This object then becomes a plain tensor."""
+        if storage_of(new) is not self.panels:
+            is_parameter = isinstance(self, torch.nn.Parameter)
+            plain = torch.nn.Parameter(new, self.requires_grad) if is_parameter else new.detach()
+            torch.utils.swap_tensors(self, plain)
+
     def detach(self) -> "Packed":
         """This bypasses PyTorch's dispatch, whose first use on a subclass imports 30 MB."""
         with torch.inference_mode(self.is_inference()):

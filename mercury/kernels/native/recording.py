@@ -26,7 +26,7 @@ from mercury.kernels.native.library import (
     INSTRUCTION_FIELDS,
     Call,
     Library,
-    LiveRows,
+    RealRowCount,
 )
 from mercury.kernels.native.operations import Kernels, intercepted
 from mercury.kernels.native.packed import Packed
@@ -110,14 +110,14 @@ class _NativeCall:
         places: dict[int, list[int]] = {}
         for first, call in zip(itertools.count(FIRST_ARGUMENT_FIELD, INSTRUCTION_FIELDS), calls):
             for field, argument in enumerate(call.arguments, first):
-                if isinstance(argument, LiveRows):
+                if isinstance(argument, RealRowCount):
                     places.setdefault(int(argument), []).append(field)
-        self._live_fields = {rows: np.array(fields) for rows, fields in places.items()}
+        self._row_count_fields = {rows: np.array(fields) for rows, fields in places.items()}
 
     def __call__(self, real_rows: RealRows) -> None:
         if real_rows != self._real_rows:
             self._real_rows = real_rows
-            for rows, fields in self._live_fields.items():
+            for rows, fields in self._row_count_fields.items():
                 self._fields[fields] = real_rows.get(rows, rows)
         self._library.run(self._program)
 
@@ -182,7 +182,9 @@ class _Recorder(TorchDispatchMode):
         real = self._real_rows
         return [
             call._replace(
-                arguments=[real.get(x, x) if isinstance(x, LiveRows) else x for x in call.arguments]
+                arguments=[
+                    real.get(x, x) if isinstance(x, RealRowCount) else x for x in call.arguments
+                ]
             )
             for call in calls
         ]
