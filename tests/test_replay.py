@@ -308,3 +308,10 @@ def test_logits_that_are_not_finite_are_an_error():
         lm.model.get_parameter(name).data[-2] = torch.nan
         with pytest.raises(mercury.MercuryError, match="not finite"):
             lm.generate([1])
+
+
+def test_a_profile_names_the_kernels_that_ran():
+    lm = language_model(random_model(), diffusion_config())
+    with c_kernels().library.profile() as seconds:
+        lm.generate([1], max_tokens=4)
+    assert {"product", "attention", "sample"} <= set(seconds) and "pack" not in seconds

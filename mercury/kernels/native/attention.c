@@ -275,11 +275,20 @@ static void attend_by_rows(const Attention *a, Job *job, long all_rows, const Th
     }
 }
 
+// A part is one head of one page. This is how many of them hold about the first `keys` of all the
+// heads' keys, given that the last page may be short.
+static long parts_before(const Job *job, long keys, long heads) {
+    const long full = (job->reach - 1) / PAGE * heads, last = (job->reach - 1) % PAGE + 1;
+    return keys <= full * PAGE ? (keys + PAGE / 2) / PAGE
+                               : full + (keys - full * PAGE + last / 2) / last;
+}
+
 // The threads share out one sequence's pages, and then merge the partials [pages, heads, rows].
 static void attend_by_pages(const Attention *a, Job *job, long rows, const Thread *thread) {
     const long size = partial_size(a), heads = a->heads;
     start_job(a, job, a->sequences, (Range){0, rows}, (Range){0, heads});
-    const Range share = share_of(CEIL_DIV(job->reach, PAGE) * heads, thread);
+    const Range keys = share_of(job->reach * heads, thread);
+    const Range share = {parts_before(job, keys.start, heads), parts_before(job, keys.stop, heads)};
     for (long index = share.start; index < share.stop; index++) {
         const long page = index / heads, head = index % heads;
         if (head == 0 || index == share.start)

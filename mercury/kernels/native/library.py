@@ -46,7 +46,7 @@ class Library:
         self._code.run_program.restype = None
         self._kernels = {name: _address_of(self._code, name) for name in _KERNELS}
         self._openmp = _torch_openmp()
-        self._seconds: dict[str, float] | None = None
+        self._timed: dict[int, array.array] | None = None  # the programs of a profile, by address
         self.panel_rows = ctypes.c_long.in_dll(self._code, "panel_rows").value
 
     def encode(self, calls: Sequence[Call]) -> array.array:
@@ -66,23 +66,26 @@ class Library:
 
     def run(self, program: array.array) -> None:
         """Other Python threads go on meanwhile."""
-        (address, fields), seconds = program.buffer_info(), self._seconds
+        (address, fields), timed = program.buffer_info(), self._timed
         length, threads = fields // INSTRUCTION_FIELDS, torch.get_num_threads()
-        self._code.run_program(address, length, self._openmp, threads, seconds is not None)
-        if seconds is not None:
-            names = {address: name for name, address in self._kernels.items()}
-            for first in range(0, fields, INSTRUCTION_FIELDS):
-                seconds[names[program[first]]] += program[first + NANOSECONDS_FIELD] / 1e9
-                program[first + NANOSECONDS_FIELD] = 0
+        self._code.run_program(address, length, self._openmp, threads, timed is not None)
+        if timed is not None:
+            timed[address] = program
 
     @contextlib.contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
-        """Yield the seconds that each kernel takes within the block, waits for threads included."""
-        self._seconds = collections.defaultdict(float)
+        """Yield a dict that, after the block, has each kernel's seconds, waits included."""
+        seconds: dict[str, float] = collections.defaultdict(float)
+        names = {address: name for name, address in self._kernels.items()}
+        self._timed = programs = dict[int, array.array]()
         try:
-            yield self._seconds
+            yield seconds
         finally:
-            self._seconds = None
+            self._timed = None
+        for program in programs.values():
+            for first in range(0, len(program), INSTRUCTION_FIELDS):
+                seconds[names[program[first]]] += program[first + NANOSECONDS_FIELD] / 1e9
+                program[first + NANOSECONDS_FIELD] = 0
 
 
 def _address_of(library: ctypes.CDLL, name: str) -> int:

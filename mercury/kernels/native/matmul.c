@@ -11,7 +11,7 @@
 
 // 512 products of an int8 and an int16 cannot overflow 32 bits.
 #define INT8_WORDS_PER_SUM 128
-// Activations are multiplied in blocks of about this size, which stay in the cache.
+// What can stay in a core's cache: a block of activations, or weights that are fetched early.
 #define BLOCK_BYTES (512 * 1024)
 
 const long panel_rows = PANEL;
@@ -200,6 +200,9 @@ static void multiply_panel(const Product *a, long expert, long index, Range bloc
     const uint32_t *stored = panel_at(w, expert, index);
     Tile tile = {.panel = stored, .x_stride = a->x_stride, .words = w->words};
     tile.ahead = (Prefetch){next, CEIL_DIV(4 * PANEL, tiles)};
+    // For one row of floats, the processor's own prefetching is faster than ours.
+    if (rows == 1 && w->packed && w->dtype != INT8)
+        tile.ahead = (Prefetch){(const char *)stored, 0};
     if (!w->packed || outputs < PANEL) {
         make_panel(stored, outputs, w->words, w->words, scratch);
         tile.panel = (const uint32_t *)scratch;
@@ -230,15 +233,23 @@ INLINE Range panels_of(const Weight *w, const Thread *thread) {
     return share_of(CEIL_DIV(w->outputs, PANEL), thread);
 }
 
+// The start of this thread's part of the next product's weight, or nothing if that is not known.
+static Bytes next_share(const Thread *thread) {
+    const Product *next = thread->next_call;
+    if (!next || next->counts) return (Bytes){0};
+    const Weight *w = &next->weight;
+    const Range share = panels_of(w, thread);
+    const long rows = MIN(share.stop * PANEL, w->outputs) - share.start * PANEL;
+    const char *start = (const char *)panel_at(w, 0, share.start);
+    return (Bytes){start, start + MIN(4 * rows * w->words, BLOCK_BYTES)};
+}
+
 void product(const Product *a, const Thread *thread) {
     const Weight *w = &a->weight;
     const long block_rows = MAX(BLOCK_BYTES / 4 / a->x_stride / TILE_ROWS, 8) * TILE_ROWS;
     Floats *scratch = w->packed && w->outputs % PANEL == 0 ? 0 : new_panel(w);
-    const Product *next_product = thread->next_call;
-    const void *after_share = 0;  // this thread's first panel in the next product, if it is known
-    if (next_product && !next_product->counts)
-        after_share =
-            panel_at(&next_product->weight, 0, panels_of(&next_product->weight, thread).start);
+    const Bytes upcoming = next_share(thread);
+    *thread->wanted = upcoming;
     Thread rotated = *thread;
     for (long expert = 0, start = 0; expert < a->experts; expert++) {
         const long rows = a->counts ? a->counts[expert] : a->real_rows;
@@ -247,8 +258,9 @@ void product(const Product *a, const Thread *thread) {
             const Range part = part_of(rows, i, blocks), share = panels_of(w, &rotated);
             const Range block = {start + part.start, start + part.stop};
             for (long index = share.start; index < share.stop; index++) {
-                const int moves_on = index + 1 == share.stop && after_share;
-                const void *next = moves_on ? after_share : panel_at(w, expert, index + 1);
+                const int moves_on = index + 1 == share.stop && upcoming.start;
+                const void *next =
+                    moves_on ? (const void *)upcoming.start : panel_at(w, expert, index + 1);
                 multiply_panel(a, expert, index, block, next, scratch);
             }
         }

@@ -7,6 +7,7 @@
 
 #define MAX_ARGUMENTS 21
 #define LOOK_AHEAD 12  // instructions
+#define LINES_PER_SPIN 16
 #define SPINS_BEFORE_YIELDING 2000
 
 typedef struct {
@@ -33,6 +34,7 @@ typedef struct {
 // OpenMP's own barrier makes a system call each time, and a pass has hundreds of barriers.
 void barrier(const Thread *thread) {
     Team *team = thread->team;
+    Bytes *wanted = thread->wanted;
     const long passed = atomic_load(&team->barriers_passed);
     if (atomic_fetch_add(&team->arrived, 1) == thread->count - 1) {
         atomic_store_explicit(&team->arrived, 0, memory_order_relaxed);
@@ -41,6 +43,11 @@ void barrier(const Thread *thread) {
         return;
     }
     for (long spins = 0; atomic_load(&team->barriers_passed) == passed; spins++) {
+        for (int i = 0; i < LINES_PER_SPIN && wanted->start < wanted->stop; i++) {
+            (void)*(const volatile char *)wanted->start;
+            wanted->start += CACHE_LINE;
+        }
+        if (wanted->start < wanted->stop) continue;
         // After a long wait the late thread may have no core, so it is offered this one.
         if (spins > SPINS_BEFORE_YIELDING) sched_yield();
 #ifdef __x86_64__
@@ -65,11 +72,13 @@ static const void *next_call(const Run *run, long index) {
 static void work(void *data) {
     Run *run = data;
     Team of_one = {0};
+    Bytes wanted = {0};
     Thread alone = {0, 1, &of_one}, thread = {
                                         run->openmp ? run->openmp->thread_index() : 0,
                                         run->openmp ? run->openmp->thread_count() : 1,
                                         &run->team,
                                     };
+    alone.wanted = thread.wanted = &wanted;
     const int times = run->timed && thread.index == 0;
     for (long i = 0; i < run->length; i++) {
         Instruction *instruction = run->instructions + i;

@@ -14,10 +14,15 @@ typedef struct {
 } Team;
 
 typedef struct {
+    const char *start, *stop;
+} Bytes;
+
+typedef struct {
     long index, count;  // this thread's number, and the size of its team
     Team *team;
     // The arguments of the program's next call of the running kernel, or null, for prefetching.
     const void *next_call;
+    Bytes *wanted;  // memory that it will need soon, and reads into its cache while it waits
 } Thread;
 
 typedef struct {
