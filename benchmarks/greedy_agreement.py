@@ -8,6 +8,7 @@ its own token to the next best.
 """
 
 import argparse
+import functools
 import json
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from mercury.evaluation.tasks.base import Reader
 from mercury.evaluation.tasks.maths import GSM8K
 
 ROOT = Path(__file__).parent.parent
+BATCH = 5
 
 
 def rows_of(path: Path) -> list[dict[str, Any]]:
@@ -39,28 +41,30 @@ def run(script: str, *options: object) -> None:
 
 
 def compare(checkpoint: str, chats: list[Any], texts: list[str], max_tokens: int) -> None:
+    """transformers answers a few chats of similar lengths at a time."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(checkpoint)
-    began, equal, tokens = time.perf_counter(), 0, 0
-    for number, (chat, text) in enumerate(zip(chats, texts, strict=True)):
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(checkpoint, padding_side="left")
+    decode, equal = functools.partial(tokenizer.decode, skip_special_tokens=True), 0
+    order = sorted(range(len(chats)), key=lambda number: len(str(chats[number])))
+    for first in range(0, len(order), BATCH):
+        numbers = order[first : first + BATCH]
+        ids = tokenizer.apply_chat_template(
+            [chats[n] for n in numbers],
+            add_generation_prompt=True,
+            padding=True,
+            return_tensors="pt",
+        )
         wanted = {"return_dict_in_generate": True, "output_logits": True}
         out = model.generate(**ids, max_new_tokens=max_tokens, do_sample=False, **wanted)
-        reply = out.sequences[0, ids["input_ids"].shape[1] :]
-        tokens += len(reply)
-        starts = (
-            tokenizer.decode(reply[: n + 1], skip_special_tokens=True) for n in range(len(reply))
-        )
-        if tokenizer.decode(reply, skip_special_tokens=True) == text:
-            equal += 1
-            continue
-        differs = (
-            n for n, start in enumerate(starts) if not text.startswith(start.rstrip("\ufffd"))
-        )
-        step = next(differs, len(reply) - 1)
-        best, second = out.logits[step][0].topk(2).values.tolist()
-        print(f"reply {number} differs at token {step}, where the margin is {best - second:.1e}")
-    print(f"transformers took {time.perf_counter() - began:.0f} s for {tokens} tokens")
+        for row, number in enumerate(numbers):
+            reply, text = out.sequences[row, ids["input_ids"].shape[1] :], texts[number]
+            if decode(reply) == text:
+                equal += 1
+                continue
+            starts = (decode(reply[: n + 1]).rstrip("\ufffd") for n in range(len(reply)))
+            step = next((n for n, start in enumerate(starts) if not text.startswith(start)), -1)
+            best, second = out.logits[step][row].topk(2).values.tolist()
+            print(f"reply {number} differs at token {step}, by a margin of {best - second:.1e}")
     print(f"{equal} of {len(texts)} replies are equal")
 
 

@@ -15,7 +15,10 @@ GGUF_TYPES = {"float32": "f32", "bfloat16": "bf16", "int8": "q8_0"}
 
 
 class LlamaCpp:
-    """One model in one precision. Each method returns tokens per second."""
+    """One model in one precision.
+
+    Each method returns tokens per second, with flash attention or without, whichever is faster.
+    """
 
     def __init__(self, source: Path, checkpoint: Path, precision: str, scratch: Path) -> None:
         self._programs, self._model = source / "build/bin", scratch / f"{precision}.gguf"
@@ -28,13 +31,12 @@ class LlamaCpp:
     def decoding(self, prompt: int, length: int) -> float:
         return self._best_of_bench("-p", 0, "-d", prompt, "-n", length)
 
-    def batched(self, batch: int, prompt: int, length: int, flash_attention: str) -> float:
+    def batched(self, batch: int, prompt: int, length: int) -> float:
         sizes = "-c", batch * (prompt + length), "-npp", prompt, "-ntg", length, "-npl", batch
-        options = "-fa", flash_attention, "--output-format", "jsonl"
-        return self._run("llama-batched-bench", *sizes, *options)[0]["speed_tg"]
+        command = "llama-batched-bench", *sizes, "--output-format", "jsonl", "-fa"
+        return max(self._run(*command, choice)[0]["speed_tg"] for choice in ("on", "off"))
 
     def _best_of_bench(self, *sizes: object) -> float:
-        """With flash attention or without, whichever is faster."""
         rows = self._run("llama-bench", *sizes, "-fa", "on,off", "-r", 1, "-o", "jsonl")
         return max(row["avg_ts"] for row in rows)
 

@@ -70,8 +70,7 @@ def theirs(peer: LlamaCpp, case: Case) -> Callable[[], float]:
         return functools.partial(peer.prompt, PROMPT)
     if case.batch == 1:
         return functools.partial(peer.decoding, PROMPT, LENGTH)
-    batched = functools.partial(peer.batched, case.batch, PROMPT, LENGTH)
-    return functools.partial(batched, max(["on", "off"], key=batched))
+    return functools.partial(peer.batched, case.batch, PROMPT, LENGTH)
 
 
 def limit(
