@@ -4,7 +4,6 @@ A token reads the pages before its block's own from their packed form, even in t
 them. So what it sees does not depend on how its sequence was cut into passes.
 """
 
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -38,10 +37,6 @@ class Placement:
         self.row = np.repeat(np.arange(len(spans)), self.fed)
         self.position = np.arange(len(self.row)) + (self.start - self.first)[self.row]
 
-    @functools.cached_property
-    def fields(self) -> list[np.ndarray]:
-        return self.fields_at(self.row, self.position)
-
     def fields_at(self, row: np.ndarray, position: np.ndarray) -> list[np.ndarray]:
         """Those of a `Layout`."""
         size, clean_end = np.maximum(self._block[row], 1), self._clean_end[row]
@@ -50,7 +45,8 @@ class Placement:
         return [document, position, block, position < clean_end]
 
     def own_page(self) -> np.ndarray:
-        return np.maximum(self.fields[2], self.start[self.row]) // PAGE
+        _, _, block, _ = self.fields_at(self.row, self.position)
+        return np.maximum(block, self.start[self.row]) // PAGE
 
 
 class CachedAttention:
@@ -61,6 +57,7 @@ class CachedAttention:
         fed, first, row = place.fed, place.first, place.row
         self.layout = self._layout(row[None], place.position[None])
 
+        self._own_page = place.own_page() if cache.packs else None
         self._groups: list[_Group] = []
         padded_first, padded_size = np.empty_like(first), 0
         for rows in _similar_lengths(fed, place.end):
@@ -92,8 +89,8 @@ class CachedAttention:
         key_position = column - overlap * ~is_finished
         asking = self._layout(row, place.position[queries])
         seen = visible(asking, self._layout(row, key_position))
-        if self._cache.packs:
-            own_page = self._tensor(place.own_page()[queries])
+        if self._own_page is not None:
+            own_page = self._tensor(self._own_page[queries])
             earlier = self._tensor(key_position // PAGE)[:, None] < own_page[..., None]
             seen &= earlier == self._tensor(is_finished)[:, None]
         pages = self._pages.table[rows, : column[-1] // PAGE + 1].ravel()

@@ -192,7 +192,7 @@ class Kernels:
 
 
 def _fields(weight: Tensor, scale: Tensor | None) -> tuple[Tensor | int | None, ...]:
-    """The `Weight` struct of matmul.c."""
+    """The arguments that describe a weight to C: the fields of `Weight` in matmul.c."""
     if scale is not None and not (scale.dtype == torch.float32 and scale.is_contiguous()):
         scale = scale.float().contiguous()
     outputs, inputs = weight.shape[-2:]

@@ -106,14 +106,14 @@ class Packed(_Deferred):
         return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
 
     def unpack(self) -> Tensor:
-        """A plain copy."""
+        """Return a copy of the weight as an ordinary tensor, with its rows in order."""
         plain = torch.empty_like(self.panels)
         for stored_part, plain_part in self._parts(plain):
             plain_part.copy_(stored_part)
         return plain
 
     def repack(self, plain: Tensor) -> None:
-        """Take new values, in the same memory."""
+        """Overwrite the panels, in place, with the values of the ordinary tensor `plain`."""
         for stored_part, plain_part in self._parts(plain):
             stored_part.copy_(plain_part)
 
