@@ -11,7 +11,7 @@ import numpy as np
 from workload import preset
 
 from mercury.api import LanguageModel, load
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
 from mercury.model.transformer import Transformer
 
@@ -40,7 +40,9 @@ def held(lm: LanguageModel) -> tuple[int, int]:
 
 def compare(folder: str) -> None:
     config, diffusion = preset("base", VOCAB, LENGTH)
-    LanguageModel(Export(Card(config, diffusion), Transformer(config), None)).save(folder)
+    LanguageModel(Export(CheckpointConfig(config, diffusion), Transformer(config), None)).save(
+        folder
+    )
     first = None
     for storage, precision in ROWS:
         weights, cache = held(load(folder, "cpu", "bfloat16", quantize=storage, kv_cache=precision))

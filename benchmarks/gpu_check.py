@@ -20,14 +20,14 @@ import numpy as np
 import torch
 
 from mercury.api.presets import untrained
-from mercury.cache.tables import CacheConfig
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
+from mercury.diffusion.layout import Document, Row, make_batch
 from mercury.diffusion.objective import Objective
-from mercury.diffusion.streams import Document, Row, make_batch
+from mercury.engine.kv_cache.block_manager import CacheConfig
+from mercury.engine.model_runner import graphs_of
 from mercury.kernels import dispatch
-from mercury.kernels.sampling import Settings, sample_tokens
+from mercury.kernels.sampling import SamplingParams, sample_tokens
 from mercury.model.config import ModelConfig
-from mercury.sampling.passes import graphs_of
 
 GPU = torch.cuda.is_available()
 DEVICE, HALF = torch.device("cuda", 0) if GPU else torch.device("cpu"), torch.bfloat16
@@ -46,7 +46,7 @@ def sampling() -> Iterator[Case]:
     for batch in BATCHES:
         hidden = torch.randn(batch * BLOCK, SHAPE.width).to(DEVICE, HALF)
         seed = torch.arange(len(hidden), device=DEVICE)
-        settings = Settings(seed * 0 + 0.7, seed * 0 + 0.95, seed, None, 0.95)
+        settings = SamplingParams(seed * 0 + 0.7, seed * 0 + 0.95, seed, None, 0.95)
         work = functools.partial(sample_tokens, hidden, head, settings)
         yield f"sampling step, batch {batch}", work, lambda a, b: close(a.entropy, b.entropy)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mercury.kernels import native
-from mercury.model.placement import measured_peak, prefer_huge_pages
+from mercury.model.devices import measured_peak, prefer_huge_pages
 
 WEIGHT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
 

@@ -45,7 +45,7 @@ def main() -> None:
     cache = 0
     for batch, prompt, length in JOBS:
         engine, options = lm.engine(batch), lm.options(max_tokens=length, ignore_eos=True)
-        for ids in np.random.randint(lm.card.model.vocab_size, size=(batch, prompt)).tolist():
+        for ids in np.random.randint(lm.config.model.vocab_size, size=(batch, prompt)).tolist():
             engine.submit(lm.request(ids, options))
         while engine.step():
             cache = max(cache, engine.cache.bytes_in_use)

@@ -24,7 +24,7 @@ def main() -> None:
     arguments = parser.parse_args()
     lm, kernels = load_in(arguments.checkpoint, "float32"), native.kernels()
     assert kernels is not None, "this needs the C kernels"
-    config, turns = lm.card.model, []
+    config, turns = lm.config.model, []
     query, key, value = (
         torch.randn(1, heads, arguments.tokens, config.head_width)
         for heads in (config.heads, config.kv_heads, config.kv_heads)

@@ -27,7 +27,7 @@ def main() -> None:
     for done in range(STRETCH, LENGTH + 1, STRETCH):
         began, memory = time.perf_counter(), 0
         with kernels.library.profile() as seconds:
-            while reply.settled - PROMPT < done:
+            while reply.num_committed - PROMPT < done:
                 cache = engine.cache.bytes_in_use
                 engine.step()
                 memory = max(memory, resident_bytes())

@@ -36,7 +36,7 @@ def timed_passes(lm: LanguageModel, rows: int) -> list[dict[str, float]]:
     found = []
     for _ in range(5):
         if rows > 1:  # the last pass settled one token, and this one is to predict it again
-            reply.settled, reply.open[PROMPT:] = PROMPT, True
+            reply.num_committed, reply.is_masked[PROMPT:] = PROMPT, True
         fed, _, predicted = reply.work
         with kernels.library.profile() as seconds:
             began = time.perf_counter()
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=20)
     arguments = parser.parse_args()
     lm = load_in(arguments.checkpoint, arguments.precision)
-    lm.card = dataclasses.replace(lm.card, diffusion=any_diffusion(lm.card.model))
+    lm.config = dataclasses.replace(lm.config, diffusion=any_diffusion(lm.config.model))
     passes: dict[int, list[dict[str, float]]] = defaultdict(list)
     for _ in range(arguments.turns):
         for rows in ROWS:

@@ -30,8 +30,9 @@ from llama_cpp_peer import LlamaCpp
 from workload import SMOL, load_in, machine
 
 from mercury.api import LanguageModel
-from mercury.api.footprint import flop_costs, footprint
+from mercury.api.footprint import footprint
 from mercury.checkpoint.location import Location
+from mercury.model.flops import flop_costs
 
 PROMPT, LENGTH, BATCH = 128, 128, 32
 _LLAMA_CPP_CACHE_BYTES = 2  # for each value, in its default float16
@@ -53,7 +54,7 @@ def ours(lm: LanguageModel, case: Case) -> float:
         sampler="autoregressive", temperature=0, max_tokens=length, ignore_eos=True
     )
     engine = lm.engine(case.batch)
-    for prompt in np.random.randint(lm.card.model.vocab_size, size=(case.batch, PROMPT)).tolist():
+    for prompt in np.random.randint(lm.config.model.vocab_size, size=(case.batch, PROMPT)).tolist():
         engine.submit(lm.request(prompt, options))
     began = time.perf_counter()
     assert len(engine.step()) == case.batch
@@ -77,13 +78,13 @@ def limit(
     lm: LanguageModel, case: Case, cache_bytes: int, bandwidth: float, peak: float
 ) -> tuple[float, str]:
     """The most tokens per second that the processor allows, and what sets it."""
-    config, costs = lm.card.model, flop_costs(lm.card.model)
+    config, costs = lm.config.model, flop_costs(lm.config.model)
     weights = footprint(config, lm.model.dtype, "full", 1).weight_bytes
     if case.decodes:
         tokens, keys = case.batch, case.batch * (PROMPT + LENGTH // 2)
-        flops = costs.of(tokens, keys, tokens)
+        flops = costs.total(tokens, keys, tokens)
     else:
-        tokens, keys, flops = PROMPT, PROMPT, costs.of(PROMPT, PROMPT**2 // 2, 1)
+        tokens, keys, flops = PROMPT, PROMPT, costs.total(PROMPT, PROMPT**2 // 2, 1)
     cache = keys * 2 * config.layers * config.kv_heads * config.head_width * cache_bytes
     seconds, cause = max(((weights + cache) / bandwidth, "memory"), (flops / peak, "arithmetic"))
     return tokens / seconds, cause

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mercury.kernels.sampling import Settings, sample_logits
+from mercury.kernels.sampling import SamplingParams, sample_logits
 
 ROWS, VOCAB, TEMPERATURE, TOP_P, REPEATS = 32, 49_152, 0.7, 0.95, 30
 
@@ -25,7 +25,9 @@ def sort_based(logits: Tensor) -> Tensor:
 
 def ours(logits: Tensor) -> Tensor:
     shape = torch.full((ROWS,), TEMPERATURE), torch.full((ROWS,), TOP_P)
-    return sample_logits(logits, Settings(*shape, torch.randint(2**62, (ROWS,)), banned=0)).token
+    return sample_logits(
+        logits, SamplingParams(*shape, torch.randint(2**62, (ROWS,)), banned=0)
+    ).token
 
 
 def milliseconds(step: Callable[[Tensor], Tensor], logits: Tensor) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mercury.kernels.sampling import Settings, contract, dense
+from mercury.kernels.sampling import SamplingParams, contract, dense
 
 VOCAB, WIDTH, BLOCK, TEMPERATURE, TOP_P = 49_152, 576, 32, 0.7, 0.95
 HEAD = 2 * VOCAB * WIDTH  # in bfloat16
@@ -55,7 +55,7 @@ def fused(rows: int, top_p: float) -> tuple[int, int]:
         return contract.keep_in_nucleus(token, best, top_p, attempt)
 
     dense.keep_in_nucleus, ones = counted, torch.ones(rows)
-    settings = Settings(ones * TEMPERATURE, ones * top_p, torch.arange(rows))
+    settings = SamplingParams(ones * TEMPERATURE, ones * top_p, torch.arange(rows))
     dense.sample_logits(3 * torch.randn(rows, VOCAB, generator=torch.manual_seed(0)), settings)
     partial, state = 7 * 4 * VOCAB // contract.TILE, 48  # written once and read once
     return sum(pending) * (2 * WIDTH + 2 * (partial + state)), len(pending)

@@ -124,8 +124,8 @@ def throughput(chosen: argparse.Namespace) -> dict[str, Any]:
     from workload import preset
 
     from mercury.api.presets import untrained
-    from mercury.evaluation.speed import BenchConfig, measure
     from mercury.text.bpe import train_bpe
+    from mercury.tuning.bench import BenchConfig, measure
 
     lm = untrained(preset("smol", 49_152, 256)[0], torch.device("cpu"), torch.float32)
     lm.tokenizer = train_bpe([Path(__file__).read_text()], 1000)

@@ -19,8 +19,8 @@ from torch import Tensor
 from workload import peak_bytes, preset, random_batch
 
 from mercury.checkpoint.families.llama import Llama
+from mercury.diffusion.layout import NO_TARGET, Batch
 from mercury.diffusion.objective import Objective
-from mercury.diffusion.streams import NO_TARGET, Batch
 from mercury.model.attention import as_bias, visible
 from mercury.model.transformer import Transformer
 

@@ -16,7 +16,7 @@ import mercury
 from mercury.api import LanguageModel
 from mercury.cli.launch import CONF
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.streams import Batch, Document, Row, make_batch
+from mercury.diffusion.layout import Batch, Document, Row, make_batch
 from mercury.evaluation.hosts import machine_of
 from mercury.kernels import native
 from mercury.model.config import ModelConfig

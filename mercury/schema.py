@@ -16,6 +16,7 @@ from typing import (
     Annotated,
     Any,
     Literal,
+    NamedTuple,
     TypeVar,
     Union,
     cast,
@@ -124,6 +125,35 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         is_group = isinstance(value, Mapping)
         flat.update(flatten(value, f"{prefix}{name}.") if is_group else {prefix + name: value})
     return flat
+
+
+def as_arguments(values: Mapping[str, Any]) -> str:
+    """Return settings as they are typed on the command line."""
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+class Option(NamedTuple):
+    """What a field of a `Checked` class declares, for `--help` and for the command line."""
+
+    hint: Any  # its type annotation
+    default: Any  # None if it has none
+    help: str
+
+
+def option(default: Any = dataclasses.MISSING, help: str = "") -> Any:
+    """Declare a dataclass field with the text that `--help` shows for it."""
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+def options_of(cls: Any) -> dict[str, Option]:
+    """Return what each field of the dataclass `cls` declares, by name."""
+    options = {}
+    for field in dataclasses.fields(cls):
+        default = None if field.default is dataclasses.MISSING else field.default
+        options[field.name] = Option(
+            _hints(cls)[field.name], default, field.metadata.get("help", "")
+        )
+    return options
 
 
 def check(name: str, value: Any, hint: Any) -> Any:

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from mercury.api import LanguageModel
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
 from mercury.cli.main import run
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
+from mercury.diffusion.layout import Document
 from mercury.diffusion.schedules import LogLinear
-from mercury.diffusion.streams import Document
 from mercury.kernels import native
 from mercury.model.config import ModelConfig
 from mercury.model.head import Head
@@ -34,10 +34,14 @@ QUICK = ["experiment=quickstart", "data.word_problems.count=200", *SMALL]
 EXPERTS = ["model.moe.router=sigmoid", "model.moe.expert_width=8", "balance.loss_weight=1"]
 
 
-def diffusion_config(vocab=24, noise="absorbing", block_size=4, schedule=None, **objective):
+def diffusion_config(
+    vocab=24, noise="absorbing", block_size=4, schedule=None, logit_shift=False, **objective
+):
     mask = vocab - 1 if noise == "absorbing" else None
     schedule = schedule or LogLinear()
-    return DiffusionConfig(noise, mask, schedule, ObjectiveConfig(**objective), block_size)
+    return DiffusionConfig(
+        noise, mask, schedule, ObjectiveConfig(**objective), block_size, logit_shift=logit_shift
+    )
 
 
 def random_model(vocab=24, seed=0, context_length=96, **shape):
@@ -52,7 +56,7 @@ def random_model(vocab=24, seed=0, context_length=96, **shape):
 
 
 def language_model(model, diffusion, end_ids=(), tokenizer=None, cache=None, **card):
-    export = Export(Card(model.config, diffusion, end_ids, **card), model, tokenizer)
+    export = Export(CheckpointConfig(model.config, diffusion, end_ids, **card), model, tokenizer)
     return LanguageModel(export, cache)
 
 
@@ -77,7 +81,7 @@ def reciting(ids, vocab, first=1):
     """A model that is sure of the reply `ids`, which starts at position `first`."""
 
     def logits(tokens, layout, sigma):
-        index = (layout.position + layout.clean - first).clamp(0, len(ids) - 1)
+        index = (layout.position + layout.is_clean - first).clamp(0, len(ids) - 1)
         return 50 * torch.eye(vocab)[torch.tensor(ids)[index]]
 
     return Scripted(vocab, logits)

@@ -8,9 +8,9 @@ import torch
 from helpers import diffusion_config, language_model, random_model
 
 from mercury import MercuryError
-from mercury.cache.attention import CachedAttention
-from mercury.cache.formats import FORMATS, PAGE, format_of
-from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.quantisation import FORMATS, PAGE, format_of
+from mercury.engine.kv_cache.reference_attention import CachedAttention
 from mercury.model.config import MoEConfig
 
 PRECISIONS = ["full", "fp8", "int4", "adaptive"]
@@ -139,7 +139,7 @@ def test_a_full_cache_swaps_requests_out_and_back(precision, shared):
     engine, on_host = lm_with(precision, budget).engine(6), set()
     replies = submit(free, engine, prompts, **options)
     while engine.step():
-        on_host |= {reply for reply in replies if reply.table.host}
+        on_host |= {reply for reply in replies if reply.block_table.host}
         assert allocated(engine.cache) <= budget
     assert on_host and replies[0] not in on_host and not engine.busy
     wanted = [(out.token_ids, out.forward_passes) for out in free.generate(prompts, **options)]
@@ -210,5 +210,5 @@ def test_pools_that_grow_in_place_give_the_same_replies(precision, monkeypatch):
     lm = language_model(model, diffusion_config(block_size=16), cache=CacheConfig(precision))
     prompts, options = [[1] * 5, [2] * 560, [3] * 70], {"seed": 0, "max_tokens": 300}
     wanted = lm.generate(prompts, refinement_steps=1, **options)
-    monkeypatch.setattr("mercury.cache.pool._WORTH_MAPPING", 1)
+    monkeypatch.setattr("mercury.engine.kv_cache.pool._WORTH_MAPPING", 1)
     assert lm.generate(prompts, refinement_steps=1, **options) == wanted

@@ -11,9 +11,9 @@ import zlib
 import pytest
 from helpers import refusal, regrade, write_rows
 
-from mercury.evaluation.grading import sandbox
-from mercury.evaluation.grading.code import programs_in, same_output
-from mercury.evaluation.grading.sandbox import Sandbox
+from mercury.evaluation.graders import sandbox
+from mercury.evaluation.graders.code import programs_in, same_output
+from mercury.evaluation.graders.sandbox import Sandbox
 
 ADD = {
     "prompt": 'import math\n\n\ndef add(a, b):\n    """The sum."""\n',

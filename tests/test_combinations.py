@@ -8,7 +8,7 @@ import pytest
 from helpers import EXPERTS, QUICK, mercury_cli
 
 import mercury
-from mercury.sampling.rules import RULES
+from mercury.engine.decoding.rules import RULES
 
 KINDS = {
     "block": [],
@@ -56,7 +56,7 @@ def test_features_work_together_or_are_refused_by_name(kind, experts, tmp_path):
             continue
         assert lm.generate(PROMPTS, batch_size=batch_size, **options) == alone, (folder, drawn)
         for out in alone:
-            assert lm.card.diffusion.mask_token_id not in out.token_ids
+            assert lm.config.diffusion.mask_token_id not in out.token_ids
             assert (len(out.token_ids) == 20) == (out.finish_reason == "length")
             assert out.text.startswith("{") or not decoding["response_format"]
         outcomes["works"] += 1

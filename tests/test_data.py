@@ -10,6 +10,7 @@ import pytest
 from helpers import byte_tokenizer, diffusion_config, language_model, random_model, write_rows
 
 from mercury import MercuryError
+from mercury.api.packing import packer_for
 from mercury.data.batches import TrainingParts
 from mercury.data.corpus import packed
 from mercury.data.examples import exchange, read_examples
@@ -118,7 +119,7 @@ def test_every_answer_is_trained_after_exactly_its_inference_prompt(whole_sequen
 def test_a_text_starts_in_training_as_it_does_in_a_prompt(start_token):
     tokenizer, model = byte_tokenizer(), random_model(400)
     lm = language_model(model, diffusion_config(400), (), tokenizer, start_token=start_token)
-    ((document,),) = Packer.of(lm.card, tokenizer, 64).rows(["hello world"])
+    ((document,),) = packer_for(lm.config, tokenizer, 64).rows(["hello world"])
     assert document.tokens[:-1].tolist() == lm.request("hello world", lm.options()).prompt
 
 

@@ -8,8 +8,8 @@ from helpers import diffusion_config, document, refusal, state_of, write_rows
 
 import mercury
 from mercury.data.corpus import Corpus
+from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
-from mercury.diffusion.streams import Row, make_batch
 from mercury.training import run
 
 
@@ -25,8 +25,8 @@ def test_a_noisy_block_is_a_state_of_the_trajectory_with_its_usual_count_of_mask
         ]
         usual, masked = (objective.add_noise(batch).scored[0] for batch in batches)
         layout, noised = batches[0].layout, batches[0].noised[0]
-        for block in layout.block[0][noised].unique():
-            own = noised & (layout.block[0] == block)
+        for block in layout.block_start[0][noised].unique():
+            own = noised & (layout.block_start[0] == block)
             passes, hidden = order[layout.position[0][own].clamp(max=17)], masked[own].numpy()
             assert hidden.sum() == usual[own].sum()
             assert passes[~hidden].max(initial=0) <= passes[hidden].min(initial=9)
@@ -68,7 +68,7 @@ def test_it_learns_the_teachers_replies_and_resumes_without_it(train, export, tm
         reply = wanted.pop(tuple(one.tokens[~one.target]))
         assert one.tokens[one.target][: len(reply.token_ids)].tolist() == reply.token_ids
         assert one.ends == (reply.finish_reason == "stop")
-        assert one.order.tolist() == reply.settled_in[: len(one.order)].tolist()
+        assert one.order.tolist() == reply.unmasked_in_pass[: len(one.order)].tolist()
         assert len(set(one.order[one.target])) == one.target.sum()  # a token for each pass
     assert not wanted
 

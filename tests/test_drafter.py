@@ -17,10 +17,10 @@ from helpers import (
 )
 
 import mercury
+from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
-from mercury.diffusion.streams import Row, make_batch
 from mercury.model.config import MoEConfig
-from mercury.model.transformer import holding
+from mercury.model.transformer import from_state_dict
 from mercury.training.adapters import adapt, merged, with_drafter
 from mercury.training.config import LoraConfig
 
@@ -39,12 +39,12 @@ def test_a_drafter_changes_every_noisy_state_and_no_bit_of_a_clean_one(moe):
     for name, parameter in model.named_parameters():
         if ".drafter." in name:
             parameter.normal_(std=0.2)
-    after, clean = model(batch.tokens, batch.layout), batch.layout.clean
+    after, clean = model(batch.tokens, batch.layout), batch.layout.is_clean
     torch.testing.assert_close(after[clean], before[clean], atol=1e-5 * bool(moe), rtol=0)
     assert ((after - before).abs().amax(2)[~clean] > 0.01).all()
 
     adapt(model, LoraConfig(2), 0)  # a later LoRA keeps it
-    again = holding(model.config, merged(model.state_dict(), LoraConfig(2)))
+    again = from_state_dict(model.config, merged(model.state_dict(), LoraConfig(2)))
     assert again(batch.tokens, batch.layout).equal(after)
 
 

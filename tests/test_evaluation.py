@@ -172,7 +172,7 @@ def test_flops_follow_what_the_model_is_fed_and_what_it_sees(whole, options):
         seen = (
             17 * len(position)
             if whole
-            else position.add(1).where(layout.clean[0], position.max() + 1).sum()
+            else position.add(1).where(layout.is_clean[0], position.max() + 1).sum()
         )
         wanted += 2 * (weights * len(position) + 2 * 2 * 32 * seen + 24 * 32 * predictions)
     assert row["flops"] == wanted

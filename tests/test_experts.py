@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from helpers import diffusion_config, document, language_model, random_model
 
 from mercury import MercuryError
+from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
-from mercury.diffusion.streams import Row, make_batch
 from mercury.model.config import MoEConfig
 from mercury.training.config import BalanceConfig, balance_for
 from mercury.training.routing import Balancer, Tally
@@ -155,7 +155,7 @@ def test_the_tally_sorts_tokens_by_noise_level():
     model.layers[0].mlp.body.router.weight.data.zero_()
     model(batch.tokens, batch.layout, report=routes.append)
     tally = Tally(model.config, torch.device("cpu"))
-    tally.add(routes, batch, torch.where(batch.layout.block < 5, 0.1, 30.0))
+    tally.add(routes, batch, torch.where(batch.layout.block_start < 5, 0.1, 30.0))
     assert tally.load[0].sum(1).tolist() == [2 * 9, 2 * 4, 0, 0, 2 * 4]
     figures = tally.figures()
     assert (figures["experts/idle"], figures["experts/clean/busiest"]) == (2, 2)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import mercury
 from mercury.api import LanguageModel
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export, save_export
 from mercury.diffusion.schedules import Geometric
 from mercury.text.bpe import train_bpe
@@ -18,7 +18,9 @@ from mercury.text.bpe import train_bpe
 def exported(folder, tokenizer=None, **objective):
     model = random_model(300, time_conditioning=True)
     config = diffusion_config(300, schedule=Geometric(0.01, 9), **objective)
-    export = Export(Card(model.config, config, (0,), False, {"max_tokens": 9}), model, tokenizer)
+    export = Export(
+        CheckpointConfig(model.config, config, (0,), False, {"max_tokens": 9}), model, tokenizer
+    )
     save_export(export, folder)
     return LanguageModel(export)
 
@@ -29,7 +31,7 @@ def exported(folder, tokenizer=None, **objective):
 def test_a_round_trip_changes_nothing(tmp_path, objective):
     saved, loaded = exported(tmp_path, byte_tokenizer(), **objective), mercury.load(tmp_path)
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
-    assert loaded.card == saved.card
+    assert loaded.config == saved.config
     assert loaded.logits([[1, 2, 3]], sigma=0.5).equal(saved.logits([[1, 2, 3]], sigma=0.5))
     assert loaded.generate("hello", seed=0) == saved.generate("hello", seed=0)
 
@@ -63,7 +65,7 @@ def test_exporting_again_keeps_a_users_files(tmp_path):
     (tmp_path / "export/notes.md").write_text("mine")
     exported(tmp_path / "export", scores="free")
     assert (tmp_path / "export/notes.md").read_text() == "mine"
-    assert mercury.load(tmp_path / "export").card.diffusion.objective.scores == "free"
+    assert mercury.load(tmp_path / "export").config.diffusion.objective.scores == "free"
     assert [path.name for path in tmp_path.iterdir()] == ["export"]
 
 

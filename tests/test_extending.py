@@ -23,9 +23,9 @@ from helpers import (
 import mercury
 from mercury import MercuryError, registry
 from mercury.diffusion import schedules
+from mercury.engine.decoding.rules import RULES
 from mercury.evaluation.tasks import task_from_dict
 from mercury.extend import Item, Refined, Schedule, register
-from mercury.sampling.rules import RULES
 
 EXAMPLES = ROOT / "examples/plugins"
 
@@ -82,7 +82,7 @@ def test_the_example_rule_settles_the_widest_margin_first():
     lm = language_model(model, diffusion_config(4, block_size=2))
     for sampler, order in {"margin": [2, 1], "confidence": [1, 2]}.items():
         reply, updates = lm.follow([0], {"sampler": sampler, "max_tokens": 2})
-        assert len(list(updates)) == 2 and reply.settled_in[1:].tolist() == order
+        assert len(list(updates)) == 2 and reply.unmasked_in_pass[1:].tolist() == order
 
 
 @pytest.mark.parametrize("name", ["loglinear", "cosine", "geometric"])

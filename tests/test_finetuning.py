@@ -20,9 +20,9 @@ from helpers import (
 
 import mercury
 from mercury.data.packing import Packer
-from mercury.diffusion.streams import Row, make_batch
+from mercury.diffusion.layout import Row, make_batch
 from mercury.model.config import MoEConfig
-from mercury.model.transformer import holding
+from mercury.model.transformer import from_state_dict
 from mercury.text.fill_in import FillIn
 from mercury.training.adapters import adapt, merged
 from mercury.training.config import LoraConfig
@@ -42,7 +42,7 @@ def test_adapters_start_as_no_change_and_merge_exactly(moe):
         parameter.data.normal_(std=0.2)
     after, plain = (
         model(batch.tokens, batch.layout),
-        holding(model.config, merged(model.state_dict(), config)),
+        from_state_dict(model.config, merged(model.state_dict(), config)),
     )
     assert (after - before).abs().max() > 0.1
     torch.testing.assert_close(plain(batch.tokens, batch.layout), after, atol=1e-4, rtol=0)
@@ -103,7 +103,7 @@ def test_a_block_model_learns_to_read_the_suffix(train, tmp_path):
     options = [f"data.path={write_rows(tmp_path / 'a.jsonl', rows * 2)}", "data.validation_share=0"]
     options += [*SMALL, "data.fim_share=1", "trainer.max_steps=150", "optimizer.lr=0.01"]
     lm = mercury.load(train("a", *options, "data.batch_size=8", "block_size=4") / "export")
-    markers = lm.card.fill_in
+    markers = lm.config.fill_in
     assert [len(ids) for ids in (markers.prefix, markers.suffix, markers.middle)] == [1, 1, 1]
     mixed = Packer(lm.tokenizer, 64, False, fill_in=markers, fim_share=1.0)
     for row in rows:

@@ -5,10 +5,10 @@ from fractions import Fraction
 import pytest
 from helpers import evaluate, load_rows, regrade, write_rows
 
-from mercury.evaluation.grading import symbolic
-from mercury.evaluation.grading.latex import grade_latex, read_latex
-from mercury.evaluation.grading.numbers import grade_number, read_answer
-from mercury.evaluation.grading.words import (
+from mercury.evaluation.graders import symbolic
+from mercury.evaluation.graders.latex import grade_latex, read_latex
+from mercury.evaluation.graders.numbers import grade_number, read_answer
+from mercury.evaluation.graders.words import (
     grade_choice,
     grade_contains,
     grade_exact,

@@ -65,7 +65,10 @@ def test_logits_are_the_familys_own_and_survive_an_export(family, tmp_path, monk
     lm.save(tmp_path / "export")
     again = mercury.load(tmp_path / "export")
     assert again.logits(wanted["input_ids"], sigma=wanted.get("sigma")).equal(logits)
-    assert again.card == lm.card and again.card.diffusion.mask_token_id == wanted["mask_token_id"]
+    assert (
+        again.config == lm.config
+        and again.config.diffusion.mask_token_id == wanted["mask_token_id"]
+    )
 
 
 def test_llada2_has_blocks_of_32_and_mdlm_needs_no_sigma():
@@ -78,7 +81,7 @@ def test_llada2_has_blocks_of_32_and_mdlm_needs_no_sigma():
 @pytest.mark.parametrize("length", [1, 6, 70])
 def test_greedy_decoding_is_a_plain_loop_over_the_logits(family, length):
     lm, size = stand_in(family, block_size=4), 4
-    mask, whole = lm.card.diffusion.mask_token_id, lm.card.diffusion.objective.whole_sequence
+    mask, whole = lm.config.diffusion.mask_token_id, lm.config.diffusion.objective.whole_sequence
     prompt = [(7 * index) % 80 for index in range(length)]
     tokens = torch.tensor(prompt + [mask] * (12 if whole else 12 + -length % size))
     for start in range(length if whole else length - length % size, len(tokens), size):
@@ -108,7 +111,7 @@ def test_lladas_and_fast_dllms_runs_are_reproduced(run, options):
     chosen = lm.options(temperature=0, max_tokens=16, block_size=8, **options)
     reply = engine.submit(lm.request(record["prompt"], chosen))
     while engine.step():
-        for slot in (~reply.open[8:]).nonzero()[0]:
+        for slot in (~reply.is_masked[8:]).nonzero()[0]:
             settled_at.setdefault(slot, reply.forward_passes - 1)
     wanted = record["runs"][run]
     assert reply.token_ids == wanted["new_tokens"]
@@ -131,7 +134,7 @@ def test_replies_depend_on_neither_batch_nor_sharing_nor_swapping(family, option
     options = {**options, "seed": 0, "max_tokens": 100, "ignore_eos": True, "refinement_steps": 2}
     free = stand_in(family, kv_cache=kv_cache)
     alone = [free.generate(prompt, **options) for prompt in prompts]
-    whole = free.card.diffusion.objective.whole_sequence
+    whole = free.config.diffusion.objective.whole_sequence
     budget = free.engine(1).cache.peak_bytes(250, 250 if whole else 32)
     assert free.generate(prompts, **options) == alone
     assert (
@@ -165,7 +168,7 @@ def test_fine_tuning_on_token_ids_lowers_the_bound(family, tmp_path, capsys):
         float(line.split("bound ")[1].split()[0]) for line in lines if "bound " in line
     )
     assert after < 0.95 * before
-    tuned, start = mercury.load(tmp_path / "export").card, stand_in(family).card
+    tuned, start = mercury.load(tmp_path / "export").config, stand_in(family).config
     assert (tuned.model, tuned.diffusion) == (start.model, start.diffusion)
 
 
@@ -214,8 +217,8 @@ def test_conversion_adds_a_mask_and_keeps_the_clean_stream(tmp_path, spare_rows,
         "train", *command, f"init_from={folder}", "trainer.max_steps=1", "optimizer.lr=1e-12"
     )
     lm, ids = mercury.load(tmp_path / "a/export"), torch.randint(size, (1, 20))
-    assert lm.card.diffusion.mask_token_id == size and lm.card.chat
-    assert lm.card.model.vocab_size == size + max(spare_rows, 1)
+    assert lm.config.diffusion.mask_token_id == size and lm.config.chat
+    assert lm.config.model.vocab_size == size + max(spare_rows, 1)
     wanted = theirs(ids).logits[..., :size]
     torch.testing.assert_close(lm.logits(ids)[..., :size], wanted, atol=2e-4, rtol=0)
     assert lm.generate("hello", max_tokens=16, ignore_eos=True).forward_passes <= 4
@@ -238,7 +241,7 @@ def test_a_row_of_prompts_may_have_its_own_suffix(tmp_path, capsys):
 
 
 def test_end_tokens_and_sampling_defaults_come_along():
-    card = stand_in("sdar").card
+    card = stand_in("sdar").config
     assert card.end_token_ids == (88, 90) and card.decoding == {"temperature": 0.6, "top_p": 0.95}
 
 
@@ -265,7 +268,7 @@ def test_a_tokenizer_comes_along_without_its_remote_code(tmp_path, rules):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     lm, hello = mercury.load(folder), byte_tokenizer().encode("hello")
     assert lm.request("hello", lm.options()).prompt[:-1] == [2, *hello, 1]
-    assert lm.card.end_token_ids == (0, 1)  # the template ends a turn with another token
+    assert lm.config.end_token_ids == (0, 1)  # the template ends a turn with another token
     plain = mercury.load(folder, chat=False)
     assert plain.request("hello", plain.options()).prompt == hello
     lm.save(tmp_path / "export")

@@ -22,7 +22,7 @@ from scipy.stats import chisquare
 from servers import babbler
 
 from mercury import MercuryError
-from mercury.text.json_format import MOST_OBJECTS
+from mercury.text.grammar import MOST_OBJECTS
 
 WHOLE = {"whole_sequence": True, "next_token_weight": 0.0}
 

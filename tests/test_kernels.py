@@ -10,14 +10,14 @@ import pytest
 import torch
 from helpers import ROOT, diffusion_config, document, language_model, python, random_model
 
-from mercury.cache.attention import CachedAttention
-from mercury.cache.tables import CacheConfig
+from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
-from mercury.diffusion.streams import Row, make_batch
+from mercury.engine import graphs
+from mercury.engine.kv_cache.block_manager import CacheConfig
+from mercury.engine.kv_cache.reference_attention import CachedAttention
 from mercury.kernels import dispatch
 from mercury.model.attention import block_sparse, within_batch
 from mercury.model.config import MoEConfig
-from mercury.sampling import graphs
 
 triton = pytest.importorskip("triton")
 
@@ -139,7 +139,7 @@ def test_a_kernel_that_is_wrong_is_left_out_with_a_warning(both, monkeypatch, ke
 def test_block_sparse_attention_follows_the_one_rule():
     rows = [Row([document([1] * 9, [2] * 90), document([1], [2] * 30)], [0]), *ROWS]
     layout = make_batch(rows, diffusion_config()).to(DEVICE).layout
-    parts = torch.randn(*layout.clean.shape, 6, 16, device=DEVICE).split([2, 2, 2], 2)
+    parts = torch.randn(*layout.is_clean.shape, 6, 16, device=DEVICE).split([2, 2, 2], 2)
     found, wanted = (
         make(layout, torch.float32)(0, *parts) for make in (block_sparse, within_batch)
     )

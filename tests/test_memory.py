@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mercury
 from mercury.api.footprint import footprint
+from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
-from mercury.diffusion.streams import Row, make_batch
 from mercury.kernels import head_loss, matmul
 from mercury.kernels.quantised import FP8, dequantised, to_fp8
 from mercury.model.config import MoEConfig
@@ -122,7 +122,7 @@ def test_the_chunked_loss_keeps_no_logits_and_gives_autograds_gradients(monkeypa
     config = diffusion_config(301, noise, scores=scores, next_token_weight=0.3)
     monkeypatch.setitem(head_loss.CHUNK_LOGITS, "cpu", 7 * 301)
     found, kept = gradients(model, config)
-    monkeypatch.setattr("mercury.diffusion.objective.head_loss", whole_logits)
+    monkeypatch.setattr("mercury.model.head.head_loss", whole_logits)
     wanted, plain = gradients(model, config)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
     assert [any(x.shape[-1:] == (301,) for x in saved) for saved in (plain, kept)] == [True, False]
@@ -131,7 +131,7 @@ def test_the_chunked_loss_keeps_no_logits_and_gives_autograds_gradients(monkeypa
 def test_the_footprint_is_what_a_real_model_holds_and_does(folder, use_kernels):
     use_kernels("off")  # so that PyTorch can count the products
     lm = mercury.load(folder, dtype="bfloat16", quantize="fp8")
-    costs = footprint(lm.card.model, torch.bfloat16, "full", 64)
+    costs = footprint(lm.config.model, torch.bfloat16, "full", 64)
     assert costs.weight_bytes == sum(x.nbytes for x in lm.model.state_dict().values())
     assert costs.parameters == sum(
         x.numel() for x in load_file(folder / "model.safetensors").values()
@@ -142,7 +142,7 @@ def test_the_footprint_is_what_a_real_model_holds_and_does(folder, use_kernels):
     lm = language_model(random_model(), diffusion_config())
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         lm.logits([1] * 64)
-    costs = footprint(lm.card.model, torch.float32, "full", 64)
+    costs = footprint(lm.config.model, torch.float32, "full", 64)
     assert counter.get_total_flops() == 64 * costs.flops_per_token
 
 

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from helpers import diffusion_config, document, language_model, random_model
 
-from mercury.cache.attention import CachedAttention
-from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
-from mercury.diffusion.streams import Row, make_batch
+from mercury.diffusion.layout import Row, make_batch
+from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.reference_attention import CachedAttention
 from mercury.kernels.norm import rms_norm
 
 

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from helpers import c_kernels, python
 
 import mercury
-from mercury.cache.direct import DirectPass
-from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.kernel_attention import DirectPass
 from mercury.kernels import dispatch, native
 from mercury.kernels.native import blas, build, loading
 from mercury.kernels.native.library import Library
 from mercury.kernels.quantised import quantised
-from mercury.kernels.sampling import Settings, sample_logits
+from mercury.kernels.sampling import SamplingParams, sample_logits
 from mercury.model.config import ModelConfig
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int8]
@@ -160,7 +160,7 @@ def test_the_sampling_step_draws_pytorchs_tokens(kernels, threads):
     torch.manual_seed(0), threads(3)
     logits, rows = 3 * torch.randn(60, 1000), torch.arange(60)
     logits[0, [5, 700]], logits[1, 9] = 50, torch.nan
-    settings = Settings(rows % 3 * 0.6, 1 - rows % 2 * 0.3, rows, 7)
+    settings = SamplingParams(rows % 3 * 0.6, 1 - rows % 2 * 0.3, rows, 7)
     found = sample_logits(logits.clone(), settings)
     with torch.enable_grad():  # which keeps the C kernels out
         wanted = sample_logits(logits.clone(), settings)

@@ -8,9 +8,9 @@ import pytest
 import torch
 from helpers import Scripted, diffusion_config, document, random_model
 
+from mercury.diffusion.layout import Row, make_batch, make_batches
 from mercury.diffusion.objective import Loss, Objective
 from mercury.diffusion.schedules import Cosine, Geometric, LogLinear
-from mercury.diffusion.streams import Row, make_batch, make_batches
 from mercury.evaluation.likelihood import summarise
 
 
@@ -90,7 +90,7 @@ def test_a_block_sees_only_the_clean_past_of_its_own_document():
     config, model = diffusion_config(), random_model()
     documents = [document([1, 2, 3], range(4, 16)), document([1], [5, 6, 7])]
     batch = make_batch([Row(documents, [0])], config)
-    ours, position, clean = batch.layout.document == 0, batch.layout.position, batch.layout.clean
+    ours, position, clean = batch.layout.document == 0, batch.layout.position, batch.layout.is_clean
     block = ours & ~clean & (position >= 7) & (position < 11)
 
     def moves_block(changed):
@@ -109,7 +109,7 @@ def test_noise_spares_the_prompt_and_the_end_token_fills_the_last_block(whole_se
     batch = make_batch(rows_of(document([1, 2, 3], [4, 5, 6, 7, 0], canvas=11)), config)
     assert batch.tokens[batch.noised].tolist() == [4, 5, 6, 7, 0, 0, 0, 0]
     noised = Objective(config, 24).add_noise(batch, min_time=1 - 1e-12)
-    noisy_stream = noised.tokens[~batch.layout.clean].tolist()
+    noisy_stream = noised.tokens[~batch.layout.is_clean].tolist()
     assert noisy_stream == [1, 2, 3] * whole_sequence + [23] * 8
 
 

@@ -12,17 +12,17 @@ from helpers import c_kernels, diffusion_config, language_model, mercury_cli, ra
 from safetensors.torch import load_file
 
 import mercury
-from mercury.cache.direct import DirectPass
-from mercury.cache.slicing import in_slices
-from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
+from mercury.engine.graphs import CpuGraphs
+from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.chunking import in_slices
+from mercury.engine.kv_cache.kernel_attention import DirectPass
+from mercury.engine.model_runner import graphs_of
 from mercury.kernels import native
 from mercury.kernels.native import build, recording
 from mercury.kernels.native.library import Library
 from mercury.kernels.native.workspace import Buffer, Workspace
 from mercury.model import rope
 from mercury.model.config import ModelConfig, MoEConfig
-from mercury.sampling.graphs import CpuGraphs
-from mercury.sampling.passes import graphs_of
 
 PRECISIONS = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "int8": {"quantize": "int8"}}
 PROMPTS = [[(7 * n + size) % 23 for n in range(size)] for size in (1, 60, 131, 300)]
@@ -38,8 +38,8 @@ CASES = {
         {},
     ),
     "shifted": (
-        {"logit_shift": True},
-        {"whole_sequence": True},
+        {},
+        {"whole_sequence": True, "logit_shift": True},
         {"cache": "dual", "block_size": 3},
     ),
 }

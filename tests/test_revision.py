@@ -7,7 +7,7 @@ import torch
 from helpers import Scripted, diffusion_config, language_model, random_model, reciting
 
 import mercury
-from mercury.cache.tables import CacheConfig
+from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.model.config import MoEConfig
 from mercury.schema import ByteSize
 
@@ -22,7 +22,7 @@ def mistaken(drafts, only_at_first=False):
     def logits(tokens, layout, sigma):
         passes.append(None)
         wrong = {} if only_at_first and len(passes) > 1 else drafts
-        slots = zip(layout.position.tolist(), layout.clean.tolist(), strict=True)
+        slots = zip(layout.position.tolist(), layout.is_clean.tolist(), strict=True)
         true = [*TRUTH, *[END] * 9]
         return (
             50
@@ -70,7 +70,9 @@ def test_a_missed_end_is_found_and_a_false_one_stays_if_no_pass_is_left():
 @pytest.mark.parametrize(("share", "token"), [(0.2, 1), (0.3, 0)])
 def test_a_token_stands_if_it_has_that_share_of_the_best_ones_probability(share, token):
     clean, noisy = torch.tensor([[0.8, 0.2, 1e-9], [0.1, 0.9, 1e-9]]).log()
-    model = Scripted(3, lambda _, layout, sigma: torch.where(layout.clean[:, None], clean, noisy))
+    model = Scripted(
+        3, lambda _, layout, sigma: torch.where(layout.is_clean[:, None], clean, noisy)
+    )
     lm = language_model(model, diffusion_config(3, block_size=1))
     assert lm.generate([0], temperature=0, revision=share, max_tokens=3).token_ids == [token] * 3
 

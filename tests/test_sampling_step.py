@@ -9,7 +9,7 @@ import torch
 from helpers import c_kernels
 from scipy import stats
 
-from mercury.kernels.sampling import Settings, sample_logits
+from mercury.kernels.sampling import SamplingParams, sample_logits
 from mercury.kernels.sampling.contract import split_seed
 from mercury.kernels.sampling.reference import reference
 
@@ -29,7 +29,7 @@ def fused(hidden, head, settings):
     from mercury.kernels.sampling.fused import sample_fused
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    moved = Settings(*(x.to(device) for x in settings[:3]), *settings[3:])
+    moved = SamplingParams(*(x.to(device) for x in settings[:3]), *settings[3:])
     draw = sample_fused(hidden.to(device), head.to(device), moved)
     return type(draw)(*(x.cpu() for x in draw))
 
@@ -37,7 +37,7 @@ def fused(hidden, head, settings):
 def settings_for(rows, temperature, top_p, banned=None):
     seed = torch.from_numpy(split_seed(np.array([7]), np.arange(rows)))
     top_p = torch.ones(rows) * top_p
-    return Settings(torch.ones(rows) * temperature, top_p, seed, banned, top_p.min().item())
+    return SamplingParams(torch.ones(rows) * temperature, top_p, seed, banned, top_p.min().item())
 
 
 def draw_many(step, logits, rows, temperature, top_p):

@@ -12,8 +12,8 @@ from helpers import ROOT, Scripted, diffusion_config, language_model, python, re
 from servers import CHAT, ask, babbler, eventually, serving
 
 from mercury import MercuryError
+from mercury.serving.async_engine import Job, Runner
 from mercury.serving.limits import Limits
-from mercury.serving.runner import Job, Runner
 from mercury_client import ClientError, ConnectionFailed, MercuryClient, TimedOut
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 4000, "sampler": "euler", "refinement_steps": 4000}

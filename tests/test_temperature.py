@@ -19,7 +19,7 @@ from helpers import (
 )
 
 import mercury
-from mercury.evaluation.calibration import Calibrator
+from mercury.tuning.calibrate import Calibrator
 
 
 def fitted(weights, **config):
@@ -110,7 +110,7 @@ def test_calibrate_saves_a_schedule_that_further_training_drops(export, train, t
     tuned = mercury.load(
         train("a", *QUICK, f"init_from={folder}", "trainer.max_steps=1") / "export"
     )
-    assert tuned.card.diffusion.temperature_weights is None
+    assert tuned.config.diffusion.temperature_weights is None
     assert tuned.options().temperature_schedule == "constant"
 
 

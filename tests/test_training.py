@@ -190,8 +190,12 @@ def test_fine_tuning_starts_from_the_export_and_reports_long_rows(train, text, t
     before, after = mercury.load(base), mercury.load(train("tuned", *command) / "export")
     assert "left out 1 rows longer than data.max_length=64" in capsys.readouterr().err
     torch.testing.assert_close(after.model.embedding, before.model.embedding)
-    assert after.card.diffusion == before.card.diffusion
-    assert (before.card.chat, after.card.chat, after.card.model.context_length) == (False, True, 64)
+    assert after.config.diffusion == before.config.diffusion
+    assert (before.config.chat, after.config.chat, after.config.model.context_length) == (
+        False,
+        True,
+        64,
+    )
     for change in ("model.width=64", "noise=uniform"):
         assert f"{change} contradicts" in refusal(
             "train", *command, change, f"run_dir={tmp_path}/c"
@@ -208,8 +212,8 @@ def test_experts_are_logged_exported_and_tuned_again_from_fp8(train, text, tmp_p
     assert lm.model.layers[0].mlp.body.router.bias.any()
     lm.save(tmp_path / "fp8")
     command = ["experiment=finetune", f"init_from={tmp_path / 'fp8'}", *text[1:3]]
-    tuned = mercury.load(train("b", *command, "trainer.max_steps=1") / "export").card.model
-    assert (tuned.moe, tuned.quantize) == (lm.card.model.moe, None)
+    tuned = mercury.load(train("b", *command, "trainer.max_steps=1") / "export").config.model
+    assert (tuned.moe, tuned.quantize) == (lm.config.model.moe, None)
 
 
 def test_a_named_tokenizer_is_used(train, text, tmp_path):

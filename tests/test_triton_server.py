@@ -142,7 +142,7 @@ def test_triton_answers_tritonclient_with_the_same_text(folder, tmp_path):
 def test_the_repository_holds_an_export_and_overwrites_nothing(folder, tmp_path):
     mercury_cli("export-triton", folder, tmp_path / "a", "quantize=fp8", "kv_cache=int4", "seed=3")
     lm = mercury.load(tmp_path / "a/mercury/1/export")
-    assert (lm.card.model.quantize, lm.options().seed) == ("fp8", 3)
+    assert (lm.config.model.quantize, lm.options().seed) == ("fp8", 3)
     config = (tmp_path / "a/mercury/config.pbtxt").read_text()
     assert "max_batch_size: 32" in config and "decoupled: true" in config and '"int4"' in config
     assert "exists already" in refusal("export-triton", folder, tmp_path / "a")

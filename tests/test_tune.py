@@ -19,9 +19,9 @@ from helpers import (
 
 import mercury
 from mercury.evaluation import questions
-from mercury.evaluation.grading.grade import Grade
+from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.tasks.base import Item, QuestionTask
-from mercury.evaluation.tuning import Tuner
+from mercury.tuning.tune import Tuner
 
 
 @pytest.fixture(autouse=True)
@@ -50,8 +50,8 @@ def tuned(hardness, allowed_loss=0.0, **chosen):
 
     def logits(tokens, layout, sigma):
         hardness[0] = tokens[0].item() if layout.position[0] == 0 else hardness[0]
-        settled = ((tokens != 299) & ~layout.clean).sum()
-        right = layout.clean | (layout.position <= settled + 8 // max(hardness[0], 1))
+        settled = ((tokens != 299) & ~layout.is_clean).sum()
+        right = layout.is_clean | (layout.position <= settled + 8 // max(hardness[0], 1))
         return torch.eye(300)[torch.where(right, *byte_tokenizer().encode("ab"))] * (
             3 - 0.01 * layout.position[:, None]
         )
@@ -93,7 +93,7 @@ def test_it_saves_defaults_that_outlive_a_repeat_of_the_training_command(learnt,
     before = (export / "config.json").read_text()
     mercury_cli("tune", f"checkpoint={export}", *task, f"output={tmp_path}/new", "threshold=0.5")
     assert (export / "config.json").read_text() == before
-    assert mercury.load(tmp_path / "new").card.decoding["max_tokens"] == 16
+    assert mercury.load(tmp_path / "new").config.decoding["max_tokens"] == 16
 
     mercury_cli("tune", f"checkpoint={export}", *task, "sampler=entropy", "quantize=fp8")
     chosen = [x for x in capsys.readouterr().out.splitlines() if x.startswith("chosen")][-1]
@@ -103,13 +103,13 @@ def test_it_saves_defaults_that_outlive_a_repeat_of_the_training_command(learnt,
     assert {name: str(config["tuned"][name]) for name in settings} == settings
     for threshold in (0.5, 0.95):
         train_again(f"threshold={threshold}")
-        assert mercury.load(export).card.defaults == {
+        assert mercury.load(export).config.defaults == {
             **config["decoding"],
             **config["tuned"],
             "threshold": threshold,
         }
     train_again("trainer.max_steps=61")
-    assert "refinement_steps" not in mercury.load(export).card.defaults
+    assert "refinement_steps" not in mercury.load(export).config.defaults
 
 
 @pytest.mark.parametrize(

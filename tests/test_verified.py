@@ -10,7 +10,7 @@ from helpers import Scripted, diffusion_config, language_model, random_model, re
 from scipy.stats import chisquare
 
 import mercury
-from mercury.cache.tables import CacheConfig
+from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.model.config import MoEConfig
 from mercury.schema import ByteSize
 
@@ -72,7 +72,7 @@ def test_a_perfect_drafter_takes_a_pass_for_each_block():
 
 def test_a_useless_drafter_costs_no_pass_and_stops_are_kept():
     def logits(tokens, layout, sigma):
-        return 50 * torch.eye(9)[torch.where(layout.clean, layout.position % 7, 7)]
+        return 50 * torch.eye(9)[torch.where(layout.is_clean, layout.position % 7, 7)]
 
     lm = language_model(Scripted(9, logits), diffusion_config(9), [7])  # it drafts the end token
     out = lm.generate([0], sampler="verified", max_tokens=20)

@@ -24,8 +24,8 @@ import mercury
 from mercury.cli.launch import launch
 from mercury.cli.train import run_config
 from mercury.data.batches import Part
+from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import NOISE_LEVELS, Objective
-from mercury.diffusion.streams import Row, make_batch
 from mercury.model.attention import PADDING, visible
 from mercury.training.meter import Meter
 
@@ -107,7 +107,7 @@ def test_every_experiment_composes_and_takes_two_small_steps(name, train, text, 
 
     if name.startswith("owt_"):
         tokens = full.trainer.max_steps * full.data.batch_size * full.data.max_length
-        objective = lm.card.diffusion.objective
+        objective = lm.config.diffusion.objective
         assert round(tokens / 1e9) == 524
         assert (objective.whole_sequence, objective.scores, objective.next_token_weight) == {
             "owt_sedd": (True, "free", 0),

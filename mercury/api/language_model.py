@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import abc
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,27 +14,28 @@ from torch import Tensor
 from mercury.api.logits import logits_of
 from mercury.api.outputs import Generation, Update, generation_of, update_of
 from mercury.api.prompts import Encoder, Prompt, is_many
-from mercury.cache.tables import CacheConfig
 from mercury.checkpoint.export import Export, new_folder, save_export
+from mercury.engine.engine import Engine
+from mercury.engine.kv_cache.block_manager import CacheConfig
+from mercury.engine.options import Options
+from mercury.engine.request import Request
+from mercury.engine.resolve import resolve_options
+from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.kernels.native import unpacked
-from mercury.sampling.engine import Engine
-from mercury.sampling.options import Options, resolve_options
-from mercury.sampling.reply import Reply
-from mercury.sampling.request import Request
 from mercury.schema import Count, check
-from mercury.text.json_format import Grammars
+from mercury.text.grammar import Grammars
 
 
 class LanguageModel:
     """`generate`, `stream`, `logits` and `save` are public; the rest serves the framework."""
 
     def __init__(self, export: Export, cache: CacheConfig | None = None) -> None:
-        self.card, self.model, self.tokenizer = export.card, export.model, export.tokenizer
+        self.config, self.model, self.tokenizer = export.config, export.model, export.tokenizer
         self.cache = cache or CacheConfig()
 
     def generate(
-        self, prompt: Prompt | Sequence[Prompt], *, batch_size: int = 32, **options: Any
+        self, prompt: Prompt | abc.Sequence[Prompt], *, batch_size: int = 32, **options: Any
     ) -> Any:
         """A `Generation` for one prompt, or a list for a list. `seed` may be a list to match."""
         many = is_many(prompt)
@@ -55,7 +57,9 @@ class LanguageModel:
         """One `Update` per forward pass. Bad input raises here, not at the first update."""
         return self.follow(prompt, options)[1]
 
-    def follow(self, prompt: Prompt, options: Mapping[str, Any]) -> tuple[Reply, Iterator[Update]]:
+    def follow(
+        self, prompt: Prompt, options: Mapping[str, Any]
+    ) -> tuple[Sequence, Iterator[Update]]:
         if is_many(prompt):
             raise MercuryError("stream takes one prompt, not a list of prompts")
         engine = self.engine(1)
@@ -78,24 +82,24 @@ class LanguageModel:
         `sigma` (one, or one per row), and gives log-scores if it learnt free ones.
         """
         tokens = torch.atleast_2d(self._encoder.ids(token_ids)).to(self.model.device)
-        return logits_of(self.model, self.card.diffusion, self.cache.kv_cache, tokens, sigma)
+        return logits_of(self.model, self.config.diffusion, self.cache.kv_cache, tokens, sigma)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Export the model as it was loaded, in its `dtype` and `quantize`, to a new folder."""
-        save_export(Export(self.card, self.model, self.tokenizer), new_folder(folder))
+        save_export(Export(self.config, self.model, self.tokenizer), new_folder(folder))
 
     def options(self, **chosen: Any) -> Options:
-        card, kv_cache = self.card, self.cache.kv_cache
+        card, kv_cache = self.config, self.cache.kv_cache
         return resolve_options(card.diffusion, card.defaults, chosen, kv_cache, bool(card.fill_in))
 
     def prefer(self, chosen: Mapping[str, Any]) -> None:
         """Make these options the defaults, if they take effect."""
         self.options(**chosen)
-        self.card = dataclasses.replace(self.card, tuned={**self.card.tuned, **chosen})
+        self.config = dataclasses.replace(self.config, tuned={**self.config.tuned, **chosen})
 
     def engine(self, batch_size: int) -> Engine:
         size = check("batch_size", batch_size, Count)
-        return Engine(self.model, self.card.diffusion, self.cache, size)
+        return Engine(self.model, self.config.diffusion, self.cache, size)
 
     def fingerprint(self) -> str:
         """Of the tensors as they were loaded."""
@@ -116,14 +120,14 @@ class LanguageModel:
             ids,
             options,
             suffix,
-            (*self.card.end_token_ids, *(token for token in specials if token is not None)),
+            (*self.config.end_token_ids, *(token for token in specials if token is not None)),
             None if self.tokenizer is None else self.tokenizer.decode,
             self._grammars.start(options.response_format) if options.response_format else None,
         )
         request.room(self.model.config.context_length)  # refused now, before any work is done
         return request
 
-    def run(self, requests: Sequence[Request], batch_size: int) -> Iterator[Generation]:
+    def run(self, requests: abc.Sequence[Request], batch_size: int) -> Iterator[Generation]:
         """The generations in order, each as soon as it and those before it are finished."""
         engine = self.engine(batch_size)
         for reply in [engine.submit(request) for request in requests]:
@@ -145,4 +149,4 @@ class LanguageModel:
 
     @property
     def _encoder(self) -> Encoder:
-        return Encoder(self.card, self.tokenizer)
+        return Encoder(self.config, self.tokenizer)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from mercury.api.language_model import LanguageModel
-from mercury.cache.formats import Precision
-from mercury.cache.tables import CacheConfig
 from mercury.checkpoint.export import Export
-from mercury.checkpoint.loading import Changes, load_checkpoint
-from mercury.model.placement import choose_device, choose_dtype
-from mercury.sampling.options import resolve_options
+from mercury.checkpoint.loading import LoadOverrides, load_checkpoint
+from mercury.engine.kv_cache.block_manager import CacheConfig
+from mercury.engine.kv_cache.quantisation import Precision
+from mercury.engine.resolve import resolve_options
+from mercury.model.devices import choose_device, choose_dtype
 from mercury.schema import ByteSize, build, given
 
 
@@ -61,24 +61,24 @@ def open_checkpoint(
     """The checkpoint as `load`'s options change it. Weights that are `packed` decode faster."""
     named = None if tokenizer is None else os.fspath(tokenizer)
     changes = build(
-        Changes,
+        LoadOverrides,
         {"quantize": quantize, "mask_token_id": mask_token_id, "tokenizer": named, "chat": chat},
     )
     place = choose_device(device), choose_dtype(dtype)
     export = load_checkpoint(os.fspath(folder_or_hub_id), *place, changes, packed)
-    card = export.card
+    card = export.config
     if block_size is not None:
         card = replace(card, tuned=given(card.tuned | {"block_size": None}))
         size = resolve_options(card.diffusion, card.decoding, {"block_size": block_size}).block_size
-        if card.diffusion.clean_blocks:
+        if card.diffusion.block_causal:
             card = replace(card, diffusion=replace(card.diffusion, block_size=block_size))
         else:
             card = replace(card, decoding={**card.decoding, "block_size": size})
-    return replace(export, card=card)
+    return replace(export, config=card)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LoadOptions(Changes):
+class LoadOptions(LoadOverrides):
     """The base of a command's settings: the options of `load` that it passes on."""
 
     device: str = "auto"

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from mercury.cache.attention import CachedAttention
-from mercury.cache.formats import Precision
-from mercury.cache.tables import CacheConfig, Feed, KVCache, Table
 from mercury.diffusion.config import DiffusionConfig
+from mercury.diffusion.layout import predicting_rows
+from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.quantisation import Precision
+from mercury.engine.kv_cache.reference_attention import CachedAttention
 from mercury.errors import MercuryError
 from mercury.model.attention import Layout
 from mercury.model.transformer import Transformer
@@ -35,13 +36,15 @@ def logits_of(
     check("sigma", levels.min().item(), NonNegative)
     levels = levels.to(tokens.device).expand(tokens.shape)
     if causal and kv_cache != "full":
-        rows = [_through_cache(model, kv_cache, block_size, row) for row in tokens]
-        return model.head.logits(torch.cat(rows)).to(model.dtype)
+        parts = [_through_cache(model, kv_cache, block_size, row) for row in tokens]
+        return model.head.logits(torch.cat(parts)).to(model.dtype)
     position = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape)
     block = position - position % block_size
     clean = torch.full_like(tokens, causal, dtype=torch.bool)
     layout = Layout(torch.zeros_like(tokens), position, block * causal, clean)
-    logits = model.head.logits(model(tokens, layout, levels)).to(model.dtype)
+    rows = predicting_rows(layout, torch.arange(tokens.numel(), device=tokens.device), diffusion)
+    hidden = model(tokens, layout, levels, rows).unflatten(0, tokens.shape)
+    logits = model.head.logits(hidden).to(model.dtype)
     if scores:
         return diffusion.process(config.vocab_size).log_score(logits, tokens, levels)
     return logits

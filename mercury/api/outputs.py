@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from mercury.sampling.reply import Reply
+from mercury.engine.sequence import Sequence
 
 UNDECIDED = "░"
 
@@ -26,12 +26,12 @@ class Update:
     result: Generation | None  # set on the last update
 
 
-def generation_of(reply: Reply) -> Generation:
+def generation_of(reply: Sequence) -> Generation:
     assert reply.finish_reason is not None
     return Generation(reply.text(), reply.token_ids, reply.finish_reason, reply.forward_passes)
 
 
-def update_of(reply: Reply, shown: str = "", drafts: bool = True) -> Update:
+def update_of(reply: Sequence, shown: str = "", drafts: bool = True) -> Update:
     """`shown` is the last update's text."""
     text = reply.text()
     if reply.finish_reason:
@@ -43,12 +43,14 @@ def update_of(reply: Reply, shown: str = "", drafts: bool = True) -> Update:
     return Update(final, final[len(shown) :], _draft(reply) if drafts else final, None)
 
 
-def _draft(reply: Reply) -> str:
+def _draft(reply: Sequence) -> str:
     decode = reply.request.decode
     if decode is None:
         return ""
-    end = min(reply.end, reply.horizon) if reply.block_passes else reply.start
-    runs = itertools.groupby(range(reply.first, end), lambda at: reply.masks and reply.open[at])
+    end = min(reply.block_end, reply.eos_position) if reply.block_passes else reply.block_start
+    runs = itertools.groupby(
+        range(reply.num_prompt_tokens, end), lambda at: reply.masks and reply.is_masked[at]
+    )
     return "".join(
         UNDECIDED * len(list(slots)) if hidden else decode(reply.tokens[list(slots)].tolist())
         for hidden, slots in runs

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from mercury.api.language_model import LanguageModel
-from mercury.cache.tables import CacheConfig
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
 from mercury.checkpoint.loading import as_held_on
 from mercury.checkpoint.tensors import scale_of
 from mercury.diffusion.config import DiffusionConfig
+from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.errors import MercuryError
 from mercury.kernels.quantised import quantised
 from mercury.model.config import ModelConfig
 from mercury.model.packing import allocate_for_packing, pack_weights
-from mercury.model.transformer import Transformer, unfilled
+from mercury.model.transformer import Transformer, empty_model
 from mercury.schema import build
 
 
@@ -46,12 +46,12 @@ def untrained(
         weights = Transformer(
             dataclasses.replace(shape, quantize=None, quantize_head=False)
         ).state_dict()
-    model = unfilled(shape, device, dtype)
+    model = empty_model(shape, device, dtype)
     allocate_for_packing(model)
     for name, wanted in model.state_dict().items():
         if wanted.element_size() == 1:
             weights[name], weights[scale_of(name)] = quantised(weights[name], wanted.dtype)
     model.load_state_dict(weights)
     pack_weights(model)
-    card = Card(shape, any_diffusion(shape))
+    card = CheckpointConfig(shape, any_diffusion(shape))
     return LanguageModel(Export(card, model.eval(), None), cache)

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import FORMAT, Export, card_of_export
 from mercury.checkpoint.families import family_of
 from mercury.checkpoint.families.family import Family, Settings
@@ -16,7 +16,7 @@ from mercury.checkpoint.tensors import Stored, check_tensors, fill, same_names
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.packing import allocate_for_packing, pack_weights
-from mercury.model.transformer import skeleton, unfilled
+from mercury.model.transformer import empty_model, meta_model
 from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ Storage = Literal["none", "fp8", "int8"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Changes(Checked):
+class LoadOverrides(Checked):
     """What the user supplies or alters. None leaves a thing as the checkpoint has it."""
 
     quantize: Storage | None = None
@@ -57,7 +57,11 @@ def read_shape(name: str) -> ModelConfig:
 
 
 def load_checkpoint(
-    name: str, device: torch.device, dtype: torch.dtype, changes: Changes, packed: bool = False
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    changes: LoadOverrides,
+    packed: bool = False,
 ) -> Export:
     """A `packed` model decodes faster on a CPU, and trains slower."""
     location = Location(name)
@@ -76,14 +80,14 @@ def load_checkpoint(
         card = _changed(card, location, tokenizer, changes)
         card = dataclasses.replace(card, model=as_held_on(device, card.model))
     if device.type == "meta":  # all but the weights
-        return Export(card, skeleton(card.model, dtype), tokenizer)
+        return Export(card, meta_model(card.model, dtype), tokenizer)
     stored = Stored(location.weight_files())
     table = same_names if family is None else lambda tensors: family.views(shape, tensors)
     with _named(name):
         if family is not None and shape.tie_embeddings:
             stored.discard_copy("lm_head.weight", "model.embed_tokens.weight")
-        check_tensors(stored, table(skeleton(shape, dtype).state_dict()))
-        model = unfilled(card.model, device, dtype)
+        check_tensors(stored, table(meta_model(shape, dtype).state_dict()))
+        model = empty_model(card.model, device, dtype)
         if packed:
             allocate_for_packing(model)
         if shape.head_bias:
@@ -106,7 +110,7 @@ def _shape(settings: Settings) -> ModelConfig:
 
 
 def _tokenizer(
-    location: Location, family: Family | None, shape: ModelConfig, changes: Changes
+    location: Location, family: Family | None, shape: ModelConfig, changes: LoadOverrides
 ) -> Tokenizer | None:
     has_own = any(location.folder.glob("tokenizer*.json"))
     if changes.tokenizer:
@@ -129,8 +133,8 @@ def _imported(
     settings: Settings,
     generation: Settings,
     tokenizer: Tokenizer | None,
-    changes: Changes,
-) -> Card:
+    changes: LoadOverrides,
+) -> CheckpointConfig:
     known = (
         settings.get("mask_token_id"),
         changes.mask_token_id,
@@ -148,7 +152,9 @@ def _imported(
     )
 
 
-def _changed(card: Card, location: Location, tokenizer: Tokenizer | None, changes: Changes) -> Card:
+def _changed(
+    card: CheckpointConfig, location: Location, tokenizer: Tokenizer | None, changes: LoadOverrides
+) -> CheckpointConfig:
     if changes.mask_token_id not in (None, mask := card.diffusion.mask_token_id):
         raise MercuryError(f"mask_token_id={changes.mask_token_id} contradicts the model's, {mask}")
     if tokenizer is not None and len(tokenizer) > card.model.vocab_size:

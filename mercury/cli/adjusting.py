@@ -9,7 +9,7 @@ from typing import Any
 
 from mercury.api import LanguageModel, load
 from mercury.api.loading import LoadOptions
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import new_folder, revise_card, stored_card
 from mercury.errors import MercuryError
 from mercury.schema import Count
@@ -38,11 +38,13 @@ class Adjusting(LoadOptions):
             raise MercuryError(f"cannot write to {place}; give another folder as output=")
         return lm
 
-    def save(self, lm: LanguageModel, change: Callable[[Card], Card]) -> None:
+    def save(
+        self, lm: LanguageModel, change: Callable[[CheckpointConfig], CheckpointConfig]
+    ) -> None:
         if self.output is None:
             revise_card(Path(self.checkpoint), change)
         else:
-            lm.card = change(lm.card)
+            lm.config = change(lm.config)
             lm.save(self.output)
         say(f"saved in {self.output or self.checkpoint}")
 

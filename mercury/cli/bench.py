@@ -11,7 +11,7 @@ def main(arguments: list[str]) -> None:
 
 def _bench(job: Job) -> None:
     from mercury.evaluation.report import formats
-    from mercury.evaluation.speed import BenchConfig, speed_table
+    from mercury.tuning.bench import BenchConfig, speed_table
 
     config = build(BenchConfig, given(job.values))
     require_subject(config.checkpoint, config.model)

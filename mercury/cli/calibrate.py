@@ -13,12 +13,12 @@ def main(arguments: list[str]) -> None:
 
 
 def _calibrate(job: Job) -> None:
-    from mercury.checkpoint.card import Card
+    from mercury.checkpoint.config import CheckpointConfig
     from mercury.cli.adjusting import Adjusting, say
-    from mercury.evaluation.calibration import Calibrator
     from mercury.evaluation.questions import asks_for, fitting, reader_of
     from mercury.evaluation.tasks import task_from_dict
     from mercury.evaluation.tasks.base import WritingTask
+    from mercury.tuning.calibrate import Calibrator
 
     rounds, replies = (check(name, job.values.pop(name), Count) for name in ("rounds", "replies"))
     config = build(Adjusting, with_decoding(job.values))
@@ -37,7 +37,7 @@ def _calibrate(job: Job) -> None:
     default = found.best
     print(f"the default is {default}")
 
-    def change(card: Card) -> Card:
+    def change(card: CheckpointConfig) -> CheckpointConfig:
         diffusion = dataclasses.replace(card.diffusion, temperature_weights=found.weights)
         tuned = card.tuned | {"temperature_schedule": default}
         return dataclasses.replace(card, diffusion=diffusion, tuned=tuned)

@@ -5,11 +5,11 @@ from typing import Any
 
 from mercury.api.footprint import footprint
 from mercury.api.presets import preset_shape, refuse_both
-from mercury.cache.formats import Precision
-from mercury.checkpoint.loading import Changes, Storage, read_shape
+from mercury.checkpoint.loading import LoadOverrides, Storage, read_shape
+from mercury.engine.kv_cache.quantisation import Precision
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
-from mercury.model.placement import choose_dtype
+from mercury.model.devices import choose_dtype
 from mercury.schema import ByteSize, Checked, Count
 
 _PRESET_VOCAB_SIZE = 50_258  # GPT-2's, and the mask
@@ -29,7 +29,7 @@ class InfoConfig(Checked):
 
 
 def describe(config: InfoConfig) -> str:
-    shape = Changes(quantize=config.quantize).applied_to(_shape(config))
+    shape = LoadOverrides(quantize=config.quantize).applied_to(_shape(config))
     length = config.length or shape.context_length
     if length > shape.context_length:
         raise MercuryError(f"length={length} exceeds the context of {shape.context_length}")

@@ -15,12 +15,12 @@ _NAMED = "text", "json_object"
 
 def with_decoding(values: dict[str, Any]) -> dict[str, Any]:
     """`values`, with the options that are set moved under `decoding`."""
-    from mercury.sampling.options import OPTION_NAMES
+    from mercury.engine.options import decoding_options
 
-    decoding = without_none({name: values.get(name) for name in OPTION_NAMES})
+    decoding = without_none({name: values.get(name) for name in decoding_options()})
     if isinstance(named := decoding.get("response_format"), str):
         decoding["response_format"] = _response_format(named)
-    rest = {name: value for name, value in values.items() if name not in OPTION_NAMES}
+    rest = {name: value for name, value in values.items() if name not in decoding_options()}
     return {**rest, "decoding": decoding}
 
 

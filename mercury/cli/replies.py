@@ -19,8 +19,8 @@ from mercury.cli.trace import trace_page
 from mercury.data.examples import Columns, prompt_of
 from mercury.data.files import find_files
 from mercury.data.rows import Fields, field, read_rows
+from mercury.engine.request import Request
 from mercury.errors import MercuryError
-from mercury.sampling.request import Request
 from mercury.schema import Count
 
 

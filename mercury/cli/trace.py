@@ -6,15 +6,15 @@ import string
 from collections.abc import Iterator
 from pathlib import Path
 
-from mercury.sampling.reply import Reply
+from mercury.engine.sequence import Sequence
 
 _MOST_BYTES = 4  # of one character, and so the most tokens that it can take
 
 
-def trace_page(prompt: str, reply: Reply) -> str:
+def trace_page(prompt: str, reply: Sequence) -> str:
     spans = []
     for text, slots in _pieces(reply):
-        number, confidence = reply.settled_in[slots].max(), reply.confidence[slots].min()
+        number, confidence = reply.unmasked_in_pass[slots].max(), reply.confidence[slots].min()
         spans.append(
             f'<span data-pass="{number}" data-confidence="{confidence:.3f}"'
             f' title="pass {number}, {confidence:.1%} sure">{html.escape(text)}</span>'
@@ -29,13 +29,13 @@ def trace_page(prompt: str, reply: Reply) -> str:
     )
 
 
-def _pieces(reply: Reply) -> Iterator[tuple[str, slice]]:
+def _pieces(reply: Sequence) -> Iterator[tuple[str, slice]]:
     """Tokens that share a character stay together. The one before decides a leading space."""
-    decode, start, room = reply.request.decode, reply.first, len(reply.text())
+    decode, start, room = reply.request.decode, reply.num_prompt_tokens, len(reply.text())
     assert decode is not None
-    for end in range(reply.first + 1, reply.settled + 1):
-        context = reply.tokens[max(start - _MOST_BYTES, reply.first) : start].tolist()
+    for end in range(reply.num_prompt_tokens + 1, reply.num_committed + 1):
+        context = reply.tokens[max(start - _MOST_BYTES, reply.num_prompt_tokens) : start].tolist()
         text = decode(context + reply.tokens[start:end].tolist())[len(decode(context)) :]
-        if not text.endswith("\ufffd") or end == reply.settled:
+        if not text.endswith("\ufffd") or end == reply.num_committed:
             yield text[:room], slice(start, end)  # a stop string may begin inside the last token
             start, room = end, max(room - len(text), 0)

@@ -7,7 +7,7 @@ from mercury.cli.decoding import VERBATIM, with_decoding
 from mercury.cli.launch import Job, launch
 from mercury.cli.verbatim import take_verbatim
 from mercury.errors import MercuryError
-from mercury.schema import Fraction, build, check, given
+from mercury.schema import Fraction, as_arguments, build, check, given
 
 
 def main(arguments: list[str]) -> None:
@@ -16,20 +16,20 @@ def main(arguments: list[str]) -> None:
 
 
 def _tune(job: Job, typed: dict[str, Any]) -> None:
-    from mercury.checkpoint.card import Card
+    from mercury.checkpoint.config import CheckpointConfig
     from mercury.cli.adjusting import Adjusting, say
     from mercury.evaluation.questions import cost_figures, key_of
     from mercury.evaluation.tasks import task_from_dict
     from mercury.evaluation.tasks.base import QuestionTask
-    from mercury.evaluation.tuning import Tuner, spelt
+    from mercury.tuning.tune import Tuner
 
     allowed = check("allowed_loss", job.values.pop("allowed_loss"), Fraction)
     config = build(Adjusting, with_decoding(job.values | typed))
     if not isinstance(task := task_from_dict(config.task), QuestionTask):
         raise MercuryError(f"task={task.name} has no accuracy to keep")
     lm = config.load()
-    schedule = given({"temperature_schedule": lm.card.tuned.get("temperature_schedule")})
-    lm.card = dataclasses.replace(lm.card, tuned=schedule)  # an earlier search has no say
+    schedule = given({"temperature_schedule": lm.config.tuned.get("temperature_schedule")})
+    lm.config = dataclasses.replace(lm.config, tuned=schedule)  # an earlier search has no say
     tuner = Tuner(lm, task, config.decoding, allowed, config.limit, config.batch_size, say)
     reference, best, rejected = tuner.search()
 
@@ -37,7 +37,7 @@ def _tune(job: Job, typed: dict[str, Any]) -> None:
     for name, trial in {"reference": reference, "chosen": best}.items():
         cost = cost_figures(trial.rows)
         print(
-            f"{name}: {spelt(trial.settings)}: {trial.right / len(trial.rows):.1%} of"
+            f"{name}: {as_arguments(trial.settings)}: {trial.right / len(trial.rows):.1%} of"
             f" {len(trial.rows)} confirming rows, {cost['tokens_per_forward']:.2f} tokens per pass,"
             f" {cost['tokens_per_second']:,.0f} tokens/s"
         )
@@ -48,7 +48,7 @@ def _tune(job: Job, typed: dict[str, Any]) -> None:
     if rejected:
         print(f"{rejected} faster settings held on the tuning rows and failed on these")
 
-    def change(card: Card) -> Card:
+    def change(card: CheckpointConfig) -> CheckpointConfig:
         return dataclasses.replace(card, tuned=schedule | best.settings)
 
     config.save(lm, change)

@@ -13,7 +13,7 @@ import torch
 
 from mercury.data.corpus import Corpus
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.streams import Batch, Row, make_batch, make_batches
+from mercury.diffusion.layout import Batch, Row, make_batch, make_batches
 
 
 class Part(NamedTuple):

@@ -3,7 +3,6 @@
 The table's name is a hash of the data, the tokenizer and the packing, so a stale one is never read.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,13 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from mercury.atomic import made_once
-from mercury.checkpoint.card import Card
 from mercury.data.files import cached
 from mercury.data.packing import Packer
 from mercury.data.source import Source, Split
 from mercury.data.tokenising import tokenised
-from mercury.diffusion.streams import Document
-from mercury.text.tokenizer import Tokenizer
+from mercury.diffusion.layout import Document
 
 _LAYOUT_VERSION = 2  # raise it when the columns or the packing change
 _ROWS_PER_WRITE = 1024
@@ -58,15 +55,6 @@ def packed(source: Source, split: Split, packer: Packer) -> Corpus:
     return Corpus(
         source.cache, identity, lambda: packer.pack(tokenised(source.examples(split), packer))
     )
-
-
-def corpus_of(source: Source, split: Split, card: Card, tokenizer: Tokenizer | None) -> Corpus:
-    """Held-out texts are never rearranged, so their figures compare whatever the mix."""
-    packer = Packer.of(card, tokenizer, source.config.max_length)
-    if split == "train":
-        share = source.config.fim_share
-        packer = dataclasses.replace(packer, fill_in=card.fill_in, fim_share=share)
-    return packed(source, split, packer)
 
 
 def _write(path: Path, rows: Iterator[list[Document]]) -> None:

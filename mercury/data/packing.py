@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from mercury.checkpoint.card import Card
 from mercury.data.examples import Example, Ids
-from mercury.diffusion.streams import Document
+from mercury.diffusion.layout import Document
 from mercury.errors import MercuryError
 from mercury.text.fill_in import FillIn
 from mercury.text.tokenizer import Message, Tokenizer
@@ -25,12 +24,6 @@ class Packer:
     start_token: bool = True
     fill_in: FillIn | None = None
     fim_share: float = 0.0
-
-    @classmethod
-    def of(cls, card: Card, tokenizer: Tokenizer | None, max_length: int) -> "Packer":
-        separate = card.diffusion.objective.whole_sequence or card.diffusion.clean_blocks
-        ids = card.model.vocab_size, card.end_token_ids, card.start_token
-        return cls(tokenizer, max_length, separate, *ids)
 
     def fingerprint(self) -> str:
         """Changes whenever the rows of some data would."""

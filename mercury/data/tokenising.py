@@ -9,8 +9,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 
 from mercury.data.examples import Example, Ids, texts_of
 from mercury.data.packing import Packer
-from mercury.diffusion.streams import Document
-from mercury.model.placement import cores
+from mercury.diffusion.layout import Document
+from mercury.model.devices import cores
 
 CHUNK_CHARACTERS = 2**18
 CHUNKS_ALONE = 64  # a worker takes seconds to import its libraries

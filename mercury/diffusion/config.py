@@ -18,6 +18,10 @@ class ObjectiveConfig(Checked):
     min_time: Fraction = 0.0  # train on t above this only; the reported bound covers every t
     # What a masked slot learns: its token, or the clean stream's distribution for it.
     targets: Literal["tokens", "clean_stream"] = "tokens"
+    # What the model is, and so which streams are laid out and which samplers it admits. None is
+    # true for a weight above zero. A loss that does not use these weights can say it outright.
+    denoises: bool | None = None
+    predicts_next_token: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,7 +40,8 @@ class DiffusionConfig(Checked):
     block_size: Count = 16
     # Block-causal, as SDAR and LLaDA2: clean tokens too see their whole block, and blocks are
     # counted from the start of the prompt.
-    clean_blocks: bool = False
+    block_causal: bool = False
+    logit_shift: bool = False  # as Dream: a noisy token is predicted by the row before its own
     temperature_weights: tuple[float, ...] | None = None  # of the learned temperature schedule
 
     def __post_init__(self) -> None:
@@ -45,13 +50,15 @@ class DiffusionConfig(Checked):
             raise MercuryError("uniform noise has no mask_token_id")
         if self.noise == "absorbing" and self.denoises and self.mask_token_id is None:
             raise MercuryError("absorbing noise needs a mask_token_id")
-        if self.clean_blocks and (self.predicts_next_token or self.objective.whole_sequence):
+        if self.block_causal and (self.predicts_next_token or self.objective.whole_sequence):
             raise MercuryError(
                 "a block-causal model takes neither a next-token loss nor objective.whole_sequence"
             )
         if self.temperature_weights is not None and len(self.temperature_weights) != 4:
             raise MercuryError("temperature_weights must be four numbers")
         objective = self.objective
+        if self.logit_shift and self.denoises and not objective.whole_sequence:
+            raise MercuryError("a model with shifted logits needs objective.whole_sequence=true")
         if objective.targets != "tokens" and not (self.can_verify and objective.scores != "free"):
             raise MercuryError(
                 "objective.targets=clean_stream needs objective=block with absorbing noise"
@@ -59,15 +66,17 @@ class DiffusionConfig(Checked):
 
     @property
     def clean_block_size(self) -> int:
-        return self.block_size if self.clean_blocks else 1
+        return self.block_size if self.block_causal else 1
 
     @property
     def denoises(self) -> bool:
-        return self.objective.score_entropy_weight > 0
+        stated = self.objective.denoises
+        return self.objective.score_entropy_weight > 0 if stated is None else stated
 
     @property
     def predicts_next_token(self) -> bool:
-        return self.objective.next_token_weight > 0
+        stated = self.objective.predicts_next_token
+        return self.objective.next_token_weight > 0 if stated is None else stated
 
     @property
     def can_verify(self) -> bool:

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
+from mercury.diffusion.layout import NO_TARGET, Batch, predicting_rows
 from mercury.diffusion.processes import Absorbing
 from mercury.diffusion.schedules import MIN_TIME
-from mercury.diffusion.streams import NO_TARGET, Batch
-from mercury.kernels.head_loss import Term, head_loss
-from mercury.model.experts import Route
+from mercury.kernels.head_loss import Term
+from mercury.model.head import Head
+from mercury.model.moe import Route
 from mercury.model.transformer import Transformer
 
 # Sees the experts' routes, the batch and its noise levels. It may return a further loss per row.
@@ -94,7 +95,8 @@ class Objective:
         teachers = noisy[:0]
         if config.targets == "clean_stream":
             noisy, teachers = _taught_first(batch, noisy, clean)
-        select, routes = torch.cat([noisy, clean]), list[Route]()
+        select = torch.cat([predicting_rows(batch.layout, noisy, self.config), clean])
+        routes: list[Route] = []
         hidden = model(noised.tokens, batch.layout, noised.sigma, select, report=routes.append)
 
         rate, taught = noised.weight.take(noisy), len(teachers)
@@ -106,12 +108,12 @@ class Objective:
             Term(process.score_entropy, weight[taught:], rest, process.fused_entropy, process),
             Term(self._next_token, even, (batch.next_token.take(clean),), self._fused_next_token),
         ]
-        head = model.head.matrix(hidden.dtype)
+        head = model.head
         if taught:
             lesson = hidden.detach()[len(noisy) + teachers], sigma[:taught]
-            divergence = functools.partial(self._divergence, head.detach())
+            divergence = functools.partial(self._divergence, head)
             terms.insert(0, Term(divergence, weight[:taught], lesson))
-        total, (*entropy, next_token) = head_loss(hidden, head, terms)
+        total, (*entropy, next_token) = head.loss(hidden, terms)
         if watch is not None and (extra := watch(routes, batch, noised.sigma)) is not None:
             total = total + extra.sum()
 
@@ -137,10 +139,11 @@ class Objective:
 
         return masked_entropy(logits, weight, target, self.config.mask_token_id, False)
 
-    def _divergence(self, head: Tensor, logits: Tensor, teacher: Tensor, sigma: Tensor) -> Tensor:
+    def _divergence(self, head: Head, logits: Tensor, teacher: Tensor, sigma: Tensor) -> Tensor:
         """Score entropy, with the distribution of `teacher`'s hidden states in a token's place."""
         assert isinstance(self.process, Absorbing)
-        wanted = self.process.without_mask((teacher @ head.T).to(logits.dtype)).softmax(1)
+        with torch.no_grad():
+            wanted = self.process.without_mask(head.logits(teacher).to(logits.dtype)).softmax(1)
         cross = self.process.without_mask(logits).logsumexp(1) - (wanted * logits).sum(1)
         return (cross - torch.special.entr(wanted).sum(1)) / sigma.expm1()
 

@@ -5,17 +5,17 @@ near t = 1 the rate divides by a difference of nearly equal numbers.
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mercury.errors import MercuryError
-from mercury.registry import Registry
-from mercury.schema import Checked, Positive, Range, build_named
+from mercury.registry import Registered, Registry, register_class
+from mercury.schema import Positive, Range, build_named
 
 MIN_TIME = 1e-3  # the loss weight diverges at t = 0, so training and sampling both stop here
 
@@ -28,8 +28,11 @@ class Step(NamedTuple):
     linear_drop: Tensor  # sigma - sigma_next to first order, which is what an Euler step uses
 
 
-class Schedule(Checked, ABC):
-    name: ClassVar[str]
+SCHEDULES = Registry[type["Schedule"]]("schedule")
+
+
+class Schedule(Registered):
+    registry = SCHEDULES
 
     @abstractmethod
     def sigma(self, t: Tensor) -> Tensor: ...
@@ -49,16 +52,7 @@ class Schedule(Checked, ABC):
         return low, high
 
 
-SCHEDULES = Registry[type[Schedule]]("schedule")
-Kind = TypeVar("Kind", bound=type[Schedule])
-
-
-def add_schedule(schedule: Kind) -> Kind:
-    SCHEDULES.add(schedule.name, schedule, schedule.__module__)
-    return schedule
-
-
-@add_schedule
+@register_class
 @dataclass(frozen=True)
 class LogLinear(Schedule):
     """A token is hit with probability (1 - eps) t."""
@@ -73,7 +67,7 @@ class LogLinear(Schedule):
         return (1 - self.eps) / (1 - (1 - self.eps) * t)
 
 
-@add_schedule
+@register_class
 @dataclass(frozen=True)
 class Cosine(Schedule):
     """A token escapes with probability eps + (1 - eps) cos(pi t / 2)."""
@@ -88,7 +82,7 @@ class Cosine(Schedule):
         return (1 - self.eps) * math.pi / 2 * torch.sin(t * math.pi / 2) * self.sigma(t).exp()
 
 
-@add_schedule
+@register_class
 @dataclass(frozen=True)
 class Geometric(Schedule):
     """sigma_min^(1 - t) sigma_max^t."""

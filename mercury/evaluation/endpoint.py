@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from mercury.data.rows import Fields
+from mercury.engine.options import sample_seed
 from mercury.errors import MercuryError
 from mercury.evaluation.questions import Ask, unanswered
 from mercury.evaluation.tasks.base import Prompt, Reader
-from mercury.sampling.options import sample_seed
 from mercury_client import APIError, ClientError, MercuryClient
 
 _PATIENCE = 60  # tries, a second apart, while the server's queue is full

@@ -11,11 +11,11 @@ from lm_eval.api.registry import register_model
 
 from mercury.api import load
 from mercury.diffusion.config import ObjectiveConfig
-from mercury.diffusion.streams import NO_TARGET, Document, Row, make_batch
+from mercury.diffusion.layout import NO_TARGET, Document, Row, make_batch
+from mercury.engine.options import decoding_options
+from mercury.engine.request import Request
 from mercury.errors import MercuryError
 from mercury.evaluation.likelihood import row_losses
-from mercury.sampling.options import OPTION_NAMES
-from mercury.sampling.request import Request
 from mercury.schema import Count, check, given
 
 _LOGITS = 2**26  # at a time
@@ -40,16 +40,16 @@ class HarnessModel(LM):
     ) -> None:
         super().__init__()
         options.pop("max_batch_size", None)
-        self._decoding = {name: options.pop(name) for name in OPTION_NAMES if name in options}
+        self._decoding = {name: options.pop(name) for name in decoding_options() if name in options}
         self._lm = lm = load(checkpoint, device, **options)
         if lm.tokenizer is None:
             raise MercuryError(f"{checkpoint} has no tokenizer; name one as tokenizer=")
-        if bound and not lm.card.diffusion.denoises:
+        if bound and not lm.config.diffusion.denoises:
             raise MercuryError("bound=True needs a model trained with score entropy")
         self._tokenizer, self._name, self._templated = lm.tokenizer, checkpoint, False
         size = int(batch_size) if str(batch_size).isdecimal() else batch_size
         self._batch_size = check("batch_size", size, Count)
-        self._exact = lm.card.diffusion.predicts_next_token and not bound
+        self._exact = lm.config.diffusion.predicts_next_token and not bound
         self._draws = check("noise_samples", noise_samples, Count)
 
     @property
@@ -69,7 +69,7 @@ class HarnessModel(LM):
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """In windows that predict disjoint tokens, each with all the context that fits."""
-        size, sums = self._lm.card.model.context_length - 1, []
+        size, sums = self._lm.config.model.context_length - 1, []
         for request in requests:
             ids = [self._tokenizer.start_id, *self._tokenizer.encode(request.args[0])]
             starts = range(1, len(ids), size)
@@ -95,7 +95,7 @@ class HarnessModel(LM):
         options = self._lm.options(**{**protocol, **given(asked), **self._decoding})
         # The repeats of a prompt must differ. A long one loses its start, as in lm-eval's models.
         options = dataclasses.replace(options, seed=(options.seed or 0) + number)
-        room = max(self._lm.card.model.context_length - options.max_tokens, 1)
+        room = max(self._lm.config.model.context_length - options.max_tokens, 1)
         return self._lm.request(self._encode(context)[-room:], options)
 
     def _pair(self, context: str, continuation: str) -> Document:
@@ -108,7 +108,7 @@ class HarnessModel(LM):
         return self._document(known, rest)
 
     def _document(self, known: list[int], rest: list[int]) -> Document:
-        if len(rest) >= (context := self._lm.card.model.context_length):
+        if len(rest) >= (context := self._lm.config.model.context_length):
             raise MercuryError(
                 f"a continuation of {len(rest)} tokens exceeds the context of {context}"
             )
@@ -127,7 +127,7 @@ class HarnessModel(LM):
         return [found[n] for n in range(len(documents))]
 
     def _causal(self, documents: Sequence[Document]) -> list[tuple[float, bool]]:
-        model, diffusion = self._lm.model, self._lm.card.diffusion
+        model, diffusion = self._lm.model, self._lm.config.diffusion
         causal = dataclasses.replace(diffusion, objective=ObjectiveConfig(0, 1))
         batch = make_batch([Row([one], [0]) for one in documents], causal).to(model.device)
         slots = (batch.next_token != NO_TARGET).flatten().nonzero()[:, 0]
@@ -149,7 +149,7 @@ class HarnessModel(LM):
 
     def _bound(self, document: Document) -> float:
         """Every continuation gets the same draws, so their differences vary less."""
-        diffusion = self._lm.card.diffusion
+        diffusion = self._lm.config.diffusion
         batches = (
             make_batch([Row([document], [n]) for n in draws.tolist()], diffusion)
             for draws in torch.arange(self._draws).split(self._batch_size)

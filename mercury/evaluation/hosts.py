@@ -15,7 +15,7 @@ import torch
 from mercury.api import LanguageModel, load
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError
-from mercury.model.placement import choose_device, cores
+from mercury.model.devices import choose_device, cores
 
 # Yields rows as it finishes them. To reach a worker, it must pickle.
 Work = Callable[[LanguageModel, Sequence[Any]], Iterator[list[Fields]]]

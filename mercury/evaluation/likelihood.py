@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
+from mercury.diffusion.layout import Batch
 from mercury.diffusion.objective import Loss, Objective, Watch
-from mercury.diffusion.streams import Batch
 from mercury.model.transformer import Transformer
 
 

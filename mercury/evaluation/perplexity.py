@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from mercury.api import LanguageModel
+from mercury.api.packing import packer_for
 from mercury.data.examples import Example
-from mercury.data.packing import Packer
 from mercury.data.rows import Fields
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.streams import Row, make_batch
+from mercury.diffusion.layout import Row, make_batch
 from mercury.errors import MercuryError
 from mercury.evaluation.likelihood import per_token, row_losses
 from mercury.evaluation.tasks.perplexity import Perplexity
@@ -39,7 +39,7 @@ def with_block_size(diffusion: DiffusionConfig, size: int | None) -> DiffusionCo
 def readings_for(
     lm: LanguageModel, task: Perplexity, examples: Mapping[int, Example], seed: int
 ) -> Iterator[Reading]:
-    packer = Packer.of(lm.card, lm.tokenizer, min(lm.card.model.context_length, task.window))
+    packer = packer_for(lm.config, lm.tokenizer, min(lm.config.model.context_length, task.window))
     for index, example in examples.items():
         windows = [
             [Row(documents, (seed, index, n, draw)) for draw in range(task.draws)]

@@ -6,24 +6,24 @@ in its row, and so a run's figures survive a resume and add up over workers.
 
 import dataclasses
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import abc, deque
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mercury.api import LanguageModel
-from mercury.api.footprint import flop_costs
 from mercury.data.rows import Fields
+from mercury.engine.decoding import DECODERS
+from mercury.engine.options import Options
+from mercury.engine.request import PromptTooLongError
+from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask
-from mercury.model.placement import cores
-from mercury.sampling.options import Options, for_sample
-from mercury.sampling.reply import Reply
-from mercury.sampling.request import PromptTooLongError
-from mercury.sampling.rules import RULES
-from mercury.text.json_format import check_format
+from mercury.model.devices import cores
+from mercury.model.flops import flop_costs
+from mercury.text.grammar import check_format
 
 Key = tuple[int, int]  # a row's `id` and `sample`
 
@@ -50,32 +50,32 @@ def protocol(task: WritingTask, chat: bool, chosen: Mapping[str, Any]) -> dict[s
 
 
 def refuse_equal_samples(task: WritingTask, temperature: float, sampler: str | None) -> None:
-    rule = RULES.get(sampler or "")  # a server's may be unknown here
-    if task.samples > 1 and not temperature and not (rule and rule.timed):
+    rule = DECODERS.get(sampler or "")  # a server's may be unknown here
+    if task.samples > 1 and not temperature and not (rule and rule.ancestral):
         raise MercuryError(
             "task.samples needs a temperature above 0, or they would all be the same"
         )
 
 
 def task_options(lm: LanguageModel, task: WritingTask, chosen: Mapping[str, Any]) -> Options:
-    options = lm.options(**protocol(task, lm.card.chat, chosen))
+    options = lm.options(**protocol(task, lm.config.chat, chosen))
     refuse_equal_samples(task, options.temperature, options.sampler)
     return options
 
 
 def reader_of(lm: LanguageModel) -> Reader:
-    return Reader(lm.card.chat, lambda prompt: len(lm.encode(prompt)))
+    return Reader(lm.config.chat, lambda prompt: len(lm.encode(prompt)))
 
 
 def asks_for(
-    reader: Reader, task: WritingTask, items: Mapping[int, Item], keys: Sequence[Key]
+    reader: Reader, task: WritingTask, items: Mapping[int, Item], keys: abc.Sequence[Key]
 ) -> list[Ask]:
     prompt = task.prompter(items, reader)
     prompts = {index: prompt(items[index]) for index in dict.fromkeys(key[0] for key in keys)}
     return [Ask(key, prompts[key[0]]) for key in keys]
 
 
-def fitting(lm: LanguageModel, asks: Sequence[Ask], options: Options) -> Iterator[Ask]:
+def fitting(lm: LanguageModel, asks: abc.Sequence[Ask], options: Options) -> Iterator[Ask]:
     """Those that leave room for a reply. It is an error if none does."""
     too_long = 0
     for ask in asks:
@@ -87,22 +87,22 @@ def fitting(lm: LanguageModel, asks: Sequence[Ask], options: Options) -> Iterato
                 raise MercuryError(f"no prompt of the task fits; for the last, {error}") from error
 
 
-def refuse_if_none_fits(lm: LanguageModel, asks: Sequence[Ask], options: Options) -> None:
+def refuse_if_none_fits(lm: LanguageModel, asks: abc.Sequence[Ask], options: Options) -> None:
     next(fitting(lm, asks, options), None)
 
 
 def replies(
-    options: Options, batch_size: int, lm: LanguageModel, asks: Sequence[Ask]
+    options: Options, batch_size: int, lm: LanguageModel, asks: abc.Sequence[Ask]
 ) -> Iterator[list[Fields]]:
     """The rows that each pass finishes. A request's clock starts when the batch has room for it."""
-    engine, costs, clock = lm.engine(batch_size), flop_costs(lm.card.model), 0.0
-    waiting, running = deque(asks), dict[Reply, _Timing]()
+    engine, costs, clock = lm.engine(batch_size), flop_costs(lm.config.model), 0.0
+    waiting, running = deque(asks), dict[Sequence, _Timing]()
     while waiting or running:
         began, rows = time.perf_counter(), []
         while waiting and len(running) < batch_size:
             key, prompt = waiting.popleft()
             try:
-                request = lm.request(prompt, for_sample(options, key[1]))
+                request = lm.request(prompt, options.for_sample(key[1]))
                 running[engine.submit(request)] = _Timing(key, clock)
             except PromptTooLongError:
                 rows.append(unanswered(key))
@@ -111,7 +111,9 @@ def replies(
         for reply in active:
             timing = running[reply]
             timing.seconds += spent / len(active)
-            if timing.first_token is None and (reply.settled > reply.first or reply.finish_reason):
+            if timing.first_token is None and (
+                reply.num_committed > reply.num_prompt_tokens or reply.finish_reason
+            ):
                 timing.first_token = clock - timing.began
             if reply.finish_reason:
                 del running[reply]
@@ -120,7 +122,7 @@ def replies(
                     "finish_reason": reply.finish_reason,
                     "tokens": len(reply.token_ids),
                     "forward_passes": reply.forward_passes,
-                    "flops": costs.of(*reply.work),
+                    "flops": costs.total(*reply.work),
                     "seconds": timing.seconds,
                     "first_token_seconds": timing.first_token,
                     "latency_seconds": clock - timing.began,
@@ -131,7 +133,7 @@ def replies(
 
 
 def warmed_replies(
-    options: Options, batch_size: int, lm: LanguageModel, asks: Sequence[Ask]
+    options: Options, batch_size: int, lm: LanguageModel, asks: abc.Sequence[Ask]
 ) -> Iterator[list[Fields]]:
     """After an untimed request, or the first job of a sweep would pay for starting the kernels."""
     lm.warm_up(options)
@@ -145,7 +147,7 @@ def unanswered(key: Key) -> Fields:
 
 
 def assessed(
-    task: WritingTask, items: Mapping[int, Item], groups: Iterable[Sequence[Fields]]
+    task: WritingTask, items: Mapping[int, Item], groups: Iterable[abc.Sequence[Fields]]
 ) -> Iterator[Fields]:
     """Graders that run programs do so side by side."""
 
@@ -162,7 +164,7 @@ def assessed(
         pool.shutdown(cancel_futures=True)
 
 
-def cost_figures(rows: Sequence[Fields]) -> dict[str, Any]:
+def cost_figures(rows: abc.Sequence[Fields]) -> dict[str, Any]:
     """Only the replies' tokens count, over all that was done for them."""
     ran = [row for row in rows if row["finish_reason"] != _TOO_LONG]
     tokens, passes, flops, seconds = (  # a server may not count the middle two

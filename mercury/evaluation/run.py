@@ -24,8 +24,7 @@ from mercury.evaluation.results import SAMPLES, Journal, Results
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import WritingTask
 from mercury.evaluation.tasks.perplexity import Perplexity
-from mercury.evaluation.tuning import spelt
-from mercury.schema import Count, Seed, check, given
+from mercury.schema import Count, Seed, as_arguments, check, given
 
 # They change how a reply is graded safely or where, and not its grade.
 _UNRECORDED = ("allow_unsandboxed", "judge_device")
@@ -64,9 +63,9 @@ def evaluate(config: EvaluationConfig, hosts: Hosts) -> Results:
         host = hosts.get(config.checkpoint, config.load_options(), config.workers)
         record |= host.facts
         settings |= {name: getattr(config, name) for name in ("checkpoint", "dtype", "batch_size")}
-        settings["quantize"] = host.lm.card.model.quantize or "none"
+        settings["quantize"] = host.lm.config.model.quantize or "none"
         settings["kv_cache"] = host.lm.cache.kv_cache
-        settings["chat"] = host.lm.card.chat
+        settings["chat"] = host.lm.config.chat
         settings |= {name: getattr(config, name) for name in ("tokenizer", "kv_budget")}
         planner: Any = _reading if isinstance(task, Perplexity) else _writing
         plan = planner(config, task, items, host)
@@ -91,15 +90,13 @@ def _writing(
     config: EvaluationConfig, task: WritingTask, items: Mapping[int, Any], host: Here | Workers
 ) -> _Plan:
     options = questions.task_options(host.lm, task, config.decoding)
-    if tuned := {k: v for k, v in host.lm.card.tuned.items() if k not in config.decoding}:
-        print(f"using the checkpoint's tuned {spelt(tuned)}", file=sys.stderr)
+    if tuned := {k: v for k, v in host.lm.config.tuned.items() if k not in config.decoding}:
+        print(f"using the checkpoint's tuned {as_arguments(tuned)}", file=sys.stderr)
     keys = questions.keys_of(task, items, config.limit)
     asks = questions.asks_for(questions.reader_of(host.lm), task, items, keys)
     questions.refuse_if_none_fits(host.lm, asks, options)
     work = functools.partial(questions.warmed_replies, options, config.batch_size)
-    return _asking(
-        task, items, asks, functools.partial(host.run, work), dataclasses.asdict(options)
-    )
+    return _asking(task, items, asks, functools.partial(host.run, work), options.to_dict())
 
 
 def _calling(
@@ -141,7 +138,7 @@ def _reading(
 ) -> _Plan:
     seed = check("seed", config.decoding.get("seed", 0), Seed)
     size = check("block_size", config.decoding.get("block_size"), Count | None)
-    diffusion = perplexity.with_block_size(host.lm.card.diffusion, size)
+    diffusion = perplexity.with_block_size(host.lm.config.diffusion, size)
     every = perplexity.readings_for(host.lm, task, items, seed)
     readings = list(itertools.islice(every, config.limit))
     if not any(reading.windows for reading in readings):

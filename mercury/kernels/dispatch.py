@@ -56,11 +56,11 @@ def trusted(
     if not (has_kernels(device) or in_c):
         return False
     if (key := (name, device, variant, choice())) not in VERDICTS:
-        VERDICTS[key] = passes(name, device, check)
+        VERDICTS[key] = passes_check(name, device, check)
     return VERDICTS[key]
 
 
-def passes(name: str, device: torch.device, check: Callable[[], None]) -> bool:
+def passes_check(name: str, device: torch.device, check: Callable[[], None]) -> bool:
     try:
         check()
     except Exception as error:  # a compiler or a driver can raise nearly anything

@@ -150,7 +150,9 @@ def write_keys(fed: Tensor, addresses: Tensor, paging: Paging) -> None:
     """Store `fed` [T, 2 * kv_heads, D]."""
     size = fed[0].numel()
     with torch.cuda.device_of(fed):
-        write_kernel[len(fed),](fed, addresses, paging.target, size, triton.next_power_of_2(size))
+        write_kernel[len(fed),](
+            fed, addresses, paging.slot_mapping, size, triton.next_power_of_2(size)
+        )
 
 
 def paged_attention(

@@ -16,9 +16,9 @@ ROWS = 16
 class Paging(NamedTuple):
     """Where one pass's tokens write and what they read. All are int64."""
 
-    target: Tensor  # [T]: the full-precision slot of its key, or -1
-    limit: Tensor  # [T]: it sees the positions below this
-    boundary: Tensor  # [T]: it reads the pages below this in their packed form
+    slot_mapping: Tensor  # [T]: the full-precision slot of its key, or -1
+    visible_end: Tensor  # [T]: it sees the positions below this
+    first_unquantised_page: Tensor  # [T]: it reads the pages below this in their packed form
     tiles: Tensor  # [tiles, 4]: first row, end row, where its packed and its open pages are listed
     pages: Tensor  # the slots of those pages
     addresses: Tensor  # [layers, 9]: of the tensors of the full, the FP8 and the int4 pool

@@ -25,8 +25,8 @@ class Layout(NamedTuple):
 
     document: Tensor
     position: Tensor  # within the document; a noisy token shares it with its clean copy
-    block: Tensor  # the position at which the slot's block starts; a causal token is its own block
-    clean: Tensor
+    block_start: Tensor  # the first position of its block; a causal token is a block of its own
+    is_clean: Tensor
 
 
 def visible(query: Layout, key: Layout) -> Tensor:
@@ -36,8 +36,8 @@ def visible(query: Layout, key: Layout) -> Tensor:
 
 def sees(q: Layout, k: Layout) -> Tensor:
     """A token sees the clean blocks before its own, and its block in its stream."""
-    past = k.clean & (k.block < q.block)
-    own_block = (k.clean == q.clean) & (k.block == q.block)
+    past = k.is_clean & (k.block_start < q.block_start)
+    own_block = (k.is_clean == q.is_clean) & (k.block_start == q.block_start)
     return (k.document == q.document) & (past | own_block)
 
 
@@ -62,7 +62,7 @@ def block_sparse(layout: Layout, dtype: torch.dtype) -> Attend:
     def rule(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return sees(*(Layout(*(x[row, slot] for x in layout)) for slot in (query, key)))
 
-    (rows, length), device = layout.clean.shape, layout.clean.device
+    (rows, length), device = layout.is_clean.shape, layout.is_clean.device
     mask, flex = create_block_mask(rule, rows, None, length, length, device), _flex(device.type)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -81,8 +81,8 @@ def _check(layout: Layout, dtype: torch.dtype, config: ModelConfig) -> None:
     """With the model's own heads, since each shape is compiled apart."""
     layout = Layout(*(field[:2, :1024].clone() for field in layout))
     heads, generator = [config.heads, *[config.kv_heads] * 2], torch.Generator().manual_seed(0)
-    x = torch.randn(*layout.clean.shape, sum(heads), config.head_width, generator=generator)
-    x = x.to(layout.clean.device, dtype).requires_grad_()
+    x = torch.randn(*layout.is_clean.shape, sum(heads), config.head_width, generator=generator)
+    x = x.to(layout.is_clean.device, dtype).requires_grad_()
     query, key, value = x.split(heads, 2)
     ours = block_sparse(layout, dtype)(0, query, key, value)
     theirs = attention(query, key, value, as_bias(visible(layout, layout), dtype))
@@ -93,7 +93,7 @@ def _check(layout: Layout, dtype: torch.dtype, config: ModelConfig) -> None:
 
 def within_batch(layout: Layout, dtype: torch.dtype, config: ModelConfig | None = None) -> Attend:
     """Attention among the slots of a batch, with no cache."""
-    device, long = layout.clean.device, layout.clean.shape[1] >= _WORTH_SKIPPING
+    device, long = layout.is_clean.device, layout.is_clean.shape[1] >= _WORTH_SKIPPING
     if config and long and device.type == "cuda" and torch.is_grad_enabled():
         own = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else dtype
         variant = own, config.heads, config.kv_heads, config.head_width

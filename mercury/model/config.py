@@ -39,9 +39,9 @@ class RopeScaling(Checked):
     kind: Literal["linear", "llama3", "yarn"]
     factor: Positive
     original_context: Count
-    slow_turns: Positive  # within the original context: pairs below this are slowed in full
-    fast_turns: Positive  # and pairs above this not at all
-    gain: Positive = 1.0
+    beta_slow: Positive  # within the original context: pairs below this are slowed in full
+    beta_fast: Positive  # and pairs above this not at all
+    attention_factor: Positive = 1.0
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class ModelConfig(Checked):
     head_bias: bool = False
     output_modulation: bool = False  # the time modulates the last norm too
     time_is_zero: bool = False  # the time's layers are there, and always read zero
-    logit_shift: bool = False  # a noisy token is predicted from the slot before it
+    logit_soft_cap: Positive | None = None  # logits are squashed by tanh to within this size
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,36 +1,92 @@
-"""The output head, which turns hidden states into logits."""
+"""The output head. Nothing else multiplies hidden states by the vocabulary's matrix."""
 
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from mercury.kernels.head_loss import Term, head_loss
 from mercury.kernels.matmul import dense, linear, lookup
+from mercury.kernels.sampling import Draw, SamplingParams, sample_logits, sample_tokens
+
+# A bias is stored as one more column of the matrix, which meets a hidden value of 1, so no kernel
+# needs to know of it. Columns of zeros after it keep the rows aligned for a GPU.
+BIAS_COLUMNS = 8
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Head:
-    """A matrix [vocabulary, width] as it is stored: in floating point, or as int8 with scales."""
+    """Turns hidden states into logits, sampled tokens or a loss.
 
-    weight: Tensor
-    scale: Tensor | None = None  # [vocabulary]
+        logits = soft_cap * tanh((hidden @ weight.T + bias) / soft_cap)
+
+    It is a view of the model's tensors and has no parameters of its own. `sample` and `loss` never
+    hold the logits of all rows at once, which would be the largest tensor of a pass.
+    """
+
+    weight: Tensor  # [vocabulary, width], in floating point or int8, with any BIAS_COLUMNS
+    scale: Tensor | None = None  # [vocabulary], for an int8 weight
+    has_bias: bool = False
+    soft_cap: float | None = None
+    banned_token: int | None = None  # never predicted, as the mask must not be
 
     @property
     def vocab_size(self) -> int:
         return self.weight.shape[0]
 
+    def banning(self, token: int | None) -> "Head":
+        """Return the same head, which gives `token` no probability."""
+        return dataclasses.replace(self, banned_token=token)
+
     def logits(self, hidden: Tensor) -> Tensor:
-        """[..., vocabulary] for `hidden` [..., width]."""
-        return linear(hidden, self.weight, self.scale)
+        """Return [..., vocabulary] for `hidden` [..., width]. A banned token's logit is -inf."""
+        logits = self._capped(linear(self._with_bias_input(hidden), self.weight, self.scale))
+        if self.banned_token is not None:
+            logits[..., self.banned_token] = -torch.inf
+        return logits
 
-    def rows(self, ids: Tensor) -> Tensor:
-        """[..., width] in float32: the rows that give the logits of `ids` [...]."""
-        return lookup(self.weight, self.scale, ids, torch.float32).float()
+    def token_logits(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        """Return [N] in float32: for each row of `hidden` [N, width], its logit of `tokens` [N]."""
+        rows = lookup(self.weight, self.scale, tokens, torch.float32).float()
+        return self._capped((self._with_bias_input(hidden).float() * rows).sum(1))
 
-    def matrix(self, dtype: torch.dtype) -> Tensor:
-        """The plain matrix, for PyTorch to multiply by hidden states of `dtype`.
+    def sample(self, hidden: Tensor, params: SamplingParams) -> Draw:
+        """Draw a token for each row of `hidden` [N, width]."""
+        if params.banned != self.banned_token:
+            params = params._replace(banned=self.banned_token)
+        if self.soft_cap is not None:  # the fused step has no cap
+            return sample_logits(self.logits(hidden), params)
+        return sample_tokens(self._with_bias_input(hidden), self.weight, params, self.scale)
 
-        It is the weight itself in training, and may be a copy where no gradient is wanted.
+    def loss(self, hidden: Tensor, terms: Sequence[Term]) -> tuple[Tensor, list[Tensor]]:
+        """Return the weighted sum of `terms`, which has a gradient, and each term's losses.
+
+        The rows of `hidden` [N, width] belong to the terms in turn. A term gets the logits of the
+        whole vocabulary, and leaves out the mask itself.
         """
-        matrix = dense(self.weight, self.scale, dtype)
-        return matrix.float() if dtype == torch.float32 else matrix
+        # In training this is the weight itself. It is a copy only where no gradient is wanted.
+        matrix = dense(self.weight, self.scale, hidden.dtype)
+        if hidden.dtype == torch.float32:
+            matrix = matrix.float()
+        if self.soft_cap is not None:  # the fused losses have no cap
+            terms = [
+                Term(functools.partial(self._capped_loss, term.loss), term.weight, term.known)
+                for term in terms
+            ]
+        return head_loss(self._with_bias_input(hidden), matrix, terms)
+
+    def _capped_loss(self, loss: Callable[..., Tensor], logits: Tensor, *known: Tensor) -> Tensor:
+        return loss(self._capped(logits), *known)
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        if self.soft_cap is None:
+            return logits
+        return self.soft_cap * torch.tanh(logits / self.soft_cap)
+
+    def _with_bias_input(self, hidden: Tensor) -> Tensor:
+        if not self.has_bias:
+            return hidden
+        return F.pad(F.pad(hidden, (0, 1), value=1), (0, BIAS_COLUMNS - 1))

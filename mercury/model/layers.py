@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mercury.kernels.norm import rms_norm
 from mercury.model.attention import Attend
 from mercury.model.config import ModelConfig
-from mercury.model.experts import MixtureOfExperts, Route
+from mercury.model.moe import MixtureOfExperts, Route
 from mercury.model.projection import MLP, Projection
 from mercury.model.rope import Rotate
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mercury.kernels import native
-from mercury.model.placement import prefer_huge_pages
+from mercury.model.devices import prefer_huge_pages
 from mercury.model.projection import Projection
 from mercury.model.transformer import Transformer
 

@@ -17,7 +17,7 @@ def rotation(position: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotat
     """For `position` [B, T]. Angles are taken in float32."""
     width, scaling = config.rope_width or config.head_width, config.rope_scaling
     frequency = frequencies(config, position.device)
-    gain = 1.0 if scaling is None else scaling.gain
+    gain = 1.0 if scaling is None else scaling.attention_factor
     if dtype == torch.float32 and (kernels := native.kernels_for(frequency)):
         table = kernels.rope_table(position.long(), frequency, gain)
         return functools.partial(kernels.rotate, table=table)
@@ -52,11 +52,11 @@ def _frequencies(
     turns = scaling.original_context / (2 * math.pi)
     kept = torch.zeros_like(frequency)
     if scaling.kind == "llama3":
-        kept = (turns * frequency - scaling.slow_turns) / (scaling.fast_turns - scaling.slow_turns)
+        kept = (turns * frequency - scaling.beta_slow) / (scaling.beta_fast - scaling.beta_slow)
     elif scaling.kind == "yarn":
         fast, slow = (
             width / 2 * math.log(turns / count, base)
-            for count in (scaling.fast_turns, scaling.slow_turns)
+            for count in (scaling.beta_fast, scaling.beta_slow)
         )
         fast, slow = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
         kept = 1 - (pair - fast) / (slow - fast or 1e-3)

@@ -4,22 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mercury.kernels.matmul import lookup
 from mercury.model.attention import Attend, Layout, within_batch
 from mercury.model.config import ModelConfig
-from mercury.model.experts import Route, Router
-from mercury.model.head import Head
+from mercury.model.head import BIAS_COLUMNS, Head
 from mercury.model.layers import Layer, Modulation, Norm, TimeEmbedding, selected
+from mercury.model.moe import Route, Router
 from mercury.model.projection import Projection
 from mercury.model.rope import rotation
-
-# A head's bias is one more column, which meets a hidden value of 1, so no kernel knows of it.
-# Columns of zeros after it keep the rows aligned for a GPU.
-_BIAS_COLUMNS = 8
 
 
 class Transformer(nn.Module):
@@ -31,7 +26,7 @@ class Transformer(nn.Module):
         self.config = config
         self.gradient_checkpointing = False  # keep each layer's input alone, and run it again
         self.embedding, self.embedding_scale = _token_table(config, config.width)
-        head_width = config.width + _BIAS_COLUMNS * config.head_bias
+        head_width = config.width + BIAS_COLUMNS * config.head_bias
         self.untied_head, self.untied_head_scale = (
             (None, None) if config.tie_embeddings else _token_table(config, head_width)
         )
@@ -58,9 +53,10 @@ class Transformer(nn.Module):
 
     @property
     def head(self) -> Head:
-        if self.untied_head is None:
-            return Head(self.embedding, self.embedding_scale)
-        return Head(self.untied_head, self.untied_head_scale)
+        weight, scale = self.embedding, self.embedding_scale
+        if self.untied_head is not None:
+            weight, scale = self.untied_head, self.untied_head_scale
+        return Head(weight, scale, self.config.head_bias, self.config.logit_soft_cap)
 
     @property
     def device(self) -> torch.device:
@@ -89,19 +85,15 @@ class Transformer(nn.Module):
         """
         x = lookup(self.embedding, self.embedding_scale, tokens, self.dtype)
         if self.noisy_offset is not None:
-            x = x + ~layout.clean[..., None] * self.noisy_offset
+            x = x + ~layout.is_clean[..., None] * self.noisy_offset
         time = None
         if self.time is not None:
             if sigma is None or self.config.time_is_zero:
                 sigma = torch.zeros(tokens.shape, device=tokens.device)
-            time = self.time(sigma * ~layout.clean)
-        every = select is None
-        if self.config.logit_shift:
-            slots = torch.arange(tokens.numel(), device=tokens.device) if select is None else select
-            select = slots - (~layout.clean & (layout.position > 0)).take(slots).long()
+            time = self.time(sigma * ~layout.is_clean)
         rope = rotation(layout.position, self.config, x.dtype)
         attend = attend or within_batch(layout, x.dtype, self.config)
-        noisy = ~layout.clean[..., None] if self.config.drafter_rank else None
+        noisy = ~layout.is_clean[..., None] if self.config.drafter_rank else None
         for depth, layer in enumerate(self.layers, 1):
             inputs = x, time, rope, attend, noisy, select if depth == self.config.layers else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
@@ -113,9 +105,7 @@ class Transformer(nn.Module):
         x = self.norm(x)
         if self.modulation is not None and time is not None:
             (x,) = self.modulation(time if select is None else selected(time, select), x)
-        if self.config.head_bias:
-            x = F.pad(F.pad(x, (0, 1), value=1), (0, _BIAS_COLUMNS - 1))
-        return x.view(*tokens.shape, -1) if every else x
+        return x
 
 
 def _token_table(config: ModelConfig, width: int) -> tuple[Tensor, Tensor | None]:
@@ -127,7 +117,7 @@ def _token_table(config: ModelConfig, width: int) -> tuple[Tensor, Tensor | None
     return nn.Buffer(torch.empty(shape, dtype=torch.int8)), nn.Buffer(scale)
 
 
-def skeleton(config: ModelConfig, dtype: torch.dtype) -> Transformer:
+def meta_model(config: ModelConfig, dtype: torch.dtype) -> Transformer:
     """A model with shapes and no storage. Buffers keep their own precision whatever `dtype` is."""
     with torch.device("meta"):
         model = Transformer(config)
@@ -136,17 +126,17 @@ def skeleton(config: ModelConfig, dtype: torch.dtype) -> Transformer:
     return model
 
 
-def unfilled(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Transformer:
+def empty_model(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Transformer:
     """A model whose tensors have memory and no values. `to_empty` would import 30 MB of SymPy."""
-    model = skeleton(config, dtype)
+    model = meta_model(config, dtype)
     shapes = model.state_dict().items()
     empty = {name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in shapes}
     model.load_state_dict(empty, assign=True)
     return model
 
 
-def holding(config: ModelConfig, weights: Mapping[str, Tensor]) -> Transformer:
+def from_state_dict(config: ModelConfig, weights: Mapping[str, Tensor]) -> Transformer:
     """A model that uses these very tensors."""
-    model = skeleton(config, torch.float32)
+    model = meta_model(config, torch.float32)
     model.load_state_dict(weights, assign=True)
     return model.eval()

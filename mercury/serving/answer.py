@@ -10,13 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from mercury.api import Update
+from mercury.engine.request import PromptTooLongError, Request
 from mercury.errors import MercuryError
-from mercury.sampling.request import PromptTooLongError, Request
+from mercury.serving.async_engine import Detail, Job, Runner
 from mercury.serving.calls import Call
 from mercury.serving.limits import BusyError, ClosedError
-from mercury.serving.runner import Detail, Job, Runner
 from mercury.serving.shapes import Completion, error_body
-from mercury.text.json_format import FormatError
+from mercury.text.grammar import FormatError
 
 GONE = 499  # nginx's status for a caller that left; it is counted and never sent
 

@@ -19,7 +19,7 @@ from mercury.errors import MercuryError
 from mercury.schema import ByteSize
 from mercury.serving import calls
 from mercury.serving.answer import GONE, Answer, refusal
-from mercury.serving.runner import Runner
+from mercury.serving.async_engine import Runner
 from mercury.serving.shapes import Completion, model_entry
 
 _BODY_SECONDS = 30

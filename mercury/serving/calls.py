@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mercury.api.prompts import Prompt
+from mercury.engine.options import decoding_options
 from mercury.errors import MercuryError, first_line, unknown
-from mercury.sampling.options import OPTION_NAMES
 from mercury.schema import Count, Index, check, without_none
 from mercury.text.tokenizer import Message
 
@@ -80,15 +80,15 @@ def fill_in_call(values: Mapping[str, Any]) -> Call:
     return text_call({"suffix": "", **values})
 
 
-def decoding_options(values: Mapping[str, Any], others: list[str]) -> dict[str, Any]:
+def chosen_options(values: Mapping[str, Any], others: list[str]) -> dict[str, Any]:
     """Those among `values`, which may hold `others` besides and nothing else."""
-    known = [*OPTION_NAMES, *_ALIASES, *others]
+    known = [*decoding_options(), *_ALIASES, *others]
     for name, value in values.items():
         if name not in known and name not in _UNSUPPORTED:
             raise unknown("parameter", name[:80], known)
         if name in _UNSUPPORTED and not any(_same(value, x) for x in _UNSUPPORTED[name]):
             raise MercuryError(f"{name} is not supported")
-    options = {name: values[name] for name in OPTION_NAMES if name in values}
+    options = {name: values[name] for name in decoding_options() if name in values}
     if "max_completion_tokens" in values:  # which wins, in both APIs
         most = values["max_completion_tokens"]
         options["max_tokens"] = check("max_completion_tokens", most, Count)
@@ -108,7 +108,7 @@ def decoding_options(values: Mapping[str, Any], others: list[str]) -> dict[str, 
 
 
 def _call(values: Mapping[str, Any], subject: str, prompts: list[Prompt]) -> Call:
-    options = decoding_options(values, [subject, *_OWN])
+    options = chosen_options(values, [subject, *_OWN])
     for name in _LABELS:
         check(name, values.get(name), str | None)
     stream, diffusing = (check(x, values.get(x, False), bool) for x in ("stream", "diffusing"))

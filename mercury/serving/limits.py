@@ -2,9 +2,9 @@
 
 import dataclasses
 
+from mercury.engine.options import Options
+from mercury.engine.request import PromptTooLongError, Request
 from mercury.errors import MercuryError
-from mercury.sampling.options import Options
-from mercury.sampling.request import PromptTooLongError, Request
 from mercury.schema import ByteSize, Checked, Count, Index
 
 _MOST_STOPS, _LONGEST_STOP = 16, 256

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import prometheus_client as prometheus
 
 if TYPE_CHECKING:
-    from mercury.serving.runner import Runner
+    from mercury.serving.async_engine import Runner
 
 _SECONDS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300
 

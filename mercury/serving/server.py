@@ -17,8 +17,8 @@ from mercury.api.loading import LoadOptions
 from mercury.errors import MercuryError
 from mercury.schema import NonNegative, Range
 from mercury.serving.app import make_app
+from mercury.serving.async_engine import Runner
 from mercury.serving.limits import Limits
-from mercury.serving.runner import Runner
 
 _LAST_WORDS = 10  # seconds after a drain, for the last pass and for slow readers
 

@@ -1,6 +1,5 @@
 """The JSON of answers, chunks and errors, as OpenAI's and Mercury's clients read it."""
 
-import dataclasses
 import re
 import secrets
 import time
@@ -8,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mercury.api import Generation, LanguageModel, Update
-from mercury.sampling.options import OPTION_NAMES
-from mercury.sampling.request import Request
+from mercury.engine.options import decoding_options
+from mercury.engine.request import Request
 from mercury.serving.calls import Call
 from mercury.serving.limits import Limits
 
@@ -86,7 +85,7 @@ class Completion:
 
 def model_entry(lm: LanguageModel, name: str, limits: Limits) -> Json:
     """OpenAI's fields, Mercury's, and then what our own client and playground ask."""
-    card = lm.card
+    card = lm.config
     fills_in = bool(card.fill_in) or card.diffusion.objective.whole_sequence
     routes = ["chat/completions", "completions", *["fim/completions"] * fills_in]
     return {
@@ -102,11 +101,11 @@ def model_entry(lm: LanguageModel, name: str, limits: Limits) -> Json:
         "pricing": {"prompt": "0", "completion": "0"},
         "supported_endpoints": [f"/v1/{route}" for route in routes],
         "supported_features": ["json_mode", "structured_outputs"] if lm.tokenizer else [],
-        "supported_sampling_parameters": list(OPTION_NAMES),
+        "supported_sampling_parameters": list(decoding_options()),
         "chat": card.chat,
         "denoises": card.diffusion.denoises,
         "predicts_next_token": card.diffusion.predicts_next_token,
-        "defaults": dataclasses.asdict(lm.options()),
+        "defaults": lm.options().to_dict(),
         "weights": lm.fingerprint(),
     }
 

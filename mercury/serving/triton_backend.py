@@ -12,9 +12,9 @@ import triton_python_backend_utils as triton
 
 from mercury.api import Update, load
 from mercury.errors import MercuryError
-from mercury.serving.calls import decoding_options, read_body
+from mercury.serving.async_engine import Job, Runner
+from mercury.serving.calls import chosen_options, read_body
 from mercury.serving.limits import BusyError, Limits
-from mercury.serving.runner import Job, Runner
 from mercury.serving.triton_repository import FORMAT_VERSION
 
 _DRAIN_SECONDS = 60
@@ -54,7 +54,7 @@ class TritonPythonModel:
         rows = []
         parameters = _column(request, "sampling_parameters") or [""] * len(prompts)
         for prompt, text in zip(prompts, parameters, strict=True):
-            options = decoding_options(read_body(text or "{}", "sampling_parameters"), [])
+            options = chosen_options(read_body(text or "{}", "sampling_parameters"), [])
             rows += self._runner.requests([prompt], options, 1, plain=False)
         self._runner.start(_Answer(self._runner, sender, len(rows), streams).job, rows)
 

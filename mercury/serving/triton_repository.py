@@ -10,7 +10,7 @@ from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
 from mercury.checkpoint.export import new_folder
 from mercury.errors import MercuryError
-from mercury.model.placement import choose_dtype
+from mercury.model.devices import choose_dtype
 from mercury.schema import Count, given
 
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.projection import LowRank, Projection
-from mercury.model.transformer import Transformer, skeleton
+from mercury.model.transformer import Transformer, meta_model
 from mercury.training.config import LoraConfig
 
 
@@ -63,7 +63,7 @@ def with_drafter(model: Transformer, rank: int, seed: int) -> Transformer:
         )
     # The offset on noisy tokens stands in for the mask's embedding, which is frozen with the rest.
     shape = dataclasses.replace(model.config, drafter_rank=rank, stream_embedding=True)
-    grown, offset = skeleton(shape, torch.float32), torch.zeros_like(model.embedding[0])
+    grown, offset = meta_model(shape, torch.float32), torch.zeros_like(model.embedding[0])
     grown.load_state_dict({"noisy_offset": offset, **model.state_dict()}, False, assign=True)
     torch.manual_seed(seed)
     for module in grown.modules():

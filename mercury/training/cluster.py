@@ -20,7 +20,7 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.strategies import DDPStrategy
 
 from mercury.errors import MercuryError
-from mercury.model.placement import choose_device
+from mercury.model.devices import choose_device
 from mercury.training.config import RunConfig
 
 _LOOPBACK = "127.0.0.1"

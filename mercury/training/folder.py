@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from mercury.atomic import discard_partial, locked, replacing
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
+from mercury.checkpoint.stored_config import config_from_dict
 from mercury.data.source import Source
 from mercury.errors import MercuryError, first_line
 from mercury.schema import flatten
@@ -35,7 +36,7 @@ def recipe_of(config: RunConfig, source: Source) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    card: Card
+    card: CheckpointConfig
     step: int
     run_id: str | None
 
@@ -75,7 +76,7 @@ class RunFolder:
                     " repeat its settings to resume it, or give another run_dir"
                 )
         return Saved(
-            Card.from_dict(record["card"]), checkpoint["global_step"], record.get("run_id")
+            config_from_dict(record["card"]), checkpoint["global_step"], record.get("run_id")
         )
 
     def begin(self, start: Export) -> None:

@@ -8,11 +8,11 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from torch import Tensor
 
-from mercury.api.footprint import flop_costs, multiplied_weights
 from mercury.data.batches import Part
 from mercury.diffusion.objective import Loss
 from mercury.model.attention import PADDING, Layout
-from mercury.model.placement import measured_peak
+from mercury.model.devices import measured_peak
+from mercury.model.flops import flop_costs, multiplied_weights
 from mercury.model.transformer import Transformer
 
 
@@ -23,7 +23,7 @@ class Meter:
         # A frozen weight has a forward product and one backward; a trained one has a third.
         self._slot_flops = sum(2 * (2 + w.requires_grad) * n for w, n in multiplied_weights(model))
         self._head_flops = 2 * (2 + model.head.weight.requires_grad) * model.head.weight.numel()
-        self._pair_flops = 3 * flop_costs(model.config).pair
+        self._pair_flops = 3 * flop_costs(model.config).per_attention_pair
         self._parts: list[tuple[Loss, Tensor]] = []
         self.restart()
 
@@ -62,9 +62,9 @@ def _slots_and_pairs(layout: Layout) -> tuple[Tensor, Tensor]:
     """A block's slots lie together, and each sees them all and the tokens before the block."""
     real = layout.document != PADDING
     row = torch.arange(len(real), device=real.device)[:, None]
-    key = ((row << 20 | layout.document) << 24 | layout.block) << 1 | layout.clean
+    key = ((row << 20 | layout.document) << 24 | layout.block_start) << 1 | layout.is_clean
     sizes = key[real].unique_consecutive(return_counts=True)[1]
-    return real.sum().double(), (sizes.square().sum() + layout.block[real].sum()).double()
+    return real.sum().double(), (sizes.square().sum() + layout.block_start[real].sum()).double()
 
 
 @functools.cache

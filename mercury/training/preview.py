@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mercury.data.corpus import Corpus, corpus_of
+from mercury.data.corpus import Corpus
 from mercury.data.source import Source
-from mercury.diffusion.streams import Document
+from mercury.diffusion.layout import Document
 from mercury.text.tokenizer import Tokenizer
+from mercury.training.batch_sources import corpus_of
 from mercury.training.config import RunConfig
 from mercury.training.start import starting_model
 
@@ -17,8 +18,8 @@ from mercury.training.start import starting_model
 def preview(config: RunConfig, rows: int) -> str:
     source = Source(config.data)
     start = starting_model(config, source, weights=False)
-    corpus = corpus_of(source, "train", start.card, start.tokenizer)
-    held_out = corpus_of(source, "validation", start.card, start.tokenizer)
+    corpus = corpus_of(source, "train", start.config, start.tokenizer)
+    held_out = corpus_of(source, "validation", start.config, start.tokenizer)
     lines = []
     for number, row in enumerate(corpus.take(np.arange(min(rows, len(corpus)))), 1):
         for index, document in enumerate(row, 1):

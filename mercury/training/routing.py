@@ -9,11 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from mercury.diffusion.layout import Batch
 from mercury.diffusion.objective import NOISE_LEVELS, noise_level
-from mercury.diffusion.streams import Batch
 from mercury.model.attention import PADDING
 from mercury.model.config import ModelConfig
-from mercury.model.experts import Route, Router
+from mercury.model.moe import Route, Router
 from mercury.model.transformer import Transformer
 from mercury.training.config import BalanceConfig
 
@@ -32,7 +32,7 @@ class Tally:
 
     @torch.no_grad()
     def add(self, routes: list[Route], batch: Batch, sigma: Tensor) -> None:
-        levels = torch.where(batch.layout.clean, 0, 1 + noise_level(sigma)).flatten()
+        levels = torch.where(batch.layout.is_clean, 0, 1 + noise_level(sigma)).flatten()
         for load, entropy, route in zip(self.load, self._entropy, routes, strict=True):
             slots, real = _slots(route, batch)
             level, real = levels[slots], real.double()

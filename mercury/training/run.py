@@ -13,17 +13,19 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export, holds_weights, save_export, stored_card
+from mercury.checkpoint.stored_config import config_to_dict
 from mercury.data.batches import TrainingParts
-from mercury.data.corpus import Corpus, corpus_of
+from mercury.data.corpus import Corpus
 from mercury.data.source import Source
+from mercury.engine.resolve import resolve_options
 from mercury.errors import MercuryError
-from mercury.model.placement import choose_device
-from mercury.model.transformer import holding, skeleton
-from mercury.sampling.options import resolve_options
+from mercury.model.devices import choose_device
+from mercury.model.transformer import from_state_dict, meta_model
 from mercury.schema import given
 from mercury.training import adapters, cluster, monitor
+from mercury.training.batch_sources import corpus_of
 from mercury.training.config import RunConfig, balance_for
 from mercury.training.folder import RunFolder, Saved, recipe_of
 from mercury.training.module import DiffusionModule
@@ -48,7 +50,7 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
             _say(f"{folder.path} has taken {saved.step} steps; raise trainer.max_steps to go on")
         else:
             run_id = (saved and saved.run_id) or secrets.token_hex(6)
-            record = {"recipe": recipe, "card": start.card.to_dict(), "run_id": run_id}
+            record = {"recipe": recipe, "card": config_to_dict(start.config), "run_id": run_id}
             saving = Saving(folder, config.trainer.checkpoint_every_n_steps, record)
             trainer.strategy.checkpoint_io = saving.writer
             corpus, held_out = _corpora(config, source, start)
@@ -64,15 +66,15 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
                 folder.keep_held_out(source)
             _announce(config, start, saved)
             trainer.fit(
-                DiffusionModule(start.model, start.card.diffusion, config),
-                datamodule=_Feed(config, corpus, start.card),
+                DiffusionModule(start.model, start.config.diffusion, config),
+                datamodule=_Feed(config, corpus, start.config),
                 ckpt_path=folder.checkpoint if saved else None,
                 weights_only=True,
             )
         if trainer.is_global_zero:
             weights = folder.weights(averaged=True, frozen=config.freezes)
-            model = holding(start.card.model, adapters.merged(weights, config.lora))
-            card = start.card
+            model = from_state_dict(start.config.model, adapters.merged(weights, config.lora))
+            card = start.config
             if saved is not None and holds_weights(folder.export, model):
                 card = _as_adjusted(card, saved.card, folder.export)
             save_export(Export(card, model, start.tokenizer), folder.export)
@@ -87,8 +89,8 @@ def _start(
     if saved is None:
         start = starting_model(config, source, weights=first)
     else:
-        start = Export(saved.card, skeleton(saved.card.model, torch.float32), folder.tokenizer())
-    model, moe, devices = start.model, start.card.model.moe, config.trainer.expert_parallel
+        start = Export(saved.card, meta_model(saved.card.model, torch.float32), folder.tokenizer())
+    model, moe, devices = start.model, start.config.model.moe, config.trainer.expert_parallel
     balance_for(moe, config.balance)  # refused now, before the data is tokenised
     if devices > 1 and (moe is None or moe.experts % devices):
         raise MercuryError(
@@ -103,10 +105,10 @@ def _start(
         model.to_empty(device="cpu")
     if saved is not None and first:
         model.load_state_dict(folder.weights(averaged=False, frozen=config.freezes))
-    return dataclasses.replace(start, card=_with_decoding(start.card, config))
+    return dataclasses.replace(start, config=_with_decoding(start.config, config))
 
 
-def _with_decoding(card: Card, config: RunConfig) -> Card:
+def _with_decoding(card: CheckpointConfig, config: RunConfig) -> CheckpointConfig:
     """A whole-sequence model is trained on no blocks, so there `block_size` is for decoding."""
     size = config.block_size if card.diffusion.objective.whole_sequence else None
     chosen = given({**config.decoding, "block_size": size})
@@ -116,7 +118,9 @@ def _with_decoding(card: Card, config: RunConfig) -> Card:
     return dataclasses.replace(card, decoding=decoding)
 
 
-def _as_adjusted(card: Card, trained: Card, export: Path) -> Card:
+def _as_adjusted(
+    card: CheckpointConfig, trained: CheckpointConfig, export: Path
+) -> CheckpointConfig:
     """Exporting the same weights again keeps what `tune` and `calibrate` saved with them."""
     with contextlib.suppress(MercuryError):  # a damaged export is simply replaced
         if (stored := stored_card(export)) is not None:
@@ -154,8 +158,8 @@ def _corpora(config: RunConfig, source: Source, start: Export) -> tuple[Corpus, 
     if config.teacher.sampler:
         corpus = trajectories(config, source)
     else:
-        corpus = corpus_of(source, "train", start.card, start.tokenizer)
-    held_out = corpus_of(source, "validation", start.card, start.tokenizer)
+        corpus = corpus_of(source, "train", start.config, start.tokenizer)
+    held_out = corpus_of(source, "validation", start.config, start.tokenizer)
     too_long = f"longer than data.max_length={source.config.max_length}"
     if not corpus:
         cause = f"every row is {too_long}" if corpus.too_long else "it has no text"
@@ -173,7 +177,7 @@ def _announce(config: RunConfig, start: Export, saved: Saved | None) -> None:
     parameters = list(start.model.parameters())
     size, trained = (sum(x.numel() for x in parameters if x.requires_grad >= t) for t in (0, 1))
     adapters = f", {trained:,} of them trained" * (trained < size)
-    vocabulary = f"{start.card.model.vocab_size} tokens in the vocabulary"
+    vocabulary = f"{start.config.model.vocab_size} tokens in the vocabulary"
     _say(f"model: {size / 1e6:.2f}M parameters{adapters}, {vocabulary}")
     if (devices := config.trainer.world_size) > 1:
         _say(f"devices: {devices}, under {config.trainer.strategy}")
@@ -186,7 +190,7 @@ def _announce(config: RunConfig, start: Export, saved: Saved | None) -> None:
 class _Feed(lightning.LightningDataModule):
     """This rank's parts, from the step that the trainer has reached. There are no epochs."""
 
-    def __init__(self, config: RunConfig, corpus: Corpus, card: Card) -> None:
+    def __init__(self, config: RunConfig, corpus: Corpus, card: CheckpointConfig) -> None:
         super().__init__()
         steps = config.data.batch_size, config.parts, config.seed
         self._parts = TrainingParts(

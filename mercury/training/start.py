@@ -5,9 +5,9 @@ import itertools
 
 import torch
 
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
-from mercury.checkpoint.loading import Changes, load_checkpoint
+from mercury.checkpoint.loading import LoadOverrides, load_checkpoint
 from mercury.data.examples import texts_of
 from mercury.data.source import Source
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
@@ -31,23 +31,23 @@ def starting_model(config: RunConfig, source: Source, weights: bool = True) -> E
     with device:
         name = config.init_from
         start = _inherited(config, name, device) if name else _new(config, source)
-    if config.data.max_length > start.card.model.context_length:
+    if config.data.max_length > start.config.model.context_length:
         raise MercuryError(
             f"data.max_length ({config.data.max_length}) exceeds model.context_length"
-            f" ({start.card.model.context_length})"
+            f" ({start.config.model.context_length})"
         )
-    chat, fill_in = start.card.chat or source.has_chats, _fill_in(config, start)
-    card = dataclasses.replace(start.card, chat=chat, fill_in=fill_in)
-    return dataclasses.replace(start, card=card)
+    chat, fill_in = start.config.chat or source.has_chats, _fill_in(config, start)
+    card = dataclasses.replace(start.config, chat=chat, fill_in=fill_in)
+    return dataclasses.replace(start, config=card)
 
 
 def _fill_in(config: RunConfig, start: Export) -> FillIn | None:
-    if start.card.diffusion.objective.whole_sequence:
+    if start.config.diffusion.objective.whole_sequence:
         if config.data.fim_share:
             raise MercuryError("data.fim_share is not for whole-sequence models: they fill any gap")
         return None
-    if not config.data.fim_share or start.card.fill_in:
-        return start.card.fill_in
+    if not config.data.fim_share or start.config.fill_in:
+        return start.config.fill_in
     if start.tokenizer is None:
         raise MercuryError("data.fim_share needs text, and the model has no tokenizer")
     return FillIn.of(start.tokenizer)
@@ -77,27 +77,29 @@ def _new(config: RunConfig, source: Source) -> Export:
     defaults = {"context_length": config.data.max_length, "time_conditioning": needs_time}
     shape = build(ModelConfig, {**defaults, **given(config.model), **derived}, "model.")
     torch.manual_seed(config.seed)
-    return Export(Card(shape, diffusion, tokenizer.end_ids), Transformer(shape), tokenizer)
+    return Export(
+        CheckpointConfig(shape, diffusion, tokenizer.end_ids), Transformer(shape), tokenizer
+    )
 
 
 def _inherited(config: RunConfig, name: str, device: torch.device) -> Export:
-    changes = Changes(
+    changes = LoadOverrides(
         quantize="none", mask_token_id=config.mask_token_id, tokenizer=config.data.tokenizer
     )
     base = load_checkpoint(name, device, torch.float32, changes)
-    old = dataclasses.asdict(base.card.model)
+    old = dataclasses.asdict(base.config.model)
     context = max(old["context_length"], config.data.max_length)
     chosen = flatten(given({"model": config.model, "noise": config.noise}))
     context = chosen.pop("model.context_length", context)
     shape = build(ModelConfig, {**old, "context_length": context}, "model.")
-    fixed = flatten({"model": old, "noise": base.card.diffusion.noise})
+    fixed = flatten({"model": old, "noise": base.config.diffusion.noise})
     for key, wanted in chosen.items():
         if wanted != (found := fixed.get(key, "no such setting")):
             raise MercuryError(
                 f"{key}={wanted} contradicts init_from, which has {found};"
                 " experiment=finetune takes the model as it is"
             )
-    base.model.config, was = shape, base.card.diffusion
+    base.model.config, was = shape, base.config.diffusion
     mask = was.mask_token_id
     if mask is None and was.noise == "absorbing" and config.objective.get("score_entropy_weight"):
         mask = _add_mask(base.model, base.tokenizer)
@@ -112,11 +114,11 @@ def _inherited(config: RunConfig, name: str, device: torch.device) -> Export:
             base, model=with_drafter(base.model, config.drafter.rank, config.seed)
         )
     same_kind = diffusion.objective.whole_sequence == was.objective.whole_sequence
-    kept = {k: v for k, v in base.card.decoding.items() if same_kind or k != "block_size"}
+    kept = {k: v for k, v in base.config.decoding.items() if same_kind or k != "block_size"}
     card = dataclasses.replace(
-        base.card, model=base.model.config, diffusion=diffusion, decoding=kept, tuned={}
+        base.config, model=base.model.config, diffusion=diffusion, decoding=kept, tuned={}
     )
-    return dataclasses.replace(base, card=card)
+    return dataclasses.replace(base, config=card)
 
 
 def _add_mask(model: Transformer, tokenizer: Tokenizer | None) -> int:

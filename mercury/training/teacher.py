@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from mercury.api import LanguageModel, load
+from mercury.api.packing import packer_for
 from mercury.data.corpus import Corpus
-from mercury.data.packing import Packer
 from mercury.data.source import Source
-from mercury.diffusion.streams import Document
+from mercury.diffusion.layout import Document
+from mercury.engine.options import Options
+from mercury.engine.request import Request
+from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
-from mercury.sampling.options import Options
-from mercury.sampling.reply import Reply
-from mercury.sampling.request import Request
 from mercury.schema import given
 from mercury.training.config import RunConfig
 
@@ -66,8 +66,8 @@ def _rows(config: RunConfig, source: Source) -> Iterator[list[Document]]:
 
 def _requests(lm: LanguageModel, config: RunConfig, source: Source) -> Iterator[Request | None]:
     options = _options(lm, config)
-    longest = min(config.data.max_length, lm.card.model.context_length)
-    packer = Packer.of(lm.card, lm.tokenizer, longest)
+    longest = min(config.data.max_length, lm.config.model.context_length)
+    packer = packer_for(lm.config, lm.tokenizer, longest)
     print(f"the teacher is writing replies with sampler={options.sampler}", file=sys.stderr)
     for number, example in enumerate(source.examples("train")):
         prompt = _prompt(packer.documents(example)[-1])
@@ -95,8 +95,8 @@ def _prompt(document: Document) -> list[int]:
     return document.tokens[: start if start > 1 else opening].tolist()
 
 
-def _trajectory(reply: Reply) -> Document:
+def _trajectory(reply: Sequence) -> Document:
     ends = reply.finish_reason == "stop"
-    length = reply.settled + ends
-    target, canvas = np.arange(length) >= reply.first, len(reply.tokens)
-    return Document(reply.tokens[:length], target, ends, canvas, reply.settled_in[:length])
+    length = reply.num_committed + ends
+    target, canvas = np.arange(length) >= reply.num_prompt_tokens, len(reply.tokens)
+    return Document(reply.tokens[:length], target, ends, canvas, reply.unmasked_in_pass[:length])

@@ -18,13 +18,13 @@ from mercury.api import LanguageModel
 from mercury.checkpoint.export import Export
 from mercury.data.batches import validation_batches
 from mercury.data.corpus import Corpus
-from mercury.diffusion.streams import Document
+from mercury.diffusion.layout import Document
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
 from mercury.evaluation.likelihood import row_losses, summarise
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import QuestionTask
-from mercury.model.transformer import holding
+from mercury.model.transformer import from_state_dict
 from mercury.schema import given
 from mercury.training.adapters import merged
 from mercury.training.config import RunConfig
@@ -43,7 +43,7 @@ class Validation(Periodic):
         self._config, self._start = config, start
         self._batches = validation_batches(
             held_out,
-            start.card.diffusion,
+            start.config.diffusion,
             config.data.batch_size // config.parts,
             config.trainer.val_rows,
         )
@@ -56,7 +56,7 @@ class Validation(Periodic):
                 raise MercuryError(f"task={task.name} asks no questions; see data.validation_path")
             self._task, self._items = task, task.items()
             task.check()
-            lm, decoding = LanguageModel(start), start.card.decoding
+            lm, decoding = LanguageModel(start), start.config.decoding
             chosen = given({"max_tokens": decoding.get("max_tokens")})
             chosen |= {"temperature": lm.options().temperature} if task.samples > 1 else {}
             self._options = questions.task_options(lm, task, chosen)
@@ -90,14 +90,14 @@ class Validation(Periodic):
         weights, device = final_weights(module), module.holding.root_device
         if not module.trainer.is_global_zero:
             return None
-        model = holding(self._start.card.model, merged(weights, self._config.lora))
+        model = from_state_dict(self._start.config.model, merged(weights, self._config.lora))
         dtype = module.compute_dtype if device.type == "cuda" else torch.float32
         for parameter in model.parameters():
             parameter.data = parameter.data.to(device, dtype)
         return LanguageModel(dataclasses.replace(self._start, model=model.to(device)))
 
     def _log_likelihood(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
-        model, diffusion = lm.model, lm.card.diffusion
+        model, diffusion = lm.model, lm.config.diffusion
         tally = Tally(model.config, model.device) if model.config.moe else None
         losses = row_losses(model, diffusion, self._batches, tally.add if tally else None)
         figures = summarise(losses, diffusion)

@@ -1,6 +1,6 @@
 """SEDD and MDLM, which share a diffusion transformer: LayerNorm, GELU and time modulation."""
 
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.families.family import Family, Settings, Tensors, masked, module
 from mercury.checkpoint.tensors import Views
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
@@ -48,9 +48,9 @@ class MDLM(_DiT):
         sizes = (settings.count(key) for key in ("vocab_size", "model_length", "hidden_dim"))
         return _shape(settings, not settings.get("time_conditioning", False), *sizes)
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> Card:
+    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
         shape = self.shape(settings)
-        return Card(shape, masked(shape.vocab_size - 1), _end_ids(shape))
+        return CheckpointConfig(shape, masked(shape.vocab_size - 1), _end_ids(shape))
 
 
 class SEDD(_DiT):
@@ -65,7 +65,7 @@ class SEDD(_DiT):
         vocab = settings.count("tokens") + absorbing
         return _shape(model, False, vocab, model.count("length"), model.count("hidden_size"))
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> Card:
+    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
         shape, noise = self.shape(settings), settings.section("noise")
         noise.require(type=("loglinear", "geometric"))
         schedule: Schedule = LogLinear()
@@ -75,7 +75,7 @@ class SEDD(_DiT):
         diffusion = DiffusionConfig("uniform", None, schedule, objective)
         if settings["graph"]["type"] == "absorb":
             diffusion = DiffusionConfig("absorbing", settings["tokens"], schedule, objective)
-        return Card(shape, diffusion, _end_ids(shape))
+        return CheckpointConfig(shape, diffusion, _end_ids(shape))
 
 
 def _shape(

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.tensors import Views
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
 from mercury.errors import MercuryError
@@ -50,7 +50,7 @@ class Family(ABC):
     def shape(self, settings: Settings) -> ModelConfig: ...
 
     @abstractmethod
-    def card(self, settings: Settings, mask_token_id: int | None) -> Card:
+    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
         """Without what the tokenizer and the generation config add."""
 
     @abstractmethod
@@ -70,7 +70,7 @@ def masked(mask_token_id: int | None, block_size: int | None = None) -> Diffusio
     if block_size is None:
         return DiffusionConfig(mask_token_id=mask_token_id, objective=objective)
     return DiffusionConfig(
-        mask_token_id=mask_token_id, objective=objective, block_size=block_size, clean_blocks=True
+        mask_token_id=mask_token_id, objective=objective, block_size=block_size, block_causal=True
     )
 
 

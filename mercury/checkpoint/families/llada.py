@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.families.family import (
     IN_BLOCKS_OF_32,
     Family,
@@ -54,9 +54,11 @@ class LLaDA(Family):
             tie_embeddings=settings["weight_tying"],
         )
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> Card:
+    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
         diffusion = masked(mask_token_id)
-        return Card(self.shape(settings), diffusion, decoding=IN_BLOCKS_OF_32, start_token=False)
+        return CheckpointConfig(
+            self.shape(settings), diffusion, decoding=IN_BLOCKS_OF_32, start_token=False
+        )
 
     def views(self, shape: ModelConfig, ours: Tensors) -> Views:
         views = module(ours, "norm", "ln_f") | {"wte.weight": [ours["embedding"]]}
@@ -110,9 +112,9 @@ class LLaDA2(Llama):
             "out_bias": settings.get("use_bias", False),
         }
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> Card:
+    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
         diffusion = masked(mask_token_id, settings.count("block_size", 32))
-        return Card(self.shape(settings), diffusion, start_token=False)
+        return CheckpointConfig(self.shape(settings), diffusion, start_token=False)
 
     def attention(self, shape: ModelConfig, ours: Tensors, own: str, layer: str) -> Views:
         their = f"{layer}.attention"

@@ -1,9 +1,10 @@
 """Llama, and the families whose tensors have its names: Qwen2, Qwen3, Dream and SDAR."""
 
+import dataclasses
 import math
 from typing import Any
 
-from mercury.checkpoint.card import Card
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.families.family import (
     IN_BLOCKS_OF_32,
     Family,
@@ -55,9 +56,9 @@ class Llama(Family):
         mlp_bias = settings.get("mlp_bias", False)
         return {"qk_norm": False, "qkv_bias": bias, "out_bias": bias, "mlp_bias": mlp_bias}
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> Card:
+    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
         causal = DiffusionConfig(objective=ObjectiveConfig(score_entropy_weight=0))
-        return Card(self.shape(settings), causal, start_token=False)
+        return CheckpointConfig(self.shape(settings), causal, start_token=False)
 
     def views(self, shape: ModelConfig, ours: Tensors) -> Views:
         views = module(ours, "norm", "model.norm") | {
@@ -99,18 +100,17 @@ class Qwen3(Llama):
 
 
 class Dream(Qwen2):
-    def features(self, settings: Settings, head_width: int) -> dict[str, Any]:
-        return super().features(settings, head_width) | {"logit_shift": True}
-
-    def card(self, settings: Settings, mask_token_id: int | None) -> Card:
-        diffusion = masked(mask_token_id)
-        return Card(self.shape(settings), diffusion, decoding=IN_BLOCKS_OF_32, start_token=False)
+    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
+        diffusion = dataclasses.replace(masked(mask_token_id), logit_shift=True)
+        return CheckpointConfig(
+            self.shape(settings), diffusion, decoding=IN_BLOCKS_OF_32, start_token=False
+        )
 
 
 class SDAR(Qwen3):
-    def card(self, settings: Settings, mask_token_id: int | None) -> Card:
+    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
         diffusion = masked(mask_token_id, settings.count("block_size", 4))
-        return Card(self.shape(settings), diffusion, start_token=False)
+        return CheckpointConfig(self.shape(settings), diffusion, start_token=False)
 
 
 def _rope(settings: Settings) -> Settings:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mercury.data.rows import Fields
+from mercury.engine.decoding import DECODERS
 from mercury.errors import MercuryError
 from mercury.evaluation.results import (
     RESULTS,
@@ -17,7 +18,6 @@ from mercury.evaluation.results import (
     read_samples,
 )
 from mercury.evaluation.scores import in_order, item_scores
-from mercury.sampling.rules import RULES
 
 _DIFFUSION_ONLY = ("refinement_steps", "block_size")
 
@@ -37,8 +37,8 @@ class Run:
         own = {"label": self.results.get("label"), **self.results["settings"]}
         unused: tuple[str, ...] = _DIFFUSION_ONLY if self.causal else ()
         unused += ("refinement_steps",) * (checked := own.get("sampler") == "verified")
-        rule = RULES.get(str(own.get("sampler")))  # a plugin's may be absent
-        unused += ("threshold",) * bool(rule and not rule.thresholded)
+        rule = DECODERS.get(str(own.get("sampler")))  # a plugin's may be absent
+        unused += ("threshold",) * bool(rule and not rule.uses_threshold)
         unused += ("revision", "temperature_schedule") * (self.causal or checked)
         own |= {"machine": self.results["machine"]} if "machine" in self.results else {}
         return {name: value for name, value in own.items() if name not in unused}
@@ -107,8 +107,10 @@ def baselines(runs: Sequence[Run], choice: str | None) -> list[Run]:
     if folder.exists():
         chosen = [run for run in runs if (run.folder.resolve() / RESULTS).is_relative_to(folder)]
     else:
-        spelt = {value, f"{value}.0"}
-        chosen = [run for run in runs if name in run.settings and str(run.settings[name]) in spelt]
+        spellings = {value, f"{value}.0"}
+        chosen = [
+            run for run in runs if name in run.settings and str(run.settings[name]) in spellings
+        ]
     if not chosen:
         raise MercuryError(
             f"--baseline {choice} is neither the folder nor a setting of any run listed"

@@ -3,17 +3,17 @@
 import dataclasses
 import hashlib
 import itertools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from mercury.data.hub import on_hub, stream_rows
 from mercury.data.rows import Fields, field, missing, read_rows, text_field
 from mercury.errors import MercuryError
-from mercury.evaluation.grading.grade import Grade
+from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.scores import score
-from mercury.registry import Registry
-from mercury.schema import Checked, Count, Index, without_none
+from mercury.registry import Registered, Registry
+from mercury.schema import Count, Index, without_none
 from mercury.text.tokenizer import Message
 
 _SHORT = 40  # a reference that is a program's tests is not copied into the rows
@@ -38,9 +38,12 @@ class Reader(NamedTuple):
     tokens_in: Callable[[Prompt], int]
 
 
+TASKS = Registry[type["Task"]]("task")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Task(Checked, ABC):
-    name: ClassVar[str]
+class Task(Registered):
+    registry = TASKS
 
     @abstractmethod
     def items(self) -> Mapping[int, Any]:
@@ -67,15 +70,6 @@ def _content(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_content, value))
     return value if isinstance(value, str | int | float | None) else str(value)
-
-
-TASKS = Registry[type[Task]]("task")
-Kind = TypeVar("Kind", bound=type[Task])
-
-
-def add_task(task: Kind) -> Kind:
-    TASKS.add(task.name, task, task.__module__)
-    return task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from mercury.data.rows import Fields, field, list_field, text_field
 from mercury.errors import MercuryError
-from mercury.evaluation.grading.code import grade_by_tests
-from mercury.evaluation.grading.grade import Grade
-from mercury.evaluation.grading.sandbox import Sandbox
-from mercury.evaluation.tasks.base import FileTask, Item, add_task, first_of
+from mercury.evaluation.graders.code import grade_by_tests
+from mercury.evaluation.graders.grade import Grade
+from mercury.evaluation.graders.sandbox import Sandbox
+from mercury.evaluation.tasks.base import FileTask, Item, first_of
+from mercury.registry import register_class
 from mercury.schema import ByteSize, Positive
 
 _SPLITS = "prompt", "test", "validation", "train"  # of MBPP, in the order of its ids
@@ -36,7 +37,7 @@ def fenced(code: str) -> str:
     return f"```python\n{code.strip()}\n```"
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HumanEval(CodeTask):
     name = "humaneval"
@@ -61,7 +62,7 @@ class HumanEval(CodeTask):
         return grade_by_tests(self.sandbox, text, item.gold, item.question.rstrip(" \n") + "\n")
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MBPP(CodeTask):
     name = "mbpp"

@@ -7,19 +7,20 @@ from typing import Any, Literal
 from mercury.data.examples import Columns, question_and_answer
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError
-from mercury.evaluation.grading.code import grade_by_tests
-from mercury.evaluation.grading.grade import Grade
-from mercury.evaluation.grading.latex import grade_latex, last_box
-from mercury.evaluation.grading.numbers import grade_number
-from mercury.evaluation.grading.words import (
+from mercury.evaluation.graders.code import grade_by_tests
+from mercury.evaluation.graders.grade import Grade
+from mercury.evaluation.graders.latex import grade_latex, last_box
+from mercury.evaluation.graders.numbers import grade_number
+from mercury.evaluation.graders.words import (
     grade_choice,
     grade_contains,
     grade_exact,
     grade_overlap,
 )
-from mercury.evaluation.tasks.base import Item, add_task, rows_of
+from mercury.evaluation.tasks.base import Item, rows_of
 from mercury.evaluation.tasks.code import CodeTask
 from mercury.evaluation.tasks.maths import numeric_item
+from mercury.registry import register_class
 from mercury.text.tokenizer import Message
 
 _GRADERS: dict[str, Callable[[Any, str], Grade]] = {"number": grade_number}
@@ -27,7 +28,7 @@ _GRADERS |= {"exact": grade_exact, "contains": grade_contains, "choice": grade_c
 _GRADERS |= {"math": grade_latex, "overlap": grade_overlap}
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Custom(CodeTask):
     name = "custom"

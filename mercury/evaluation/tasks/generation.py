@@ -15,9 +15,10 @@ import torch
 from mercury.data.examples import Columns, prompt_of
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError
-from mercury.evaluation.grading.judge import judge_named
+from mercury.evaluation.graders.judge import judge_named
 from mercury.evaluation.likelihood import per_token
-from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask, add_task, rows_of
+from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask, rows_of
+from mercury.registry import register_class
 from mercury.schema import Count
 
 _OPENINGS = [
@@ -28,7 +29,7 @@ _OPENINGS = [
 _GRAM = 4
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generation(WritingTask):
     name = "generation"

@@ -7,9 +7,10 @@ from typing import Literal
 
 from mercury.data.rows import Fields, field
 from mercury.errors import MercuryError
-from mercury.evaluation.grading.grade import Grade
-from mercury.evaluation.grading.words import grade_choice
-from mercury.evaluation.tasks.base import FileTask, Item, add_task, first_of
+from mercury.evaluation.graders.grade import Grade
+from mercury.evaluation.graders.words import grade_choice
+from mercury.evaluation.tasks.base import FileTask, Item, first_of
+from mercury.registry import register_class
 from mercury.schema import Seed
 
 _OPTIONS = "correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3"
@@ -19,7 +20,7 @@ _HOW = (
 )
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GPQA(FileTask):
     name = "gpqa"

@@ -18,10 +18,11 @@ from typing import IO, Any, NoReturn
 
 from mercury.data.rows import Fields, field, text_field
 from mercury.errors import MercuryError, first_line
-from mercury.evaluation.grading.code import programs_in, same_output
-from mercury.evaluation.grading.grade import Grade
-from mercury.evaluation.tasks.base import Item, add_task, first_of, rows_of
+from mercury.evaluation.graders.code import programs_in, same_output
+from mercury.evaluation.graders.grade import Grade
+from mercury.evaluation.tasks.base import Item, first_of, rows_of
 from mercury.evaluation.tasks.code import CodeTask, fenced
+from mercury.registry import register_class
 from mercury.text.tokenizer import Message
 
 _REPOSITORY, _REVISION = (
@@ -75,7 +76,7 @@ class Tests:
         return [case for part in parts for case in _cases(part)]
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LiveCodeBench(CodeTask):
     name = "lcb"

@@ -7,17 +7,18 @@ from typing import Literal
 from mercury.data.rows import Fields, field, text_field
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
-from mercury.evaluation.grading.grade import Grade
-from mercury.evaluation.grading.latex import grade_latex, last_box
-from mercury.evaluation.grading.numbers import grade_number, read_gold
-from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask, add_task, first_of
+from mercury.evaluation.graders.grade import Grade
+from mercury.evaluation.graders.latex import grade_latex, last_box
+from mercury.evaluation.graders.numbers import grade_number, read_gold
+from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask, first_of
+from mercury.registry import register_class
 
 _SUBJECTS = "algebra counting_and_probability geometry intermediate_algebra number_theory"
 _SUBJECTS += " prealgebra precalculus"
 _BOX_IT = r"Please reason step by step, and put your final answer within \boxed{}."  # as Qwen asks
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GSM8K(FileTask):
     name = "gsm8k"
@@ -31,7 +32,7 @@ class GSM8K(FileTask):
         return grade_number(item.gold, text)
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WordProblemsTask(WordProblems, QuestionTask):
     name = "word_problems"
@@ -87,7 +88,7 @@ class _Boxed(FileTask):
         return grade_latex(item.gold, text)
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MATH(_Boxed):
     name = "math"
@@ -102,7 +103,7 @@ class MATH(_Boxed):
         return every if self.full else super().sources()
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AIME(_Boxed):
     name = "aime"

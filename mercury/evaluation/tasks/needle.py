@@ -10,9 +10,10 @@ from typing import Annotated, Any
 
 from mercury.data.examples import read_examples, texts_of
 from mercury.errors import MercuryError
-from mercury.evaluation.grading.grade import Grade
-from mercury.evaluation.grading.words import grade_contains
-from mercury.evaluation.tasks.base import Item, Prompt, QuestionTask, Reader, add_task
+from mercury.evaluation.graders.grade import Grade
+from mercury.evaluation.graders.words import grade_contains
+from mercury.evaluation.tasks.base import Item, Prompt, QuestionTask, Reader
+from mercury.registry import register_class
 from mercury.schema import Count, Range, Seed
 
 _NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
@@ -21,7 +22,7 @@ _NOUNS = "harbour lantern meadow engine violin compass orchard glacier".split()
 _MOST_SENTENCES = 2**17
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Needle(QuestionTask):
     name = "needle"

@@ -5,13 +5,14 @@ from typing import Annotated
 
 from mercury.data.examples import Columns, Example, example_of
 from mercury.errors import MercuryError
-from mercury.evaluation.tasks.base import Task, add_task, rows_of
+from mercury.evaluation.tasks.base import Task, rows_of
+from mercury.registry import register_class
 from mercury.schema import Count, Range
 
 _WIKITEXT = "hf:Salesforce/wikitext:wikitext-2-raw-v1:test"
 
 
-@add_task
+@register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Perplexity(Task):
     name = "perplexity"

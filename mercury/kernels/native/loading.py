@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mercury.errors import MercuryError
-from mercury.kernels.dispatch import INSTRUCTION_SETS, choice, passes
+from mercury.kernels.dispatch import INSTRUCTION_SETS, choice, passes_check
 from mercury.kernels.native import build
 from mercury.kernels.native.blas import faster_in_blas
 from mercury.kernels.native.check import check
@@ -68,4 +68,6 @@ def _load(chosen: str) -> Kernels | None:
                 candidate.left_to_blas = faster_in_blas(candidate)
         checked.append(candidate)
 
-    return checked[0] if passes("the C library", torch.device("cpu"), build_and_check) else None
+    return (
+        checked[0] if passes_check("the C library", torch.device("cpu"), build_and_check) else None
+    )

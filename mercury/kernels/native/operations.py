@@ -165,10 +165,16 @@ class Kernels:
         """
         query, key = query.contiguous(), key.contiguous()
         value, (tokens, heads, width, value_stride) = _as_heads(value)
-        assert tokens == len(paging.target) and width <= MAX_HEAD_WIDTH
+        assert tokens == len(paging.slot_mapping) and width <= MAX_HEAD_WIDTH
         assert query.dtype == key.dtype == value.dtype == torch.float32
         out, partials = query.new_empty(query.shape), query.new_empty(_ATTENTION_PARTIALS)
-        tables = paging.addresses[layer], paging.target, paging.limit, paging.pages, paging.tiles
+        tables = (
+            paging.addresses[layer],
+            paging.slot_mapping,
+            paging.visible_end,
+            paging.pages,
+            paging.tiles,
+        )
         sizes = len(partials), tokens, len(paging.tiles), heads, query.shape[2] // heads, width
         arguments = query, key, value, out, *tables, partials, *sizes, value_stride, DTYPES[dtype]
         self._launch(Call("attention", True, arguments))

@@ -6,16 +6,16 @@ from torch import Tensor
 from mercury.kernels.dispatch import require_close, trusted
 from mercury.kernels.matmul import linear
 from mercury.kernels.native import unpacked
-from mercury.kernels.sampling.contract import Draw, Settings
+from mercury.kernels.sampling.contract import Draw, SamplingParams
 from mercury.kernels.sampling.dense import sample_logits
 
-__all__ = ["Draw", "Settings", "sample_logits", "sample_tokens"]
+__all__ = ["Draw", "SamplingParams", "sample_logits", "sample_tokens"]
 
 _CPU_ROWS = 64  # whose logits are stored at a time
 
 
 def sample_tokens(
-    hidden: Tensor, head: Tensor, settings: Settings, scale: Tensor | None = None
+    hidden: Tensor, head: Tensor, settings: SamplingParams, scale: Tensor | None = None
 ) -> Draw:
     """Draw a token for each of `hidden` [N, width] from the logits `hidden @ head.T`.
 
@@ -40,7 +40,7 @@ def _check(head: Tensor) -> None:
     rows = torch.arange(24, device=head.device)
     hidden = torch.randn(len(rows), head.shape[1], generator=torch.Generator().manual_seed(0))
     hidden = hidden.to(head.device) * (3 / head[:999].float().norm(dim=1).mean())
-    settings = Settings(rows % 3 * 0.5, 1 - rows % 2 * 0.3, rows, 0, 0.7)
+    settings = SamplingParams(rows % 3 * 0.5, 1 - rows % 2 * 0.3, rows, 0, 0.7)
     found = sample_fused(hidden := hidden.to(head.dtype), head, settings)
     logits = torch.cat([hidden.double() @ part.double().T for part in head.split(8192)], 1)
     wanted = sample_logits(logits, settings)

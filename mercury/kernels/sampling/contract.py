@@ -17,7 +17,7 @@ MIN_TEMPERATURE = 1e-6  # below this a row is greedy
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-class Settings(NamedTuple):
+class SamplingParams(NamedTuple):
     """Each tensor is [N]."""
 
     temperature: Tensor
@@ -26,8 +26,8 @@ class Settings(NamedTuple):
     banned: int | None = None  # a token that has no probability, such as the mask
     least_top_p: float = 0.0  # of the sampled rows, for a kernel that must not wait for the device
 
-    def rows(self, rows: slice) -> "Settings":
-        return Settings(self.temperature[rows], self.top_p[rows], self.seed[rows], *self[3:])
+    def rows(self, rows: slice) -> "SamplingParams":
+        return SamplingParams(self.temperature[rows], self.top_p[rows], self.seed[rows], *self[3:])
 
 
 class Draw(NamedTuple):

@@ -13,7 +13,7 @@ from mercury.kernels.sampling.contract import (
     MIN_TEMPERATURE,
     TILE,
     Draw,
-    Settings,
+    SamplingParams,
     keep_in_nucleus,
     uniform,
 )
@@ -23,7 +23,7 @@ _FLOOR = -80.0
 _FLOOR_WEIGHT = 2e-35  # just above exp(_FLOOR)
 
 
-def sample_logits(logits: Tensor, settings: Settings) -> Draw:
+def sample_logits(logits: Tensor, settings: SamplingParams) -> Draw:
     """Draw a token from each row of `logits` [N, V], which may be overwritten."""
     logits = logits.float()
     if logits.shape[1] % TILE:
@@ -55,7 +55,7 @@ def sample_logits(logits: Tensor, settings: Settings) -> Draw:
 
 
 def _draw(
-    weights: Tensor, scratch: Tensor, best: Tensor, sampled: Tensor, settings: Settings
+    weights: Tensor, scratch: Tensor, best: Tensor, sampled: Tensor, settings: SamplingParams
 ) -> Tensor:
     seed = settings.seed.cpu().numpy()
     token, total = draw_tiled(weights, seed, 0)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mercury.kernels.sampling import contract
-from mercury.kernels.sampling.contract import MIN_TEMPERATURE, TILE, Draw, Settings
+from mercury.kernels.sampling.contract import MIN_TEMPERATURE, TILE, Draw, SamplingParams
 
 DEPTH, WARPS = 64, 8  # a program multiplies [ROWS, DEPTH] by [DEPTH, TILE] at a time
 ROWS = {2: 32, 4: 16}  # by the bytes of a weight: more would spill
@@ -166,7 +166,7 @@ def reduce_kernel(
     tl.store(pending + row, doubtful.to(tl.int32))
 
 
-def sample_fused(hidden: Tensor, head: Tensor, settings: Settings) -> Draw:
+def sample_fused(hidden: Tensor, head: Tensor, settings: SamplingParams) -> Draw:
     hidden, head = hidden.to(head.dtype).contiguous(), head.contiguous()
     temperature, top_p = (x.float().contiguous() for x in settings[:2])
     seed, banned = settings.seed.contiguous(), -1 if settings.banned is None else settings.banned

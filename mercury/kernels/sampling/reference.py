@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from mercury.kernels.sampling.contract import MIN_TEMPERATURE, Draw, Settings
+from mercury.kernels.sampling.contract import MIN_TEMPERATURE, Draw, SamplingParams
 
 
-def reference(logits: Tensor, settings: Settings) -> tuple[Draw, Tensor]:
+def reference(logits: Tensor, settings: SamplingParams) -> tuple[Draw, Tensor]:
     """The greedy draw, and the [N, V] distribution that a sampled token must follow."""
     logits = logits.to(torch.float64, copy=True)
     if settings.banned is not None:

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from mercury.model.experts import MixtureOfExperts
+from mercury.model.moe import MixtureOfExperts
 from mercury.training.optimizer import local, orthogonalise
 from mercury.training.strategies.whole import Replicated
 

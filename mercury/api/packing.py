@@ -1,0 +1,18 @@
+"""How a checkpoint's training rows are made from examples."""
+
+from mercury.checkpoint.config import CheckpointConfig
+from mercury.data.packing import Packer
+from mercury.text.tokenizer import Tokenizer
+
+
+def packer_for(config: CheckpointConfig, tokenizer: Tokenizer | None, max_length: int) -> Packer:
+    """Return the packer that suits a model's attention pattern and its special tokens."""
+    diffusion = config.diffusion
+    return Packer(
+        tokenizer,
+        max_length,
+        separate_turns=diffusion.objective.whole_sequence or diffusion.block_causal,
+        vocab_size=config.model.vocab_size,
+        end_ids=config.end_token_ids,
+        start_token=config.start_token,
+    )

@@ -1,0 +1,75 @@
+"""The decoding options. Each is declared here once, with its type, range, default and help text.
+
+Python, the command line, `--help` and the server all read this declaration. The module does not
+import PyTorch, so that `--help` stays quick. `resolve.py` applies a checkpoint's defaults.
+"""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from mercury.registry import plugin_options
+from mercury.schema import Checked, Count, NonNegative, Option, Range, Seed, option, options_of
+
+TemperatureSchedule = Literal["constant", "linear", "learned"]
+CacheMode = Literal["exact", "none", "prefix", "dual"]
+TopP = Annotated[float, Range(0, 1, "(]")]
+Probability = Annotated[float, Range(0, 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(Checked):
+    """How one request is decoded, once the checkpoint's defaults have been filled in."""
+
+    sampler: str = option(
+        help="threshold, confidence, entropy, euler, analytic, autoregressive or verified"
+    )
+    refinement_steps: Count = option(4, "the most forward passes that a block may take")
+    temperature: NonNegative = option(0.7, "0 is greedy")
+    temperature_schedule: TemperatureSchedule = option(
+        "constant", "over a block's passes: constant, linear, or learned by mercury calibrate"
+    )
+    top_p: TopP = option(0.95, "the mass of the likeliest tokens that may be drawn")
+    threshold: Probability = option(0.9, "sampler=threshold unmasks every token this confident")
+    revision: Probability = option(
+        0.0, "replace a token whose causal probability is below this fraction of the best token's"
+    )
+    max_tokens: Count = option(256, "the most tokens in a reply")
+    block_size: Count | None = option(None, "tokens that are refined together; null is as trained")
+    seed: Seed | None = option(None, "with the prompt, it fixes the reply")
+    stop: tuple[str, ...] = option((), "text that ends a reply, or a list of such")
+    ignore_eos: bool = option(False, "true runs on to max_tokens")
+    # Text or token ids, which `LanguageModel.request` checks.
+    suffix: object = option(None, "text after the reply, for models that fill a gap")
+    cache: CacheMode = option(
+        "exact", "exact or none; for whole-sequence models none, prefix or dual"
+    )
+    response_format: dict[str, Any] | None = option(
+        None, "json_object, a JSON schema, or a file that holds one"
+    )
+    # The values of the options that the sampler declares itself, as a plugin may.
+    sampler_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every option under the name that a user gives it."""
+        values = dataclasses.asdict(self)
+        sampler_options = values.pop("sampler_options")
+        return values | sampler_options
+
+    def for_sample(self, index: int) -> "Options":
+        """Return the options of the `index`-th of several replies to one prompt."""
+        return dataclasses.replace(self, seed=sample_seed(self.seed, index))
+
+
+BUILT_IN_OPTIONS = {
+    name: declared for name, declared in options_of(Options).items() if name != "sampler_options"
+}
+
+
+def decoding_options() -> dict[str, Option]:
+    """Return every option of `generate` by name: the built-in ones, and those of plugins."""
+    return BUILT_IN_OPTIONS | plugin_options("sampler")
+
+
+def sample_seed(seed: int | None, index: int) -> int:
+    """Return the seed of the `index`-th of several replies to one prompt. The first has `seed`."""
+    return ((seed or 0) + (index << 32)) % 2**64

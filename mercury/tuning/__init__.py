@@ -1,0 +1,1 @@
+"""Commands that measure decoding on one model: `tune`, `calibrate` and `bench`."""
