@@ -24,6 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mercury.cli.configs import CONF, TABLE, choices
 from mercury.errors import MercuryError, first_line, unknown
+from mercury.logs import log_to_stderr
 from mercury.registry import plugin_folders
 
 _PATHS = {"run_dir", "checkpoint", "init_from", "prompts", "output", "predictions"}
@@ -63,6 +64,7 @@ def launch(
     launcher, refusals = os.getpid(), list[Exception]()
 
     def job(config: DictConfig) -> None:
+        log_to_stderr()  # A launcher such as submitit runs this in a new process.
         sys.argv = typed  # DDP starts the other ranks with it
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         try:

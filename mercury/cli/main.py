@@ -12,6 +12,7 @@ import mercury
 from mercury.cli.configs import CONF
 from mercury.cli.help import help_page
 from mercury.errors import MercuryError, unknown
+from mercury.logs import log_to_stderr
 
 _COMMANDS = {
     "data": "show what a run would train on",
@@ -51,6 +52,7 @@ def main() -> None:
 
 
 def run(name: str, arguments: Sequence[str] | None = None) -> None:
+    log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what a locale cannot
         sys.stdout.reconfigure(errors="replace")
     if not sys.stderr.isatty():
