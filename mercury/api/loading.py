@@ -85,6 +85,13 @@ class LoadOptions(LoadOverrides):
     dtype: str = "float32"
     kv_cache: Precision | None = None
     kv_budget: ByteSize | None = None
+    # The options that a model family declares itself, as a plugin may. Only those that are set.
+    family_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def load_options(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(LoadOptions)}
+        """Return the keyword arguments of `load`, with the family's options among them."""
+        options = {
+            field.name: getattr(self, field.name) for field in dataclasses.fields(LoadOptions)
+        }
+        family_options = options.pop("family_options")
+        return options | family_options
