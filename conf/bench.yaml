@@ -1,5 +1,5 @@
 defaults:
-  - quiet
+  - base
   - model: inherit
   - _self_
 
@@ -18,8 +18,6 @@ lengths: [32, 128]       # of the replies
 prompt_length: 128
 block_size: 32
 refinement_steps: 4      # diffusion takes exactly these for each block
-temperature: 0.7
-top_p: 0.95
 format: markdown         # or csv or latex
 
 hydra:

@@ -1,5 +1,5 @@
 defaults:
-  - quiet
+  - base
   - _self_
 
 checkpoint: null         # a folder or a hub id

@@ -1,5 +1,5 @@
 defaults:
-  - quiet
+  - base
   - model: inherit
   - _self_
 

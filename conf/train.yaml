@@ -14,6 +14,7 @@ run_dir: runs/train      # the same command with the same run_dir resumes
 seed: 0
 init_from: null          # a folder or a hub id to start from
 noise: null              # absorbing or uniform; null is as in init_from, else absorbing
+block_size: null         # tokens in a diffusion block; null is as in init_from, else 16
 
 data:
   path: null             # a file, a folder, a pattern or hf:owner/name; see docs/data.md
@@ -64,4 +65,4 @@ hydra:
         mercury train experiment=finetune init_from=runs/a/export data.path=chat.jsonl
         mercury train experiment=owt_block trainer=fsdp trainer.devices=8
 
-      Options, given as name=value:
+      Options, given as name=value. Decoding options that you set become the export's defaults:

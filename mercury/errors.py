@@ -18,7 +18,7 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> MercuryError:
         if kind == "option"
         else f"choose from {', '.join(choices)}"
     )
-    listing += ", or set MERCURY_PLUGINS" * (kind in ("schedule", "sampler", "task"))
+    listing += ", or set MERCURY_PLUGINS" * (kind in ("schedule", "sampler", "task", "loss"))
     hint = f"did you mean '{nearest[0]}'?" if nearest else listing
     return MercuryError(f"unknown {kind} '{name}'; {hint}")
 

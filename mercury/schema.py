@@ -150,6 +150,8 @@ def options_of(cls: Any) -> dict[str, Option]:
     options = {}
     for field in dataclasses.fields(cls):
         default = None if field.default is dataclasses.MISSING else field.default
+        if field.default_factory is not dataclasses.MISSING:
+            default = field.default_factory()
         options[field.name] = Option(
             _hints(cls)[field.name], default, field.metadata.get("help", "")
         )

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from mercury.cli.decoding import with_decoding
 from mercury.cli.launch import Job, launch
+from mercury.cli.options import with_grouped_options
 from mercury.errors import MercuryError
 from mercury.schema import Count, build, check
 
@@ -21,7 +21,7 @@ def _calibrate(job: Job) -> None:
     from mercury.tuning.calibrate import Calibrator
 
     rounds, replies = (check(name, job.values.pop(name), Count) for name in ("rounds", "replies"))
-    config = build(Adjusting, with_decoding(job.values))
+    config = build(Adjusting, with_grouped_options(job.values))
     if not isinstance(task := task_from_dict(config.task), WritingTask):
         raise MercuryError(f"task={task.name} has no prompts")
     lm, items = config.load(), task.items()

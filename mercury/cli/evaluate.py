@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mercury.cli.decoding import VERBATIM, with_decoding
 from mercury.cli.launch import Job, launch
+from mercury.cli.options import TEXT_OPTIONS, with_grouped_options
 from mercury.cli.verbatim import take_verbatim
 from mercury.errors import MercuryError
 from mercury.schema import build
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, VERBATIM)
+    typed, arguments = take_verbatim(arguments, TEXT_OPTIONS)
     # A row names only what it changes, so any other option of its task is a new key.
     arguments = [re.sub(r"^(?=rows\.\w+\.task\.)", "++", argument) for argument in arguments]
     jobs = _Jobs(typed, [argument.partition("=")[0] for argument in arguments])
@@ -74,7 +74,7 @@ class _Jobs:
                     raise MercuryError(f"this table's rows set {name}; write rows.{label}.{name}")
                 folder = str(job.run_dir() / str(label))
                 values = {**shared, **own, "run_dir": folder, "label": str(label) or None}
-                yield build(EvaluationConfig, with_decoding(values))
+                yield build(EvaluationConfig, with_grouped_options(values))
 
     def finish(self) -> None:
         if self._hosts is not None:

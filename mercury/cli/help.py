@@ -1,65 +1,47 @@
-"""`--help`, from the files in `conf/`. Hydra's own drops their comments, and takes seconds."""
+"""Write a command's `--help` page, without importing Hydra or, unless a plugin does, PyTorch."""
 
-import re
 import textwrap
-from pathlib import Path
 
 import yaml
 
-from mercury.cli.configs import CONF, TABLE, choices
+from mercury.cli.configs import CONF, ConfigEntry, config_entries, format_value
+from mercury.cli.options import declared_options
+from mercury.registry import plugin_classes
+from mercury.schema import Option
 
-_OPTION = re.compile(r"( *)(\w+):\s*(.*?)\s*(?:#\s(.*))?")
-_COLUMN = 34
-_FOOT = (
-    "These are the defaults. Add --cfg job to a command to see what it, or its experiment, sets."
+_HELP_COLUMN = 34
+_PAGE_WIDTH = 110
+_FOOTER = (
+    "These are the defaults. Where one is null, the value in brackets applies unless a checkpoint"
+    " has its own.\nAdd --cfg job to a command to see what it, or its experiment, sets."
 )
 
-Options = dict[str, tuple[str, str]]  # by name: the default, and what it means
+
+def help_page(config_name: str, arguments: list[str]) -> str:
+    """Return the page. A choice among `arguments`, such as task=gsm8k, shows its own options."""
+    choices = {}
+    for argument in arguments:
+        group, _, choice = argument.partition("=")
+        choices[group] = choice
+    entries = config_entries(config_name, choices)
+    for name, declared in declared_options(config_name).items():
+        entries[name] = ConfigEntry("null", _describe(name, declared))
+
+    config = yaml.safe_load((CONF / f"{config_name}.yaml").read_text("utf-8"))
+    lines = [config["hydra"]["help"]["template"].rstrip(), ""]
+    for name, entry in entries.items():
+        setting = f"  {name}={entry.default}  ".ljust(_HELP_COLUMN)
+        lines += textwrap.wrap(
+            setting + entry.help, _PAGE_WIDTH, subsequent_indent=" " * _HELP_COLUMN
+        )
+    return "\n".join([*lines, "", _FOOTER])
 
 
-def help_page(name: str, arguments: list[str]) -> str:
-    """A choice among `arguments`, such as task=gsm8k, shows that choice's options."""
-    chosen = dict(argument.partition("=")[::2] for argument in arguments)
-    path = CONF / f"{name}.yaml"
-    lines = [yaml.safe_load(path.read_text())["hydra"]["help"]["template"].rstrip(), ""]
-    for option, (default, meaning) in _options(path, "", chosen).items():
-        start = f"  {option}={default}".ljust(_COLUMN - 2) + "  "
-        lines += textwrap.wrap(start + meaning, 110, subsequent_indent=" " * _COLUMN)
-    return "\n".join([*lines, "", _FOOT])
-
-
-def _options(path: Path, prefix: str, chosen: dict[str, str]) -> Options:
-    text, options = path.read_text("utf-8"), Options()
-    for entry in (yaml.safe_load(text) or {}).get("defaults", ()):
-        if isinstance(entry, dict):
-            ((group, default),) = entry.items()
-            if not group.startswith("override "):
-                options |= _group(path.stem, group, chosen.get(group, default))
-        elif entry != "_self_":
-            stem = entry.partition("@")[0]
-            folder, _, name = (
-                stem if stem.startswith("/") else f"{prefix[:-1]}/{stem}"
-            ).rpartition("/")
-            if found := choices(folder.lstrip("/")).get(name):
-                options |= _options(found, prefix, chosen)
-    above: list[str] = []
-    for match in filter(None, map(_OPTION.fullmatch, text.splitlines())):
-        indent, key, default, meaning = match.groups("")
-        above[len(indent) // 2 :] = [key]
-        name = prefix + ".".join(above)
-        if above[0] not in ("defaults", "hydra") and (default or meaning):
-            inherited = re.sub(r" ?\(.*\)$", "", options.get(name, ("", ""))[1])  # less its default
-            options[name] = default or "...", meaning or inherited
-    return options
-
-
-def _group(command: str, group: str, choice: str | None) -> Options:
-    files = choices(group)
-    if group == "experiment":
-        own = [name for name in files if name.startswith(TABLE) == (command == "evaluate")]
-        return {group: (choice or "null", f"one of {', '.join(own)}")}
-    options = {group: (choice or "null", f"one of {', '.join(files)}")}
-    if choice in files:
-        options |= _options(files[str(choice)], f"{group}.", {})
-        options.pop(f"{group}.name", None)
-    return options
+def _describe(name: str, declared: Option) -> str:
+    """Return a declared option's help text, followed by its default in brackets."""
+    text = declared.help
+    if name == "sampler" and (samplers := plugin_classes("sampler")):
+        text += f"; from plugins, {', '.join(samplers)}"
+    if declared.default in (None, (), {}):
+        return text
+    return f"{text} ({format_value(declared.default)})".lstrip()

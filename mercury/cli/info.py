@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mercury.cli.configs import CONF
 from mercury.cli.launch import Job, launch
+from mercury.cli.options import with_family_options
 from mercury.errors import MercuryError
 
 
@@ -31,6 +32,6 @@ def _info(job: Job) -> None:
     from mercury.cli.costs import InfoConfig, describe
     from mercury.schema import build, given
 
-    config = build(InfoConfig, given(job.values))
+    config = build(InfoConfig, given(with_family_options(job.values)))
     require_subject(config.checkpoint, config.model)
     print(f"{job.swept}\n{describe(config)}\n" if job.swept else describe(config))

@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
-from mercury.cli.decoding import VERBATIM, with_decoding
 from mercury.cli.launch import Job, launch
+from mercury.cli.options import TEXT_OPTIONS, with_grouped_options
 from mercury.cli.verbatim import as_options, take_verbatim
 from mercury.schema import build
 
 
 def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, [*VERBATIM, "api_key", "name", "host"])
+    typed, arguments = take_verbatim(arguments, [*TEXT_OPTIONS, "api_key", "name", "host"])
     typed.setdefault("api_key", os.environ.get("MERCURY_API_KEY") or None)
     launch("serve", as_options(arguments, ["checkpoint"]), lambda job: _serve(job, typed), False)
 
@@ -18,4 +18,4 @@ def main(arguments: list[str]) -> None:
 def _serve(job: Job, typed: dict[str, Any]) -> None:
     from mercury.serving.server import ServeConfig, serve
 
-    serve(build(ServeConfig, with_decoding(job.values | typed)))
+    serve(build(ServeConfig, with_grouped_options(job.values | typed)))

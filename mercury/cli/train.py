@@ -5,13 +5,13 @@ import os
 from typing import TYPE_CHECKING
 
 from mercury.cli.launch import Job, launch
+from mercury.cli.options import command_decoding_options, with_family_options
 from mercury.errors import MercuryError
 from mercury.schema import build
 
 if TYPE_CHECKING:
     from mercury.training.config import RunConfig
 
-_DECODING = "sampler refinement_steps temperature top_p threshold revision max_tokens".split()
 _MOST_REQUEUES = 1000
 
 
@@ -44,8 +44,8 @@ def _submitit_defaults(arguments: list[str]) -> list[str]:
 def run_config(job: Job) -> "RunConfig":
     from mercury.training.config import RunConfig
 
-    values = {**job.values, "run_dir": str(job.run_dir())}
-    decoding = {name: values.pop(name) for name in _DECODING}
+    values = {**with_family_options(job.values), "run_dir": str(job.run_dir())}
+    decoding = {name: values.pop(name) for name in command_decoding_options("train")}
     return build(RunConfig, {**values, "decoding": decoding})
 
 

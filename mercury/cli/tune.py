@@ -3,15 +3,15 @@
 import dataclasses
 from typing import Any
 
-from mercury.cli.decoding import VERBATIM, with_decoding
 from mercury.cli.launch import Job, launch
+from mercury.cli.options import TEXT_OPTIONS, with_grouped_options
 from mercury.cli.verbatim import take_verbatim
 from mercury.errors import MercuryError
 from mercury.schema import Fraction, as_arguments, build, check, given
 
 
 def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, VERBATIM)
+    typed, arguments = take_verbatim(arguments, TEXT_OPTIONS)
     launch("tune", arguments, lambda job: _tune(job, typed), sweeps=False)
 
 
@@ -24,7 +24,7 @@ def _tune(job: Job, typed: dict[str, Any]) -> None:
     from mercury.tuning.tune import Tuner
 
     allowed = check("allowed_loss", job.values.pop("allowed_loss"), Fraction)
-    config = build(Adjusting, with_decoding(job.values | typed))
+    config = build(Adjusting, with_grouped_options(job.values | typed))
     if not isinstance(task := task_from_dict(config.task), QuestionTask):
         raise MercuryError(f"task={task.name} has no accuracy to keep")
     lm = config.load()

@@ -86,7 +86,7 @@ def chosen_options(values: Mapping[str, Any], others: list[str]) -> dict[str, An
     for name, value in values.items():
         if name not in known and name not in _UNSUPPORTED:
             raise unknown("parameter", name[:80], known)
-        if name in _UNSUPPORTED and not any(_same(value, x) for x in _UNSUPPORTED[name]):
+        if name not in known and not any(_same(value, x) for x in _UNSUPPORTED[name]):
             raise MercuryError(f"{name} is not supported")
     options = {name: values[name] for name in decoding_options() if name in values}
     if "max_completion_tokens" in values:  # which wins, in both APIs
