@@ -22,7 +22,7 @@ from scipy.stats import chisquare
 from servers import babbler
 
 from mercury import MercuryError
-from mercury.text.grammar import MOST_OBJECTS
+from mercury.text.grammar import MAX_OBJECTS
 
 WHOLE = {"whole_sequence": True, "next_token_weight": 0.0}
 
@@ -150,7 +150,7 @@ def test_what_cannot_be_guaranteed_is_refused(options, message):
 
 @pytest.mark.parametrize("link", [{}, {"type": "integer"}])
 def test_the_longest_chain_of_references_fits_a_threads_stack(link):
-    count = MOST_OBJECTS - 3
+    count = MAX_OBJECTS - 3
     links = {f"n{i}": {"$ref": f"#/$defs/n{i + 1}", **link} for i in range(count)}
     form = wrapped({"$defs": {**links, f"n{count}": {"const": 7}}, "$ref": "#/$defs/n0"})
     texts = []

@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Everything between text and token ids: tokenizers, chats, JSON grammars and fill-in markers."""

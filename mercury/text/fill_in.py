@@ -1,6 +1,8 @@
 """Fill in the middle (Bavarian et al., 2022), for models that see only what precedes a token.
 
-The suffix is moved ahead of the gap: marker, prefix, marker, suffix, marker, and then the middle.
+The text after the gap is moved ahead of it, so that the model has read both sides when it writes:
+
+    <|fim_prefix|> prefix <|fim_suffix|> suffix <|fim_middle|> middle
 """
 
 from collections.abc import Sequence
@@ -10,12 +12,15 @@ from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
 
 MARKERS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
-_STARCODER = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+_STARCODER_MARKERS = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
 
 
 @dataclass(frozen=True)
 class FillIn(Checked):
-    """The ids that come before each part."""
+    """The token ids of the marker that comes before each of the three parts.
+
+    Its repr is part of `Packer.fingerprint`, so the names of the class and its fields must stay.
+    """
 
     prefix: tuple[Index, ...]
     suffix: tuple[Index, ...]
@@ -23,10 +28,20 @@ class FillIn(Checked):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "FillIn":
-        """A tokenizer that has no markers spells them out, so the model needs no new rows."""
-        names = _STARCODER if None not in map(tokenizer.special_id, _STARCODER) else MARKERS
-        ids = [(tokenizer.special_id(name), tokenizer.encode(name)) for name in names]
-        return cls(*(tuple(text) if token is None else (token,) for token, text in ids))
+        """Return the markers in this tokenizer's ids, preferring StarCoder's if it has them all."""
+        if all(tokenizer.special_id(marker) is not None for marker in _STARCODER_MARKERS):
+            markers = _STARCODER_MARKERS
+        else:
+            markers = MARKERS
+        prefix, suffix, middle = (_marker_ids(tokenizer, marker) for marker in markers)
+        return cls(prefix, suffix, middle)
 
     def prompt(self, prefix: Sequence[int], suffix: Sequence[int]) -> list[int]:
+        """Return the ids after which a model writes what lies between `prefix` and `suffix`."""
         return [*self.prefix, *prefix, *self.suffix, *suffix, *self.middle]
+
+
+def _marker_ids(tokenizer: Tokenizer, marker: str) -> tuple[int, ...]:
+    """Spell out a marker that the tokenizer lacks, so that the model needs no new embeddings."""
+    token = tokenizer.special_id(marker)
+    return tuple(tokenizer.encode(marker)) if token is None else (token,)

@@ -1,4 +1,8 @@
-"""`response_format`, in OpenAI's shape, and the grammar that llguidance makes of it."""
+"""JSON replies: OpenAI's `response_format`, and the grammar that llguidance compiles from it.
+
+`check_format` validates a request's format, and refuses the schemas that could not be enforced
+exactly. `Grammars` compiles a format into a matcher, which says which tokens may come next.
+"""
 
 import functools
 import json
@@ -15,21 +19,32 @@ if TYPE_CHECKING:
     from mercury.text.tokenizer import Tokenizer
 
 # llguidance follows references by recursion, and a long enough chain overflows the stack.
-MOST_LEVELS, MOST_OBJECTS = 64, 1000
+MAX_DEPTH = 64
+MAX_OBJECTS = 1000
 
-_TYPES = "text", "json_object", "json_schema"
-_FIELDS = {"schema": dict, "name": str, "description": str, "strict": bool}
-_COMPILING: Any = {
-    # A space or an indented line. Unbounded, a model at a loss writes them until `max_tokens`.
+_FORMAT_TYPES = ("text", "json_object", "json_schema")
+_JSON_SCHEMA_FIELDS = {"schema": dict, "name": str, "description": str, "strict": bool}
+_COMPILER_OPTIONS: Any = {
+    # Whitespace is one space or one indented line. If it had no bound, a model that does not know
+    # what to write would write whitespace until `max_tokens`.
     "whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}",
-    # With \u, a second spelling of a key could replace its value.
+    # \u is left out, since a second spelling of a key could replace that key's value.
     "json_allowed_escapes": 'nrbtf\\"',
 }
-_BY_NAME = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
-_DATA, _NOTES = ("const", "enum"), ("default", "examples")
-_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
-_EXACT = 2**53  # up to here, a float holds every whole number
-_NEGATED = re.compile(r"\\.|(\[\^)([\]-])?", re.DOTALL)
+_CACHED_GRAMMARS = 16
+
+# The value of each of these keywords maps names to schemas.
+_MAPPING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+# The values of these keywords are data and not schemas. The first kind constrains the reply.
+_LITERAL_KEYWORDS = ("const", "enum")
+_ANNOTATION_KEYWORDS = ("default", "examples")
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
+# llguidance keeps numbers as floats, which hold every integer up to this one.
+_MAX_EXACT_INTEGER = 2**53
+# This finds the start of a negated character class, with a "]" or "-" that is literal because it
+# comes first. An escaped character is matched too, so that an escaped "[" starts no class.
+_NEGATED_CLASS = re.compile(r"\\.|(?P<opening>\[\^)(?P<literal>[\]-])?", re.DOTALL)
 
 
 class FormatError(MercuryError):
@@ -37,26 +52,35 @@ class FormatError(MercuryError):
 
 
 def check_format(value: Any) -> dict[str, Any] | None:
-    """`value` as plain JSON values, or None for free text. A type's name stands for the type."""
-    value = {"type": value} if isinstance(value, str) else value
+    """Return a valid `response_format` as plain JSON values, or None if it asks for free text.
+
+    The name of a type, such as "json_object", is short for `{"type": "json_object"}`.
+    """
     if value is None:
         return None
+    if isinstance(value, str):
+        value = {"type": value}
     if not isinstance(value, Mapping):
         raise MercuryError('response_format must be a mapping such as {"type": "json_object"}')
-    if (kind := value.get("type")) not in _TYPES:
-        raise unknown("response_format type", kind, _TYPES)
-    fields = ("type", "json_schema") if kind == "json_schema" else ("type",)
-    for name in (name for name in value if name not in fields):
-        shape = '{"type": "json_schema", "json_schema": {"name": ..., "schema": ...}}'
-        raise MercuryError(f"response_format has no field '{name}'; a schema goes in {shape}")
-    if kind != "json_schema":
-        return None if kind == "text" else dict(value)
-    named = check("response_format.json_schema", value.get("json_schema"), dict)
-    for name, field in named.items():
-        if name not in _FIELDS:
-            raise unknown("json_schema field", name, _FIELDS)
-        check(f"response_format.json_schema.{name}", field, _FIELDS[name] | None)
-    _check_schema(check("response_format.json_schema.schema", named.get("schema"), dict))
+    format_type = value.get("type")
+    if format_type not in _FORMAT_TYPES:
+        raise unknown("response_format type", format_type, _FORMAT_TYPES)
+    allowed = ("type", "json_schema") if format_type == "json_schema" else ("type",)
+    for name in value:
+        if name not in allowed:
+            shape = '{"type": "json_schema", "json_schema": {"name": ..., "schema": ...}}'
+            raise MercuryError(f"response_format has no field '{name}'; a schema goes in {shape}")
+    if format_type == "text":
+        return None
+    if format_type == "json_object":
+        return dict(value)
+
+    json_schema = check("response_format.json_schema", value.get("json_schema"), dict)
+    for name, field in json_schema.items():
+        if name not in _JSON_SCHEMA_FIELDS:
+            raise unknown("json_schema field", name, _JSON_SCHEMA_FIELDS)
+        check(f"response_format.json_schema.{name}", field, _JSON_SCHEMA_FIELDS[name] | None)
+    _check_schema(check("response_format.json_schema.schema", json_schema.get("schema"), dict))
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -64,102 +88,146 @@ def check_format(value: Any) -> dict[str, Any] | None:
 
 
 def _check_schema(schema: dict[str, Any]) -> None:
+    """Refuse a schema that is too large, or under which llguidance could write an invalid reply."""
     if "x-guidance" in schema:
         raise MercuryError("x-guidance is not supported, since it can let invalid JSON through")
-    if sum(isinstance(part, dict) for part in _within(schema, MOST_LEVELS)) > MOST_OBJECTS:
-        raise MercuryError(f"the schema has more than {MOST_OBJECTS} objects")
-    for part in _subschemas(schema):
-        least = part.get("minProperties")
-        repeats = part.get("additionalProperties") is not False or "patternProperties" in part
-        if isinstance(least, int | float) and least > 1 and repeats:  # a key could come twice
-            raise MercuryError("minProperties above 1 needs additionalProperties to be false")
-        for value in _within([part.get(name) for name in _DATA], MOST_LEVELS + 1):
-            if isinstance(value, int) and abs(value) > _EXACT:
-                raise MercuryError(f"{value} is too large to be enforced exactly; make it a string")
-        for name, sign in _BOUNDS.items():
-            if isinstance(bound := part.get(name), int) and sign * bound > _EXACT:
-                raise MercuryError(f"{name} {bound} is too large to be enforced exactly")
+    num_objects = sum(isinstance(value, dict) for value in _nested_values(schema, MAX_DEPTH))
+    if num_objects > MAX_OBJECTS:
+        raise MercuryError(f"the schema has more than {MAX_OBJECTS} objects")
+    for subschema in _subschemas(schema):
+        _check_min_properties(subschema)
+        _check_integers(subschema)
 
 
-def _within(value: Any, levels: int) -> Iterator[Any]:
+def _check_min_properties(schema: dict[str, Any]) -> None:
+    """Where keys are free, a reply could repeat one, and so have too few once it is parsed."""
+    minimum = schema.get("minProperties")
+    keys_are_free = schema.get("additionalProperties") is not False or "patternProperties" in schema
+    if keys_are_free and isinstance(minimum, int | float) and minimum > 1:
+        raise MercuryError("minProperties above 1 needs additionalProperties to be false")
+
+
+def _check_integers(schema: dict[str, Any]) -> None:
+    """Refuse a schema that demands an integer which a float cannot hold."""
+    literals = [schema.get(keyword) for keyword in _LITERAL_KEYWORDS]
+    for value in _nested_values(literals, MAX_DEPTH + 1):
+        if isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER:
+            raise MercuryError(f"{value} is too large to be enforced exactly; make it a string")
+    for keyword in _LOWER_BOUNDS + _UPPER_BOUNDS:
+        bound = schema.get(keyword)
+        if not isinstance(bound, int):
+            continue
+        # A bound that is huge in the other direction is harmless: `_tighten` clamps it.
+        distance = bound if keyword in _LOWER_BOUNDS else -bound
+        if distance > _MAX_EXACT_INTEGER:
+            raise MercuryError(f"{keyword} {bound} is too large to be enforced exactly")
+
+
+def _nested_values(value: Any, levels_left: int) -> Iterator[Any]:
+    """Yield `value` and every value inside it, and raise if they nest too deeply."""
     yield value
-    if isinstance(value, dict | list | tuple):
-        if not levels:
-            raise MercuryError(f"the schema's depth is more than {MOST_LEVELS} levels")
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _within(inner, levels - 1)
+    if not isinstance(value, dict | list | tuple):
+        return
+    if levels_left == 0:
+        raise MercuryError(f"the schema's depth is more than {MAX_DEPTH} levels")
+    children = value.values() if isinstance(value, dict) else value
+    for child in children:
+        yield from _nested_values(child, levels_left - 1)
 
 
 def _subschemas(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict):
+    """Yield every schema in `value`, itself included."""
+    if isinstance(value, list | tuple):
+        for child in value:
+            yield from _subschemas(child)
+    elif isinstance(value, dict):
         yield value
-        for key, inner in value.items():
-            if key not in _DATA + _NOTES:
-                named = key in _BY_NAME and isinstance(inner, dict)
-                yield from _subschemas(list(inner.values()) if named else inner)
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            yield from _subschemas(inner)
+        for keyword, child in value.items():
+            if keyword in _MAPPING_KEYWORDS and isinstance(child, dict):
+                yield from _subschemas(list(child.values()))
+            elif keyword not in _LITERAL_KEYWORDS + _ANNOTATION_KEYWORDS:
+                yield from _subschemas(child)
 
 
-def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
-    """In place, where llguidance 1.9 would let more through than the schema does.
+def _tighten(schema: dict[str, Any]) -> None:
+    """Edit `schema` in place wherever llguidance 1.9 would admit more than the schema does."""
+    for subschema in _subschemas(schema):
+        if isinstance(subschema.get("pattern"), str):
+            subschema["pattern"] = _exclude_nul(subschema["pattern"])
+        if isinstance(subschema.get("patternProperties"), dict):
+            subschema["patternProperties"] = {
+                _exclude_nul(pattern): child
+                for pattern, child in subschema["patternProperties"].items()
+            }
+        # llguidance rounds a bound to a float, which could loosen a huge one.
+        for keyword in _LOWER_BOUNDS + _UPPER_BOUNDS:
+            bound = subschema.get(keyword)
+            if isinstance(bound, int):
+                subschema[keyword] = max(min(bound, _MAX_EXACT_INTEGER), -_MAX_EXACT_INTEGER)
 
-    It rounds bounds to floats. And a class that has every control character gains an escaped quote
-    and backslash, so each negated class is made to lack NUL.
+
+def _exclude_nul(pattern: str) -> str:
+    """Return a regular expression in which every negated character class also excludes NUL.
+
+    To a class that has all the control characters, llguidance adds the escaped quote and the
+    escaped backslash, even if the class excludes them.
     """
 
-    def without_nul(match: re.Match[str]) -> str:
-        return "[^\\x00" + (f"\\{match[2]}" if match[2] else "") if match[1] else match[0]
+    def replace(match: re.Match[str]) -> str:
+        if not match["opening"]:
+            return match[0]
+        if match["literal"]:  # It no longer comes first, so it needs an escape.
+            return "[^\\x00\\" + match["literal"]
+        return "[^\\x00"
 
-    for part in _subschemas(schema):
-        if isinstance(part.get("pattern"), str):
-            part["pattern"] = _NEGATED.sub(without_nul, part["pattern"])
-        if isinstance(keyed := part.get("patternProperties"), dict):
-            part["patternProperties"] = {_NEGATED.sub(without_nul, k): v for k, v in keyed.items()}
-        for name in (name for name in _BOUNDS if isinstance(part.get(name), int)):
-            part[name] = max(min(part[name], _EXACT), -_EXACT)
-    return schema
+    return _NEGATED_CLASS.sub(replace, pattern)
 
 
 class Grammars:
-    """Of one model's vocabulary."""
+    """Compiles response formats for one model's vocabulary, and caches the latest of them."""
 
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int) -> None:
         from llguidance import LLTokenizer
 
-        size = max(vocab_size, len(tokenizer))
+        vocab_size = max(vocab_size, len(tokenizer))
         try:
-            self._tokens = LLTokenizer(tokenizer.rules() or "", size, tokenizer.end_id)
+            self._vocabulary = LLTokenizer(tokenizer.to_json() or "", vocab_size, tokenizer.end_id)
         except ValueError as error:
             raise MercuryError(
                 f"response_format cannot read this tokenizer: {first_line(error)}"
             ) from error
-        self._compiled = functools.lru_cache(16)(self._compile)
+        self._compile_cached = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def start(self, response_format: Mapping[str, Any]) -> "LLMatcher":
-        """A matcher at the start of a reply. It is shared, so advance only a copy."""
-        named = response_format.get("json_schema", {"schema": {"type": "object"}})
-        return self._compiled(json.dumps(named["schema"]))
+        """Return a matcher at the start of a reply. Requests share it, so advance only a copy."""
+        if "json_schema" in response_format:
+            schema = response_format["json_schema"]["schema"]
+        else:
+            schema = {"type": "object"}
+        return self._compile_cached(json.dumps(schema))
 
-    def _compile(self, schema: str) -> "LLMatcher":
+    def _compile(self, schema_json: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        narrowed = json.dumps(_narrowed(json.loads(schema)))
+        schema = json.loads(schema_json)
+        _tighten(schema)
         try:
-            grammar = LLMatcher.grammar_from_json_schema(narrowed, _COMPILING)
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), _COMPILER_OPTIONS)
         except ValueError as error:
             raise MercuryError(f"the schema cannot be enforced: {first_line(error)}") from error
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
-        (trial := matcher.deep_copy()).compute_bitmask()  # which finds a schema that nothing meets
-        if trial.is_error():
-            raise MercuryError(f"the schema cannot be enforced: {complaint(trial)}")
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        # A schema that no text meets is found only when the first token's mask is computed.
+        probe = matcher.deep_copy()
+        probe.compute_bitmask()
+        if probe.is_error():
+            raise MercuryError(f"the schema cannot be enforced: {complaint(probe)}")
         return matcher
 
 
 def complaint(matcher: "LLMatcher") -> str:
-    words = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())
-    if words.startswith("NoExtension"):
+    """Return a failed matcher's error as one short line, without advice on llguidance's options."""
+    message = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())
+    if message.startswith("NoExtension"):
         return "no text can continue it"
-    return words.partition(". Enable")[0][:300]
+    return message.partition(". Enable")[0][:300]

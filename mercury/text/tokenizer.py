@@ -1,7 +1,7 @@
-"""Text to ids and back, on any Hugging Face tokenizer.
+"""Text to token ids and back, with any Hugging Face tokenizer.
 
-A special token's spelling in a user's text stays text: only a chat template or the framework puts
-special ids into a sequence.
+If a user's text spells out a special token, that spelling is encoded as ordinary text. Only a chat
+template or Mercury itself puts the id of a special token into a sequence.
 """
 
 import functools
@@ -9,147 +9,119 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from mercury.errors import MercuryError, first_line
+from mercury.text.chat import DEFAULT_TEMPLATE, ESCAPE, ChatTemplate, Message
+from mercury.text.chat import check_messages as check_messages
 
-Message = Mapping[str, str]
-
-# For tokenizers that bring no template. It needs no token that they might lack.
-_PLAIN_TEMPLATE = (
-    "{{ bos_token or eos_token }}{% for message in messages %}"
-    "{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
-    "{{ 'Assistant:\\n' if add_generation_prompt }}"
-)
-_GUARD = "\ufdd0\ufdd1\ufdd0"  # Unicode non-characters, which no text is meant to hold
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
 class Tokenizer:
+    """A tokenizer of the transformers library (the `backend`), with its chat template.
+
+    Attributes:
+        end_id: The id of the end token (`eos_token`).
+        start_id: The id of the start token (`bos_token`), or `end_id` if there is none.
+        mask_id: The id of the mask token, or None.
+        has_template: Whether the backend came with a chat template. If not, it gets a default one.
+    """
+
     def __init__(self, backend: Any) -> None:
         if backend.eos_token_id is None:
             raise MercuryError(f"tokenizer '{backend.name_or_path}' has no end token (eos_token)")
-        self.has_template = bool(backend.chat_template)  # as it came
-        backend.chat_template = backend.chat_template or _PLAIN_TEMPLATE
-        self._backend = backend
+        self.has_template = bool(backend.chat_template)
+        if not self.has_template:
+            backend.chat_template = DEFAULT_TEMPLATE
         self.end_id: int = backend.eos_token_id
         self.start_id: int = self.end_id if backend.bos_token_id is None else backend.bos_token_id
         self.mask_id: int | None = backend.mask_token_id
-        specials = [str(token) for token in backend.added_tokens_decoder.values() if token.special]
-        longest_first = sorted({*specials, backend.eos_token}, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._backend = backend
+        self._special_tokens = _special_token_pattern(backend)
+        self._chat_template = ChatTemplate(backend, self._special_tokens)
 
     @classmethod
     def load(cls, folder_or_hub_id: str | Path, fetch: bool = True) -> "Tokenizer":
+        """Load a tokenizer, and run no remote code. Without `fetch`, nothing is downloaded."""
         name = str(folder_or_hub_id)
         try:
-            backend = _from_pretrained(name, trust_remote_code=False, local_files_only=not fetch)
-        except Exception as error:  # the Rust parser raises plain Exception
+            backend = _load_backend(name, trust_remote_code=False, local_files_only=not fetch)
+        except Exception as error:  # The Rust parser raises a plain Exception.
             raise MercuryError(f"cannot load tokenizer '{name}': {first_line(error)}") from error
         return cls(backend)
+
+    def save(self, folder: Path) -> None:
+        """Write `tokenizer.json` and its companion files into `folder`."""
+        self._backend.save_pretrained(folder)
+
+    def __len__(self) -> int:
+        """Return one more than the greatest id, since a vocabulary may have gaps."""
+        return max(self._backend.get_vocab().values()) + 1
+
+    def to_json(self) -> str | None:
+        """Return the content of `tokenizer.json`, or None for a tokenizer written in Python."""
+        rust_tokenizer = getattr(self._backend, "backend_tokenizer", None)
+        return rust_tokenizer.to_str() if rust_tokenizer else None
+
+    def fingerprint(self) -> str:
+        """Return a hash that changes whenever the ids of some text or chat would."""
+        definition = self.to_json() or sorted(self._backend.get_vocab().items())
+        identity = (definition, self._backend.chat_template, self.start_id, self.end_id)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
 
     @property
     def adds_start(self) -> bool:
         """Whether transformers would put the start token before a text."""
         return self._backend.encode("a")[0] == self.start_id
 
-    @property
-    def end_ids(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys((self.end_id, self.turn_end_id)))
-
-    def special_id(self, spelling: str) -> int | None:
-        special = self._special.fullmatch(spelling)
-        return self._backend.convert_tokens_to_ids(spelling) if special else None
-
     @functools.cached_property
     def turn_end_id(self) -> int:
-        """The special token with which the chat template ends an answer, or else `end_id`."""
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _GUARD}]
-        try:
-            text = self._backend.apply_chat_template(chat, tokenize=False)
-        except TemplateError:
-            return self.end_id
-        match = self._special.match(text.rpartition(_GUARD)[2].lstrip())
-        return self._backend.convert_tokens_to_ids(match[0]) if match else self.end_id
+        """The special token with which the chat template ends a reply, or else `end_id`."""
+        token = self._chat_template.turn_end_token()
+        return self.end_id if token is None else self._backend.convert_tokens_to_ids(token)
 
-    def save(self, folder: Path) -> None:
-        self._backend.save_pretrained(folder)
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """The distinct ids that end a reply."""
+        if self.turn_end_id == self.end_id:
+            return (self.end_id,)
+        return (self.end_id, self.turn_end_id)
 
-    def __len__(self) -> int:
-        return max(self._backend.get_vocab().values()) + 1
+    def special_id(self, spelling: str) -> int | None:
+        """Return the id of the special token with this spelling, or None if there is none."""
+        if not self._special_tokens.fullmatch(spelling):
+            return None
+        return self._backend.convert_tokens_to_ids(spelling)
 
-    def rules(self) -> str | None:
-        """What `tokenizer.json` would hold. A tokenizer that is written in Python has none."""
-        rules = getattr(self._backend, "backend_tokenizer", None)
-        return rules.to_str() if rules else None
-
-    def fingerprint(self) -> str:
-        """Changes whenever the ids of some text or chat would."""
-        state = self.rules() or sorted(self._backend.get_vocab().items())
-        identity = state, self._backend.chat_template, self.start_id, self.end_id
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
+    def spelling(self, token: int) -> str:
+        """Return the text of one token. Unlike `decode`, this spells out a special token."""
+        return self._backend.decode([token], clean_up_tokenization_spaces=False)
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of `text`. None is a special token, and no start token is added."""
         return self._encode(text, specials_are_text=True)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The prompt after which the assistant answers `messages`."""
+        """Return the ids of the prompt after which the assistant replies to `messages`."""
         return self.encode_rendered(self.render_chat(messages))
 
-    def render_chat(self, messages: Sequence[Message], answered: bool = True) -> str:
-        """For `encode_rendered`. Unless it is to be `answered`, its last turn is left open."""
-        guarded = [{**m, "content": self._special.sub(_guard, m["content"])} for m in messages]
-        try:
-            return self._backend.apply_chat_template(
-                guarded,
-                tokenize=False,
-                add_generation_prompt=answered,
-                continue_final_message=not answered,
-            )
-        except TemplateError as error:
-            raise MercuryError(f"the chat template refused: {first_line(error)}") from error
+    def render_chat(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        """Return a chat as the text that `encode_rendered` takes. See `ChatTemplate.render`."""
+        return self._chat_template.render(messages, add_generation_prompt)
 
     def encode_rendered(self, text: str) -> list[int]:
-        if _GUARD not in text:
+        """Return the ids of a rendered chat, in which the template's special tokens are special."""
+        if ESCAPE not in text:
             return self._encode(text, specials_are_text=False)
         ids = []
-        for index, piece in enumerate(self._special.split(text)):  # odd pieces are the template's
-            ids += self._encode(piece.replace(_GUARD, ""), specials_are_text=index % 2 == 0)
+        # The split alternates between ordinary text and one of the template's special tokens.
+        for index, piece in enumerate(self._special_tokens.split(text)):
+            is_text = index % 2 == 0
+            ids += self._encode(piece.replace(ESCAPE, ""), specials_are_text=is_text)
         return ids
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Further ids change nothing of the text but a U+FFFD at its end."""
-        text = self._decode(ids)
-        return self._decode(self._mended(ids)) if "\ufffd" in text and self._bytes else text
-
-    def _decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-
-    @functools.cached_property
-    def _bytes(self) -> dict[int, int]:
-        """The byte of each id, in order, if it has SentencePiece's tokens for bytes."""
-        ids = self._backend.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
-        return dict(zip(ids, range(256), strict=True)) if len(set(ids)) == 256 else {}
-
-    def _mended(self, ids: Sequence[int]) -> list[int]:
-        """For one bad byte, such a decoder gives up every character in its run of bytes."""
-        mended, by_byte = list[int](), list(self._bytes)
-        for of_bytes, run in itertools.groupby(ids, self._bytes.__contains__):
-            if of_bytes:
-                text = bytes(self._bytes[token] for token in run).decode(errors="replace")
-                mended += [by_byte[byte] for byte in text.encode()]
-            else:
-                mended += run
-        return mended
-
-    def spelling(self, token: int) -> str:
-        return self._backend.decode([token], clean_up_tokenization_spaces=False)
 
     def _encode(self, text: str, specials_are_text: bool) -> list[int]:
         try:
@@ -160,37 +132,74 @@ class Tokenizer:
             text, add_special_tokens=False, split_special_tokens=specials_are_text, verbose=False
         )
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids`, without their special tokens.
 
-def _from_pretrained(name: str, **options: Any) -> Any:
+        More ids only extend the text, which streaming relies on. The one exception is a U+FFFD at
+        the end, which stands for a character whose last bytes have not come yet.
+        """
+        text = self._decode(ids)
+        if _REPLACEMENT_CHARACTER in text and self._byte_of_token:
+            return self._decode(self._replace_invalid_bytes(ids))
+        return text
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    @functools.cached_property
+    def _byte_of_token(self) -> dict[int, int]:
+        """The byte of each of SentencePiece's byte-fallback tokens. It is empty without those."""
+        ids = self._backend.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
+        if len(set(ids)) != 256:
+            return {}
+        return {token: byte for byte, token in enumerate(ids)}
+
+    def _replace_invalid_bytes(self, ids: Sequence[int]) -> list[int]:
+        """Return `ids` with the byte tokens of U+FFFD in place of any that are not valid UTF-8.
+
+        Given one invalid byte, the backend would lose every character in that run of byte tokens.
+        """
+        byte_of_token = self._byte_of_token
+        token_of_byte = {byte: token for token, byte in byte_of_token.items()}
+        repaired: list[int] = []
+        for are_bytes, run in itertools.groupby(ids, lambda token: token in byte_of_token):
+            if are_bytes:
+                text = bytes(byte_of_token[token] for token in run).decode(errors="replace")
+                repaired += [token_of_byte[byte] for byte in text.encode()]
+            else:
+                repaired += run
+        return repaired
+
+
+def _special_token_pattern(backend: Any) -> re.Pattern[str]:
+    """Return a pattern that matches any special token, as a group so that `split` keeps it."""
+    spellings = {str(token) for token in backend.added_tokens_decoder.values() if token.special}
+    spellings.add(backend.eos_token)
+    longest_first = sorted(spellings, key=len, reverse=True)
+    alternatives = "|".join(re.escape(spelling) for spelling in longest_first)
+    return re.compile(f"({alternatives})")
+
+
+def _load_backend(name: str, **options: Any) -> Any:
     import transformers
 
-    settings = Path(name, "tokenizer_config.json")
-    if not settings.exists():
+    tokenizer_config = Path(name, "tokenizer_config.json")
+    if not tokenizer_config.exists():
         return transformers.AutoTokenizer.from_pretrained(name, **options)
-    if "auto_map" not in json.loads(settings.read_bytes()):
-        # The folder's config.json may be one that transformers has no reason to understand.
+    if "auto_map" not in json.loads(tokenizer_config.read_bytes()):
+        # An empty config keeps transformers from reading a config.json that it may not understand.
         config = transformers.PreTrainedConfig()
         return transformers.AutoTokenizer.from_pretrained(name, config=config, **options)
-    # Its own class is remote code. Dream and SDAR, which descend from Qwen2, ship no rules either.
-    has_rules = Path(name, "tokenizer.json").exists()
-    if not (has_rules or Path(name, "merges.txt").exists()):
+
+    # The folder names a tokenizer class that is remote code, so a built-in class stands in for it.
+    if Path(name, "tokenizer.json").exists():
+        backend = transformers.PreTrainedTokenizerFast.from_pretrained(name, **options)
+    elif Path(name, "merges.txt").exists():
+        # Dream and SDAR descend from Qwen2, and ship only its vocabulary and its merges.
+        backend = transformers.Qwen2Tokenizer.from_pretrained(name, **options)
+    else:
         raise MercuryError("it needs remote code, and has no tokenizer.json")
-    plain = transformers.PreTrainedTokenizerFast if has_rules else transformers.Qwen2Tokenizer
-    backend = plain.from_pretrained(name, **options)
     backend.init_kwargs.pop("auto_map", None)
     return backend
-
-
-def _guard(spelling: re.Match[str]) -> str:
-    return spelling[0][0] + _GUARD + spelling[0][1:]
-
-
-def check_messages(messages: Any) -> list[Message]:
-    """`messages` as a chat, or an error that says what is wrong with it."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise MercuryError("messages must be a list with at least one message")
-    for message in messages:
-        fields = message if isinstance(message, Mapping) else {}
-        if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
-            raise MercuryError(f"a message needs text in 'role' and 'content', got {message!r:.80}")
-    return [{"role": message["role"], "content": message["content"]} for message in messages]
