@@ -13,11 +13,12 @@ from mercury import MercuryError
 from mercury.api.packing import packer_for
 from mercury.data.batches import TrainingParts
 from mercury.data.corpus import packed
-from mercury.data.examples import exchange, read_examples
+from mercury.data.examples import Ids, exchange, read_examples
 from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
 from mercury.data.word_problems import WordProblems
 from mercury.text.bpe import train_bpe
+from mercury.text.fill_in import FillIn
 
 ROWS = [{"prompt": "héllo\u2028", "response": "1"}, {"prompt": "a\nb", "response": "你好"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -186,3 +187,22 @@ def test_word_problems_are_right_and_never_in_both_splits():
 
     assert not (chains("train", 0) | chains("train", 1)) & chains("test", 0)
     assert chains("test", 0) == chains("test", 0) != chains("test", 1)
+
+
+def test_the_identities_that_name_cache_files_are_as_released(tmp_path):
+    """They hold the reprs of classes, so renaming a field would orphan a run's teacher replies."""
+    (tmp_path / "a.txt").write_text("a\n")
+    source = Source(DataConfig(str(tmp_path / "a.txt"), limit=3))
+    assert source.identity == (
+        "('8fdbc4a80db472d84bf2addd8568fe31719a0df294b5f5c43bae0d10bebe291b', None,"
+        " (0.02, None, Columns(text=None, prompt=None, response=None, messages=None), 3))"
+    )
+    assert "WordProblems(count=500, seed=0, min_steps=2, max_steps=4)" in (
+        Source(DataConfig(word_problems=WordProblems())).identity
+    )
+    assert Packer(None, 8, False, fill_in=FillIn((1,), (2,), (3,))).fingerprint() == (
+        "(None, Packer(tokenizer=None, max_length=8, separate_turns=False, vocab_size=None,"
+        " end_ids=(), start_token=True, fill_in=FillIn(prefix=(1,), suffix=(2,), middle=(3,)),"
+        " fim_share=0.0))"
+    )
+    assert repr(Ids((1, 2), None)) == "Ids(tokens=(1, 2), target=None)"  # This decides its split.

@@ -116,7 +116,7 @@ def test_json_is_read_in_pieces_as_it_is_whole(tmp_path, seed):
 
 @pytest.mark.parametrize("separator", [None, "<end>", "\n--\n"])
 def test_text_is_read_in_pieces_as_it_is_whole(tmp_path, monkeypatch, separator):
-    monkeypatch.setattr(formats, "_PIECE", 1)
+    monkeypatch.setattr(formats, "_CHUNK_CHARACTERS", 1)
     rng = random.Random(0)
     documents = [
         "\n".join("ab"[n % 2] * (n + 1) for n in range(rng.randint(1, 40))) for _ in range(99)
@@ -160,7 +160,7 @@ def test_a_bad_row_is_named(tmp_path, name, content, message):
 )
 def test_a_row_past_the_limit_is_refused_unread(tmp_path, monkeypatch, name, start, filler):
     for module in (files, formats):
-        monkeypatch.setattr(module, "MOST_CHARACTERS", 1000)
+        monkeypatch.setattr(module, "MAX_CHARACTERS", 1000)
     with pytest.raises(MercuryError, match=":3: a row or document may have at most 1,000"):
         examples(tmp_path, name, (start + filler * 500_000).encode() + b"\xff")
 
@@ -206,7 +206,7 @@ def test_workers_give_the_rows_of_one_process(tmp_path, monkeypatch):
 
     alone = tokens("alone")
     monkeypatch.setattr(tokenising, "CHUNK_CHARACTERS", 2000)
-    monkeypatch.setattr(tokenising, "CHUNKS_ALONE", 2)
+    monkeypatch.setattr(tokenising, "CHUNKS_BEFORE_WORKERS", 2)
     assert tokens("workers") == alone
 
 

@@ -1,1 +1,13 @@
-"""From users' files to rows of tokens."""
+"""From a user's files to rows of tokens.
+
+The modules, in the order in which data passes through them:
+
+    files, hub   find the files, and open them as text
+    formats      parse a file into records (a JSON object, a line of a table, a plain document)
+    rows         read a record's fields, and name the file and the line in an error
+    examples     interpret a record as a text, a chat or token ids
+    source       split a run's examples into training and validation
+    packing      tokenise examples into documents, and pack those into rows of `max_length` tokens
+    tokenising   do that tokenising on several cores
+    corpus       cache the packed rows in a memory-mapped table
+"""

@@ -1,6 +1,8 @@
-"""One split, tokenised once into a memory-mapped `datasets` table.
+"""The packed rows of one split, tokenised once and cached in a memory-mapped Arrow table.
 
-The table's name is a hash of the data, the tokenizer and the packing, so a stale one is never read.
+The table's file name is a hash of the data, the tokenizer and the packing, so a stale table is
+never read. A row of the table is a row of training. It has a list for each field of `Document`,
+with an entry for each of its documents, and its counts of targets and of tokens.
 """
 
 import itertools
@@ -12,64 +14,95 @@ import numpy as np
 import pyarrow as pa
 
 from mercury.atomic import made_once
-from mercury.data.files import cached
+from mercury.data.files import cache_path
 from mercury.data.packing import Packer
 from mercury.data.source import Source, Split
-from mercury.data.tokenising import tokenised
+from mercury.data.tokenising import tokenise
 from mercury.diffusion.layout import Document
 
-_LAYOUT_VERSION = 2  # raise it when the columns or the packing change
+_TABLE_VERSION = 2  # Raise this when the columns or the packing change.
+_SCHEMA = pa.schema(
+    {
+        "tokens": pa.list_(pa.list_(pa.int32())),
+        "target": pa.list_(pa.list_(pa.bool_())),
+        "ends": pa.list_(pa.bool_()),
+        "canvas": pa.list_(pa.int32()),
+        "order": pa.list_(pa.list_(pa.int32())),
+        "targets": pa.int32(),
+        "length": pa.int32(),
+    }
+)
 _ROWS_PER_WRITE = 1024
 
 
 class Corpus:
+    """Rows of documents, with random access. Its length is the number of rows.
+
+    Attributes:
+        targets: The number of target tokens in each row, [rows].
+        tokens: The number of tokens in all rows.
+        too_long: The number of examples that were left out for being longer than a row.
+    """
+
     def __init__(
         self, folder: Path, identity: object, rows: Callable[[], Iterator[list[Document]]]
     ) -> None:
-        """`rows` is called only if `folder` has no table of this `identity`."""
-        path = cached(folder, (_LAYOUT_VERSION, identity), ".arrow")
-        made_once(path, lambda scratch: _write(scratch, rows()))
+        """Open the table of this `identity` in `folder`, or first write it from `rows()`."""
+        path = cache_path(folder, (_TABLE_VERSION, identity), ".arrow")
+        made_once(path, lambda scratch: _write_table(scratch, rows()))
         self._table = datasets.Dataset.from_file(str(path))
-        targets = self._table.data.column("targets").to_numpy()
-        self._kept = np.flatnonzero(targets)
-        self.targets: np.ndarray = targets[self._kept]  # per row
+        num_targets = self._table.data.column("targets").to_numpy()
+        # An example that was too long is stored as an empty row.
+        self._kept_rows = np.flatnonzero(num_targets)
+        self.targets: np.ndarray = num_targets[self._kept_rows]
         self.tokens = int(self._table.data.column("length").to_numpy().sum(dtype=np.int64))
-        self.too_long = len(targets) - len(self._kept)
+        self.too_long = len(num_targets) - len(self._kept_rows)
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self._kept_rows)
 
     def take(self, rows: np.ndarray) -> list[list[Document]]:
-        columns = self._table[self._kept[rows].tolist()]
+        """Return the documents of each row whose index is in `rows`."""
+        columns = self._table[self._kept_rows[rows].tolist()]
+
+        def document(row: int, index: int) -> Document:
+            return Document(
+                tokens=np.array(columns["tokens"][row][index]),
+                target=np.array(columns["target"][row][index]),
+                ends=columns["ends"][row][index],
+                canvas=columns["canvas"][row][index],
+                order=np.array(columns["order"][row][index], int),
+            )
+
         return [
-            [
-                Document(np.array(tokens), np.array(target), ends, canvas, np.array(order, int))
-                for tokens, target, ends, canvas, order in zip(*row, strict=True)
-            ]
-            for row in zip(*(columns[name] for name in Document._fields), strict=True)
+            [document(row, index) for index in range(len(columns["tokens"][row]))]
+            for row in range(len(rows))
         ]
 
 
 def packed(source: Source, split: Split, packer: Packer) -> Corpus:
-    identity = source.identity, split, packer.fingerprint()
-    return Corpus(
-        source.cache, identity, lambda: packer.pack(tokenised(source.examples(split), packer))
-    )
+    """Return the corpus of one split, which is tokenised and packed unless it is in the cache."""
+
+    def rows() -> Iterator[list[Document]]:
+        return packer.pack(tokenise(source.examples(split), packer))
+
+    return Corpus(source.cache, (source.identity, split, packer.fingerprint()), rows)
 
 
-def _write(path: Path, rows: Iterator[list[Document]]) -> None:
-    with pa.ipc.new_stream(str(path), _batch([]).schema) as file:
-        while some := list(itertools.islice(rows, _ROWS_PER_WRITE)):
-            file.write_batch(_batch(some))
+def _write_table(path: Path, rows: Iterator[list[Document]]) -> None:
+    with pa.ipc.new_stream(str(path), _SCHEMA) as file:
+        while chunk := list(itertools.islice(rows, _ROWS_PER_WRITE)):
+            file.write_batch(_record_batch(chunk))
 
 
-def _batch(rows: Sequence[list[Document]]) -> pa.RecordBatch:
-    kinds = pa.list_(pa.int32()), pa.list_(pa.bool_()), pa.bool_(), pa.int32(), pa.list_(pa.int32())
+def _record_batch(rows: Sequence[list[Document]]) -> pa.RecordBatch:
     columns = {
-        name: pa.array([[getattr(one, name) for one in row] for row in rows], pa.list_(kind))
-        for name, kind in zip(Document._fields, kinds, strict=True)
+        "tokens": [[document.tokens for document in row] for row in rows],
+        "target": [[document.target for document in row] for row in rows],
+        "ends": [[document.ends for document in row] for row in rows],
+        "canvas": [[document.canvas for document in row] for row in rows],
+        "order": [[document.order for document in row] for row in rows],
+        "targets": [sum(int(document.target.sum()) for document in row) for row in rows],
+        "length": [sum(len(document.tokens) for document in row) for row in rows],
     }
-    targets = [sum(int(document.target.sum()) for document in row) for row in rows]
-    length = [sum(len(document.tokens) for document in row) for row in rows]
-    counts = {"targets": pa.array(targets, pa.int32()), "length": pa.array(length, pa.int32())}
-    return pa.record_batch(columns | counts)
+    return pa.RecordBatch.from_pydict(columns, schema=_SCHEMA)

@@ -13,94 +13,115 @@ from typing import Any, Literal, TextIO
 
 from mercury.errors import MercuryError, first_line
 
-Kind = Literal["text", "json", "table", "parquet"]
+FileFormat = Literal["text", "json", "table", "parquet"]
 
-MOST_CHARACTERS = 2**24  # in a row or a document, each of which is held and tokenised whole
+# The longest record or document. Each is held in memory and tokenised whole.
+MAX_CHARACTERS = 2**24
 
-_KINDS: dict[str, Kind] = {".txt": "text", ".md": "text", ".csv": "table", ".tsv": "table"}
-_KINDS |= {".jsonl": "json", ".json": "json", ".ndjson": "json", ".parquet": "parquet"}
-_UNREAD = {
-    ".arrow",
-    ".xlsx",
-    ".xls",
-    ".ods",
-    ".docx",
-    ".pdf",
-    ".zip",
-    ".tar",
-    ".zst",
-    ".bz2",
-    ".xz",
+_FORMAT_OF_SUFFIX: dict[str, FileFormat] = {
+    ".txt": "text",
+    ".md": "text",
+    ".csv": "table",
+    ".tsv": "table",
+    ".jsonl": "json",
+    ".json": "json",
+    ".ndjson": "json",
+    ".parquet": "parquet",
 }
-_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info")
+_UNSUPPORTED_SUFFIXES = ".arrow .xlsx .xls .ods .docx .pdf .zip .tar .zst .bz2 .xz".split()
+# In a folder, a file whose name starts like this describes the data, and is not part of it.
+_METADATA_NAMES = ("readme", "license", "licence", "dataset_info")
+_GZIP_MAGIC = b"\x1f\x8b"
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 def find_files(name: str | Path) -> list[Path]:
-    """A file, the data files at any depth of a folder, or the matches of a pattern, in order."""
+    """Return the files that `name` stands for, in order of name.
+
+    It may be one file, a folder (whose data files are found at any depth) or a glob pattern.
+    """
     path = Path(name)
+    is_pattern = any(wildcard in str(name) for wildcard in "*?[")
     if path.is_dir():
-        files = [
-            file
-            for file in path.rglob("*")
-            if _suffix(file) in _KINDS
-            and not file.name.lower().startswith(_ABOUT_THE_DATA)
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
-        cause = f"{path} holds no file that ends in {', '.join(_KINDS)}"
-    elif path.exists() or not any(sign in str(name) for sign in "*?["):
-        return [path]
+        candidates = [file for file in path.rglob("*") if _is_data_file(file.relative_to(path))]
+        message_if_none = f"{path} holds no file that ends in {', '.join(_FORMAT_OF_SUFFIX)}"
+    elif is_pattern and not path.exists():
+        # `Path.glob` takes no absolute pattern.
+        candidates = [Path(match) for match in glob.glob(str(name), recursive=True)]  # noqa: PTH207
+        message_if_none = f"no file matches {name}"
     else:
-        files = list(map(Path, glob.glob(str(name), recursive=True)))  # noqa: PTH207 (absolute)
-        cause = f"no file matches {name}"
-    if not (files := sorted(filter(Path.is_file, files))):
-        raise MercuryError(cause)
+        return [path]
+    files = sorted(file for file in candidates if file.is_file())
+    if not files:
+        raise MercuryError(message_if_none)
     return files
 
 
-def kind_of(path: Path) -> Kind:
-    """By its name, except that JSON rows are known under any."""
-    if (suffix := _suffix(path)) in _UNREAD:
+def _is_data_file(relative_path: Path) -> bool:
+    is_hidden = any(part.startswith(".") for part in relative_path.parts)
+    is_metadata = relative_path.name.lower().startswith(_METADATA_NAMES)
+    return _suffix(relative_path) in _FORMAT_OF_SUFFIX and not is_hidden and not is_metadata
+
+
+def _suffix(path: Path) -> str:
+    """Return the suffix in lower case, ignoring a final `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def file_format(path: Path) -> FileFormat:
+    """Return a file's format by its suffix. A text file that starts like JSON records is JSON."""
+    suffix = _suffix(path)
+    if suffix in _UNSUPPORTED_SUFFIXES:
         raise MercuryError(f"{path}: {suffix} files are not read; use text, JSON, CSV or Parquet")
-    if (kind := _KINDS.get(suffix, "text")) != "text":
-        return kind
-    with opened(path) as file:
-        start = "".join(file.read(256).split())
-    return "json" if start.startswith(('{"', '[{"')) else "text"
+    by_suffix = _FORMAT_OF_SUFFIX.get(suffix, "text")
+    if by_suffix != "text":
+        return by_suffix
+    with open_text(path) as file:
+        start_without_spaces = "".join(file.read(256).split())
+    return "json" if start_without_spaces.startswith(('{"', '[{"')) else "text"
 
 
 def file_hash(path: Path) -> str:
-    with explained(path), path.open("rb") as file:
+    """Return the SHA-256 of a file's bytes."""
+    with explain_read_errors(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """With their line ends. One that is too long is refused before the rest of it is read."""
-    with opened(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MOST_CHARACTERS + 1), ""), 1):
-            if len(line) > MOST_CHARACTERS:
-                raise too_long(f"{path}:{number}")
+    """Yield a file's lines with their line ends. One that is too long is refused half read."""
+    with open_text(path) as file:
+        line_number = 0
+        while line := file.readline(MAX_CHARACTERS + 1):
+            line_number += 1
+            if len(line) > MAX_CHARACTERS:
+                raise too_long_error(f"{path}:{line_number}")
             if "\0" in line:
-                raise MercuryError(f"{path}:{number}: null bytes; is this text in UTF-8 or UTF-16?")
-            yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+                raise MercuryError(
+                    f"{path}:{line_number}: null bytes; is this text in UTF-8 or UTF-16?"
+                )
+            # Where files were concatenated, the mark of each later one starts a line.
+            yield line.removeprefix(_BYTE_ORDER_MARK)
 
 
-def too_long(place: str, most: int | None = None) -> MercuryError:
-    most = most or MOST_CHARACTERS
-    return MercuryError(f"{place}: a row or document may have at most {most:,} characters")
+def too_long_error(location: str, max_characters: int | None = None) -> MercuryError:
+    """Return the error for a record at `location` (a file and a line) that is over the limit."""
+    limit = max_characters or MAX_CHARACTERS
+    return MercuryError(f"{location}: a row or document may have at most {limit:,} characters")
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[TextIO]:
-    """Gzip, a byte-order mark, UTF-16 and CRLF are all undone."""
-    with explained(path), path.open("rb") as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig") as file:
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a file of UTF-8 or UTF-16, undoing gzip, a byte-order mark and CRLF line ends."""
+    with explain_read_errors(path), path.open("rb") as raw:
+        stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
+        is_utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig") as file:
             yield file
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explain_read_errors(path: Path) -> Iterator[None]:
+    """Turn the errors of reading `path` into one-line errors that name it."""
     try:
         yield
     except FileNotFoundError as error:
@@ -111,10 +132,10 @@ def explained(path: Path) -> Iterator[None]:
         raise MercuryError(f"cannot read {path}: {first_line(error)}") from error
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def cache_path(folder: Path, identity: object, suffix: str) -> Path:
+    """Return the path of a cache file, whose name is a hash of `repr(identity)`.
 
-
-def cached(folder: Path, identity: object, suffix: str) -> Path:
-    """A file named after all that its content depends on, so that a stale one is never read."""
-    return folder / (hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + suffix)
+    `identity` must hold all that the file's content depends on, so that a stale file is never read.
+    """
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+    return folder / (digest[:32] + suffix)

@@ -1,4 +1,8 @@
-"""The one reader of users' rows. Training data, prompts, tasks and predictions come this way."""
+"""The one reader of users' files, for training data, prompts, tasks and predictions alike.
+
+A record is one row of a file, as a dict from column name to value. The functions for its fields
+ignore the letter case of a name, and their errors say what is wrong with the value.
+"""
 
 import json
 from collections.abc import Callable, Collection, Iterator
@@ -6,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mercury.data import formats
-from mercury.data.files import find_files, kind_of
+from mercury.data.files import file_format, find_files
 from mercury.errors import MercuryError
 
 Parsed = TypeVar("Parsed")
@@ -20,71 +24,86 @@ def read_rows(
     separator: str | None = None,
     most: int | None = None,
 ) -> Iterator[Parsed]:
-    """`parse` each row of a file, a folder or a pattern. Its errors gain the file and line.
+    """Yield `parse(record)` for each record of a file, a folder or a glob pattern.
 
-    `columns` are those that `parse` knows, in lower case, by which a table's header is found. A
-    document of plain text is a row with `text`. `most` caps a row of JSON or Parquet.
+    Args:
+        parse: A `MercuryError` that it raises gains the record's file and line.
+        columns: The columns that `parse` knows, in lower case. They identify a table's header.
+        separator: What ends a document of plain text. Each document is a record with `text`.
+        most: The most characters in a record of JSON or a cell of Parquet, if not the default.
     """
-    empty = True
+    is_empty = True
     for path in find_files(name):
-        for place, row in _placed(path, columns, separator, most):
+        for location, record in _read_file(path, columns, separator, most):
+            if not isinstance(record, dict):
+                raise MercuryError(f"{location}: expected a JSON object, got {record!r:.40}")
             try:
-                if not isinstance(row, dict):
-                    raise MercuryError(f"expected a JSON object, got {row!r:.40}")
-                parsed = parse(row)
+                parsed = parse(record)
             except MercuryError as error:
-                raise MercuryError(f"{place}: {error}") from error
-            empty = False
+                raise MercuryError(f"{location}: {error}") from error
+            is_empty = False
             yield parsed
-    if empty:
+    if is_empty:
         raise MercuryError(f"{name} has no rows")
 
 
-def _placed(
-    path: Path, columns: Collection[str], separator: str | None, most: int | None
-) -> formats.Placed:
-    kind = kind_of(path)
-    if kind == "text":
+def _read_file(
+    path: Path, columns: Collection[str], separator: str | None, max_characters: int | None
+) -> formats.LocatedRecords:
+    format_name = file_format(path)
+    if format_name == "text":
         return formats.text_documents(path, separator)
     if separator is not None:
         raise MercuryError(f"a separator applies to plain text, and {path} holds rows")
-    if kind == "table":
+    if format_name == "table":
         return formats.table_rows(path, columns)
-    return formats.json_values(path, most) if kind == "json" else formats.parquet_rows(path, most)
+    if format_name == "json":
+        return formats.json_values(path, max_characters)
+    return formats.parquet_rows(path, max_characters)
 
 
-def field(row: Fields, name: str) -> Any:
-    """`row[name]`, whatever the case of its key, or None."""
-    if name in row:
-        return row[name]
-    return next((value for key, value in row.items() if key.strip().lower() == name.lower()), None)
+def field(record: Fields, name: str) -> Any:
+    """Return `record[name]`, whatever the letter case of its key, or None if there is none."""
+    if name in record:
+        return record[name]
+    for key, value in record.items():
+        if key.strip().lower() == name.lower():
+            return value
+    return None
 
 
-def missing(row: Fields, name: str) -> MercuryError:
-    filled = [key for key, value in row.items() if value not in (None, "")]
+def missing(record: Fields, name: str) -> MercuryError:
+    """Return the error for a record that lacks the field `name`."""
+    filled = [key for key, value in record.items() if value not in (None, "")]
     return MercuryError(f"the row has no '{name}'; it has {filled}")
 
 
-def text_field(row: Fields, name: str) -> str:
-    value = field(row, name)
+def text_field(record: Fields, name: str) -> str:
+    """Return a required field as text. A number counts as text."""
+    value = field(record, name)
     if value is None:
-        raise missing(row, name)
+        raise missing(record, name)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise MercuryError(f"'{name}' must be text, got {value!r:.40}")
     return str(value)
 
 
-def list_field(row: Fields, name: str) -> list[str]:
-    """Texts, or none if the row has no such column."""
-    values = unquoted(field(row, name)) or []
+def list_field(record: Fields, name: str) -> list[str]:
+    """Return a field that is a list of texts, or an empty list if the record lacks it."""
+    values = parse_json_cell(field(record, name)) or []
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
         raise MercuryError(f"'{name}' must be a list of texts, got {values!r:.40}")
     return values
 
 
-def unquoted(value: Any) -> Any:
-    """In a table, a list is a cell of JSON."""
+def parse_json_cell(value: Any) -> Any:
+    """Parse a field that should be a list, since a table can hold one only as JSON text.
+
+    An empty cell gives None, and a value that is not text is returned as it is.
+    """
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value or "null") if isinstance(value, str) else value
+        return json.loads(value) if value else None
     except (RecursionError, ValueError) as error:
         raise MercuryError(f"expected a list in JSON, got {value!r:.40}") from error

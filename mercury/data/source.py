@@ -1,4 +1,9 @@
-"""Where a run's examples come from, and which of them are held out."""
+"""Where a run's examples come from, and which of them are held out for validation.
+
+Unless validation has files of its own, each example is hashed, and those whose hash is below a
+threshold are held out. So every repeat of an example falls in the same split, and the split does
+not depend on the order of the files.
+"""
 
 import dataclasses
 import functools
@@ -8,7 +13,7 @@ import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 
@@ -20,10 +25,10 @@ from mercury.data.examples import (
     example_of,
     exchange,
     read_examples,
-    row_of,
+    record_of,
     texts_of,
 )
-from mercury.data.files import cached, file_hash, find_files, kind_of
+from mercury.data.files import cache_path, file_format, file_hash, find_files
 from mercury.data.hub import local_copy, on_hub
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
@@ -32,13 +37,19 @@ from mercury.text.bpe import MIN_VOCAB_SIZE
 
 Split = Literal["train", "validation"]
 
-_MOST_HELD_OUT = 2000
+_MAX_HELD_OUT = 2000  # This counts distinct examples.
 
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Checked):
+    """The `data.*` options of training, which docs/data.md describes.
+
+    `word_problems` generates the data if there is no `path`. `batch_size` is the number of rows in
+    one optimizer step, over all devices and accumulated micro-batches.
+    """
+
     path: str | None = None
-    word_problems: WordProblems | None = None  # generated data, used if there is no `path`
+    word_problems: WordProblems | None = None
     validation_path: str | None = None
     validation_share: Fraction = 0.02
     separator: str | None = None
@@ -48,7 +59,7 @@ class DataConfig(Checked):
     tokenizer: str | None = None
     vocab_size: Annotated[int, Range(MIN_VOCAB_SIZE)] | None = None
     max_length: Annotated[int, Range(2)] = 1024
-    batch_size: Count = 16  # rows per optimizer step, over all devices and accumulation
+    batch_size: Count = 16
     workers: Index = 0
     cache_dir: str | None = None
 
@@ -60,89 +71,122 @@ class DataConfig(Checked):
             raise MercuryError("data.vocab_size sizes a new tokenizer; leave out data.tokenizer")
 
 
+class _Summary(NamedTuple):
+    """What can be known only by reading all of the data."""
+
+    hash_threshold: int  # An example whose hash is below this is held out.
+    has_chats: bool
+
+
 class Source:
+    """The examples of a run, in a training split and a validation split.
+
+    Attributes:
+        cache: The folder for the files that are derived from the data.
+        files: The training files, and then the validation files.
+        hash: A hash of those files' contents. A resumed run must have the same one.
+        identity: All that the examples of each split depend on, for the names of cache files.
+    """
+
     def __init__(self, config: DataConfig) -> None:
         self.config = config
-        self.cache = Path(config.cache_dir or _datasets_cache(), "mercury")
-        self._path = self._local(config.path, config.limit)
-        self._validation_path = self._local(config.validation_path, _MOST_HELD_OUT)
-        found = [find_files(name) if name else [] for name in (self._path, self._validation_path)]
-        self.files = [file for files in found for file in files]
-        contents = [[(kind_of(file), file_hash(file)) for file in files] for files in found]
+        self.cache = Path(config.cache_dir or _default_cache_dir(), "mercury")
+        self._train_path = self._local_path(config.path, config.limit)
+        self._validation_path = self._local_path(config.validation_path, _MAX_HELD_OUT)
+        train_files = find_files(self._train_path) if self._train_path else []
+        validation_files = find_files(self._validation_path) if self._validation_path else []
+        self.files = train_files + validation_files
+
+        contents = [
+            [(file_format(file), file_hash(file)) for file in files]
+            for files in (train_files, validation_files)
+        ]
         self.hash = hashlib.sha256(repr(contents).encode()).hexdigest()
-        generated = None if config.path else config.word_problems
-        share = 0 if config.validation_path else config.validation_share
-        reading = share, config.separator, config.columns, config.limit
-        self.identity = repr((self.hash, generated, reading))
+        generator = None if config.path else config.word_problems
+        validation_share = 0 if config.validation_path else config.validation_share
+        read_options = (validation_share, config.separator, config.columns, config.limit)
+        self.identity = repr((self.hash, generator, read_options))
 
     def examples(self, split: Split) -> Iterator[Example]:
+        """Yield the examples of one split, in the order of the files."""
         if split == "train":
-            return self._side(held_out=False)
+            threshold = self._summary.hash_threshold
+            return (example for example in self._all_examples() if _hash(example) >= threshold)
         if self._validation_path:
             return self._read(self._validation_path)
         lines = self.held_out().read_text().splitlines()
         return (example_of(json.loads(line), Columns()) for line in lines)
 
     def held_out(self) -> Path:
-        """A file of the examples that `validation_share` keeps from training."""
+        """Return a JSONL file of the examples that `validation_share` keeps out of training."""
 
         def write(path: Path) -> None:
-            path.write_text(
-                "".join(json.dumps(row_of(x)) + "\n" for x in self._side(held_out=True))
-            )
+            threshold = self._summary.hash_threshold
+            with path.open("w") as file:
+                for example in self._all_examples():
+                    if _hash(example) < threshold:
+                        file.write(json.dumps(record_of(example)) + "\n")
 
-        return made_once(cached(self.cache, (mercury.__version__, self.identity), ".jsonl"), write)
-
-    def _side(self, held_out: bool) -> Iterator[Example]:
-        cut = self._survey["cut"]
-        return (example for example in self._all() if (_key(example) < cut) == held_out)
+        return made_once(self._cache_path(".jsonl"), write)
 
     @property
     def has_chats(self) -> bool:
-        return self._survey["chats"]
+        """Whether any training example is a chat."""
+        return self._summary.has_chats
 
-    def _local(self, name: str | None, limit: int | None) -> str | None:
-        return str(local_copy(name, limit, self.cache)) if name and on_hub(name) else name
+    def _local_path(self, name: str | None, limit: int | None) -> str | None:
+        if name and on_hub(name):
+            return str(local_copy(name, limit, self.cache))
+        return name
+
+    def _cache_path(self, suffix: str) -> Path:
+        return cache_path(self.cache, (mercury.__version__, self.identity), suffix)
 
     def _read(self, name: str) -> Iterator[Example]:
         return read_examples(name, self.config.separator, self.config.columns)
 
-    def _all(self) -> Iterator[Example]:
-        examples = self._read(self._path) if self._path else self._generated
+    def _all_examples(self) -> Iterator[Example]:
+        """Yield the examples before any is held out."""
+        examples = self._read(self._train_path) if self._train_path else self._generated_examples
         return itertools.islice(examples, self.config.limit)
 
     @functools.cached_property
-    def _generated(self) -> list[Example]:
+    def _generated_examples(self) -> list[Example]:
         assert self.config.word_problems is not None
-        return [exchange(*problem) for problem in self.config.word_problems.generate("train")]
+        problems = self.config.word_problems.generate("train")
+        return [exchange(problem.question, problem.answer) for problem in problems]
 
     @functools.cached_property
-    def _survey(self) -> dict[str, Any]:
-        """What takes a pass over all the data to know."""
-
+    def _summary(self) -> _Summary:
         def write(path: Path) -> None:
-            facts = ((_key(example), isinstance(example, list)) for example in self._all())
-            table = np.fromiter(facts, [("key", np.uint32), ("chat", bool)])
-            cut = self._cut(np.unique(table["key"]))
-            chats = table["chat"][table["key"] >= cut].any()
-            path.write_text(json.dumps({"cut": cut, "chats": bool(chats)}))
+            table = np.fromiter(
+                ((_hash(example), isinstance(example, list)) for example in self._all_examples()),
+                dtype=[("hash", np.uint32), ("is_chat", bool)],
+            )
+            threshold = self._hash_threshold(np.unique(table["hash"]))
+            has_chats = table["is_chat"][table["hash"] >= threshold].any()
+            path.write_text(json.dumps({"cut": threshold, "chats": bool(has_chats)}))
 
-        identity = mercury.__version__, self.identity
-        return json.loads(made_once(cached(self.cache, identity, ".json"), write).read_text())
+        stored = json.loads(made_once(self._cache_path(".json"), write).read_text())
+        return _Summary(hash_threshold=stored["cut"], has_chats=stored["chats"])
 
-    def _cut(self, keys: np.ndarray) -> int:
-        """Examples whose key is below this are held out, so repeats all fall on one side."""
-        if self.config.validation_path or not self.config.validation_share:
+    def _hash_threshold(self, hashes: np.ndarray) -> int:
+        """Return the hash below which `validation_share` of the sorted, distinct `hashes` lie."""
+        if self.config.validation_path or not self.config.validation_share or len(hashes) == 0:
             return 0
-        wanted = max(1, round(len(keys) * self.config.validation_share))
-        return int(keys[min(wanted, _MOST_HELD_OUT, len(keys) - 1)]) if len(keys) else 0
+        wanted = max(1, round(len(hashes) * self.config.validation_share))
+        # At least one example is left to train on.
+        num_held_out = min(wanted, _MAX_HELD_OUT, len(hashes) - 1)
+        return int(hashes[num_held_out])
 
 
-def _datasets_cache() -> Path:
+def _default_cache_dir() -> Path:
     import datasets
 
     return Path(datasets.config.HF_DATASETS_CACHE)
 
 
-def _key(example: Example) -> int:
-    return zlib.crc32(("\0".join(texts_of(example)) or repr(example)).encode())
+def _hash(example: Example) -> int:
+    """Return a 32-bit hash of an example's text, or of its repr if it has no text."""
+    content = "\0".join(texts_of(example)) or repr(example)
+    return zlib.crc32(content.encode())

@@ -1,8 +1,8 @@
 """Arithmetic word problems with worked answers in GSM8K's format, generated from a seed.
 
-A toy task: a laptop learns it in minutes, and its fixed phrasing is far easier to decode in
+This is a toy task. A laptop learns it in minutes, and its fixed phrasing is far easier to decode in
 parallel than real text. A hash of a problem's arithmetic decides its split, so no seed can put a
-test problem into the training set, not even under other names.
+test problem into the training set, even with another person or other things in it.
 """
 
 import itertools
@@ -23,16 +23,23 @@ _EVENTS = {
 }
 _TOTALS = range(10, 100)
 _CHANGES = range(2, 10)
-_TEST_SHARE = 8  # one chain of arithmetic in this many is a test problem
+_TEST_ONE_IN = 8  # One chain of arithmetic in this many belongs to the test split.
 
 
 class Problem(NamedTuple):
+    """A question, and its worked answer, whose last line is `#### ` and the result."""
+
     question: str
     answer: str
 
 
 @dataclass(frozen=True)
 class WordProblems(Checked):
+    """A generator of `count` problems, each of `min_steps` to `max_steps` sums or differences.
+
+    Its repr is part of `Source.identity`, so the names of the class and its fields must stay.
+    """
+
     count: Count = 500
     seed: Seed = 0
     min_steps: Annotated[int, Range(1, 100)] = 2
@@ -44,17 +51,18 @@ class WordProblems(Checked):
             raise MercuryError(f"min_steps ({self.min_steps}) exceeds max_steps ({self.max_steps})")
 
     def generate(self, split: Literal["train", "test"]) -> Iterator[Problem]:
+        """Yield the problems of one split. The same settings always give the same problems."""
         rng = random.Random(f"{split} {self.seed}")
         for _ in range(self.count):
             steps = rng.randint(self.min_steps, self.max_steps)
-            totals = _chain(rng, steps)
-            while (zlib.crc32(bytes(totals)) % _TEST_SHARE == 0) != (split == "test"):
-                totals = _chain(rng, steps)
-            yield _phrase(rng, totals)
+            totals = _running_totals(rng, steps)
+            while _split_of(totals) != split:
+                totals = _running_totals(rng, steps)
+            yield _write_problem(rng, totals)
 
 
-def _chain(rng: random.Random, steps: int) -> list[int]:
-    """The running totals of one problem."""
+def _running_totals(rng: random.Random, steps: int) -> list[int]:
+    """Return a problem's starting amount, and the amount after each of its steps."""
     totals = [rng.choice(_TOTALS)]
     while len(totals) <= steps:
         total = totals[-1] + rng.choice((1, -1)) * rng.choice(_CHANGES)
@@ -63,13 +71,24 @@ def _chain(rng: random.Random, steps: int) -> list[int]:
     return totals
 
 
-def _phrase(rng: random.Random, totals: list[int]) -> Problem:
-    name, things = rng.choice(_NAMES), rng.choice(_THINGS)
-    story, working = [f"{name} has {totals[0]} {things}."], []
+def _split_of(totals: list[int]) -> Literal["train", "test"]:
+    return "test" if zlib.crc32(bytes(totals)) % _TEST_ONE_IN == 0 else "train"
+
+
+def _write_problem(rng: random.Random, totals: list[int]) -> Problem:
+    name = rng.choice(_NAMES)
+    things = rng.choice(_THINGS)
+    sentences = [f"{name} has {totals[0]} {things}."]
+    answer_lines = []
     for before, after in itertools.pairwise(totals):
-        sign, change = "+" if after > before else "-", abs(after - before)
-        story.append(f"{name} {rng.choice(_EVENTS[sign]).format(change)}.")
-        sum_ = f"{before}{sign}{change}"
-        working.append(f"Then {name} has {sum_} = <<{sum_}={after}>>{after} {things}.")
-    story.append(f"How many {things} does {name} have now?")
-    return Problem(" ".join(story), "\n".join([*working, f"#### {totals[-1]}"]))
+        sign = "+" if after > before else "-"
+        change = abs(after - before)
+        event = rng.choice(_EVENTS[sign]).format(change)
+        sentences.append(f"{name} {event}.")
+        expression = f"{before}{sign}{change}"
+        answer_lines.append(
+            f"Then {name} has {expression} = <<{expression}={after}>>{after} {things}."
+        )
+    sentences.append(f"How many {things} does {name} have now?")
+    answer_lines.append(f"#### {totals[-1]}")
+    return Problem(question=" ".join(sentences), answer="\n".join(answer_lines))
