@@ -11,7 +11,7 @@ import sys
 
 from helpers import AfterStep, mercury_cli
 
-from mercury.model import projection
+from mercury.model import mlp
 from mercury.training import run
 
 
@@ -29,7 +29,7 @@ def meddle(last, poisoned, trainer, module):
 
 
 if __name__ == "__main__":
-    real, projection._WORTH_RECOMPUTING = run.train, 1  # as at full size
+    real, mlp._MIN_WIDTH_TO_RECOMPUTE = run.train, 1  # as at full size
     for options, last, poisoned in json.loads(sys.argv[1]):
         callback = AfterStep(functools.partial(meddle, last, poisoned))
         run.train = functools.partial(real, callbacks=[callback])

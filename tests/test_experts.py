@@ -60,7 +60,7 @@ def test_the_layer_is_a_loop_over_tokens_in_value_and_gradient(kind, width):
         layer.router.bias.normal_(std=0.2)
     x = torch.randn(3, 11, width, requires_grad=True)
     naive, exact = copy.deepcopy(layer).double(), x.detach().double().requires_grad_()
-    ours = layer(x, [].append)
+    ours = layer(x)[0]
     theirs = torch.stack([one_token(naive, token) for token in exact.flatten(0, 1)]).view_as(x)
     push = torch.randn_like(ours)
     found = ours, *torch.autograd.grad(ours, [x, *layer.parameters()], push)
@@ -71,16 +71,15 @@ def test_the_layer_is_a_loop_over_tokens_in_value_and_gradient(kind, width):
 def test_no_token_is_dropped_when_all_want_the_same_experts():
     layer = random_model(moe=MoEConfig()).layers[0].mlp.body
     x = torch.randn(32)
-    torch.testing.assert_close(
-        layer(x.expand(500, 32), [].append), layer(x[None], [].append).expand(500, 32)
-    )
+    torch.testing.assert_close(layer(x.expand(500, 32))[0], layer(x[None])[0].expand(500, 32))
 
 
 def test_leading_layers_stay_dense():
     model, routes = random_model(layers=3, moe=MoEConfig(4, dense_layers=1)), []
     batch = batch_of(5)
     model(batch.tokens, batch.layout, report=routes.append)
-    assert [layer.routed for layer in model.layers] == [False, True, True] and len(routes) == 2
+    assert [layer.spec.moe is not None for layer in model.layers] == [False, True, True]
+    assert len(routes) == 2
 
 
 @pytest.mark.parametrize("kind", ["default", "groups"])

@@ -16,7 +16,7 @@ from mercury.engine import graphs
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.engine.kv_cache.reference_attention import CachedAttention
 from mercury.kernels import dispatch
-from mercury.model.attention import block_sparse, within_batch
+from mercury.model.attention import block_sparse_attention, uncached_attention
 from mercury.model.config import MoEConfig
 
 triton = pytest.importorskip("triton")
@@ -141,7 +141,8 @@ def test_block_sparse_attention_follows_the_one_rule():
     layout = make_batch(rows, diffusion_config()).to(DEVICE).layout
     parts = torch.randn(*layout.is_clean.shape, 6, 16, device=DEVICE).split([2, 2, 2], 2)
     found, wanted = (
-        make(layout, torch.float32)(0, *parts) for make in (block_sparse, within_batch)
+        make(layout, torch.float32)(0, *parts)
+        for make in (block_sparse_attention, uncached_attention)
     )
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 

@@ -16,7 +16,7 @@ from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.errors import MercuryError
 from mercury.kernels.quantised import quantised
 from mercury.model.config import ModelConfig
-from mercury.model.packing import allocate_for_packing, pack_weights
+from mercury.model.prepacking import allocate_for_prepacking, prepack_weights
 from mercury.model.transformer import Transformer, empty_model
 from mercury.schema import build
 
@@ -47,11 +47,11 @@ def untrained(
             dataclasses.replace(shape, quantize=None, quantize_head=False)
         ).state_dict()
     model = empty_model(shape, device, dtype)
-    allocate_for_packing(model)
+    allocate_for_prepacking(model)
     for name, wanted in model.state_dict().items():
         if wanted.element_size() == 1:
             weights[name], weights[scale_of(name)] = quantised(weights[name], wanted.dtype)
     model.load_state_dict(weights)
-    pack_weights(model)
+    prepack_weights(model)
     card = CheckpointConfig(shape, any_diffusion(shape))
     return LanguageModel(Export(card, model.eval(), None), cache)

@@ -15,7 +15,7 @@ from mercury.checkpoint.location import Location
 from mercury.checkpoint.tensors import Stored, check_tensors, fill, same_names
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
-from mercury.model.packing import allocate_for_packing, pack_weights
+from mercury.model.prepacking import allocate_for_prepacking, prepack_weights
 from mercury.model.transformer import empty_model, meta_model
 from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
@@ -89,12 +89,12 @@ def load_checkpoint(
         check_tensors(stored, table(meta_model(shape, dtype).state_dict()))
         model = empty_model(card.model, device, dtype)
         if packed:
-            allocate_for_packing(model)
+            allocate_for_prepacking(model)
         if shape.head_bias:
             model.head.weight.data.zero_()  # its padding
         fill(model, stored, table)
     if packed:
-        pack_weights(model)
+        prepack_weights(model)
     return Export(card, model.eval(), tokenizer)
 
 

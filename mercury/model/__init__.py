@@ -1,1 +1,21 @@
-"""The backbone. It knows no objective and no decoding rule."""
+"""The one transformer that every model is an instance of. It knows no loss and no decoder.
+
+    config             `ModelConfig`, and the `LayerSpec` that it derives for each layer
+    transformer        the embedding, the stack of layers and the last norm
+    layers             one layer: an attention branch and a feed-forward branch
+    attention, rope    which tokens attend to which, self-attention and rotary positions
+    mlp, moe           the dense feed-forward network, and the mixture of experts
+    projection, lora   a weight matrix, which may be quantised, and a low-rank change to one
+    norm               RMSNorm and LayerNorm
+    time_conditioning  how the noise level modulates the layers
+    head               from hidden states to logits, sampled tokens or a loss
+    flops              the cost of a pass
+    devices            where a model runs, and in what precision
+    prepacking         the layout of the weights for decoding on a CPU
+
+Shapes are written with B for the rows of a batch, T for the tokens of a row, and N for the tokens
+of a flattened batch.
+
+The attributes that hold modules and tensors give the tensors their names, such as
+`layers.0.attention.body.qkv.weight`. Exports store those names, so the attributes are frozen.
+"""

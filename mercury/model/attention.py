@@ -1,4 +1,14 @@
-"""Who sees whom. One rule gives every attention pattern, in training and in decoding."""
+"""Self-attention, and the rule that says which tokens attend to which.
+
+A row of a batch holds two streams: clean tokens, and noisy copies of some of them. A `Layout` says
+where each token belongs, and `sees` derives the attention mask from it. `docs/concepts.md` has a
+picture.
+
+`SelfAttention` computes queries, keys and values, and hands them to an `Attend` function, which
+owns the mask and any KV cache. `uncached_attention` makes the one for training and scoring, and
+the engine makes those for decoding. The engine's attention kernels never build a mask: they are
+given the range of keys that each query sees, and are checked against the mask that `sees` gives.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,106 +16,193 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from mercury.kernels.attention import TILE, tiled_attention, tiles_of
 from mercury.kernels.dispatch import require_close, trusted
-from mercury.model.config import ModelConfig
+from mercury.model.config import LayerSpec, ModelConfig
+from mercury.model.lora import dense_projection
+from mercury.model.norm import Norm
+from mercury.model.rope import Rotate
 
-# (layer, query [B, T, heads, D], key, value [B, T, kv_heads, D]) -> [B, T, heads, D]
+# attend(layer_index, query, key, value) returns [B, T, heads, head_width]. The query has that shape
+# too, and the key and the value are [B, T, kv_heads, head_width].
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
-PADDING = -1  # the `document` of a slot that holds no token
-_WORTH_SKIPPING = 512  # slots in a row
+PADDING = -1  # This is the `document` of a padding token.
+
+_MIN_LENGTH_FOR_FLEX = 512  # A shorter row has too few tiles for skipping some to pay.
+_ROWS_TO_CHECK = 2
+_LENGTH_TO_CHECK = 1024
 
 
 class Layout(NamedTuple):
-    """Where each slot of a batch belongs. Every field is [B, T]."""
+    """Where each token of a batch belongs. Every field is [B, T]."""
 
+    # The index of the token's document, of which a row may hold several.
     document: Tensor
-    position: Tensor  # within the document; a noisy token shares it with its clean copy
-    block_start: Tensor  # the first position of its block; a causal token is a block of its own
+    # Its position in the document, which RoPE reads. A noisy token has that of its clean copy.
+    position: Tensor
+    # The first position of its block. A token that is read causally is a block of its own.
+    block_start: Tensor
+    # Whether it is in the clean stream or in the noisy one.
     is_clean: Tensor
+
+    def indexed(self, index: Any) -> "Layout":
+        """Return the layout whose fields are `field[index]`."""
+        return Layout(*(field[index] for field in self))
+
+
+def sees(query: Layout, key: Layout) -> Tensor:
+    """Return whether each query token attends to each key token. The fields are broadcast.
+
+    A token sees only tokens of its own document, and of those:
+
+    1. every clean token whose block starts before its own block does, and
+    2. every token of its own block that is in its own stream, itself included.
+
+    So no token sees a noisy token outside its block, and a noisy token does not see the clean copy
+    of its block, which holds the answer. Since a clean token never sees a noisy one, its keys and
+    values do not change while a block is denoised, and the KV cache is exact.
+
+    The blocks alone decide the pattern:
+
+        causal          each clean token is a block of its own, so 1 and 2 give the lower triangle
+        block-causal    clean tokens are grouped in blocks, and see the whole of theirs by 2
+        a noisy block   it sees the clean tokens before it by 1, and itself in both directions by 2
+        full attention  the whole document is one noisy block
+
+    Padding is a document of its own, and every token sees itself, so no softmax is empty.
+    """
+    is_earlier_and_clean = key.is_clean & (key.block_start < query.block_start)
+    in_same_block = (key.is_clean == query.is_clean) & (key.block_start == query.block_start)
+    return (key.document == query.document) & (is_earlier_and_clean | in_same_block)
 
 
 def visible(query: Layout, key: Layout) -> Tensor:
-    """[B, Tq, Tk]."""
-    return sees(Layout(*(x[:, :, None] for x in query)), Layout(*(x[:, None, :] for x in key)))
+    """Return the boolean mask [B, Tq, Tk] of `sees`, for layouts of [B, Tq] and [B, Tk] tokens."""
+    queries = Layout(*(field[:, :, None] for field in query))
+    keys = Layout(*(field[:, None, :] for field in key))
+    return sees(queries, keys)
 
 
-def sees(q: Layout, k: Layout) -> Tensor:
-    """A token sees the clean blocks before its own, and its block in its stream."""
-    past = k.is_clean & (k.block_start < q.block_start)
-    own_block = (k.is_clean == q.is_clean) & (k.block_start == q.block_start)
-    return (k.document == q.document) & (past | own_block)
+def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a boolean `mask` [B, Tq, Tk] as a bias [B, 1, Tq, Tk] of zero and -inf.
+
+    Given the boolean mask, PyTorch's attention would make this conversion again in every layer.
+    """
+    return torch.where(mask, 0.0, -torch.inf).to(dtype)[:, None]
 
 
-def as_bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
-    """The additive [B, 1, Tq, Tk] mask that SDPA would otherwise build for each layer."""
-    return torch.where(seen, 0.0, -torch.inf).to(dtype)[:, None]
+class SelfAttention(nn.Module):
+    """Grouped-query self-attention, with one fused projection for queries, keys and values."""
+
+    def __init__(self, config: ModelConfig, spec: LayerSpec, layer_index: int) -> None:
+        super().__init__()
+        self.layer_index = layer_index
+        self.qkv_heads = spec.qkv_heads
+        qkv_width = sum(spec.qkv_heads) * spec.head_width
+        query_width = spec.heads * spec.head_width
+        self.qkv = dense_projection(config, config.width, qkv_width, config.qkv_bias)
+        self.out = dense_projection(config, query_width, config.width, config.out_bias)
+        self.query_norm = Norm(config, spec.head_width) if config.qk_norm else nn.Identity()
+        self.key_norm = Norm(config, spec.head_width) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rotate: Rotate, attend: Attend, noisy: Tensor | None) -> Tensor:
+        """Return [B, T, width] for `x`. `noisy` [B, T, 1] marks the tokens for a drafter."""
+        heads = self.qkv(x, noisy=noisy).unflatten(-1, (sum(self.qkv_heads), -1))
+        query, key, value = heads.split(self.qkv_heads, -2)
+        query = rotate(self.query_norm(query))
+        key = rotate(self.key_norm(key))
+        attended = attend(self.layer_index, query, key, value)
+        return self.out(attended.flatten(-2), noisy=noisy)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-    """Grouped-query attention on [B, T, heads, D] tensors."""
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    group = query.shape[1] // key.shape[1]
-    if query.is_cuda and group > 1:  # the CUDA kernel that takes a mask takes no grouped heads
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    """Return softmax(query key^T / sqrt(head_width) + bias) value, as [B, Tq, heads, head_width].
+
+    The tensors are laid out as for `Attend`, and `bias` comes from `as_bias`.
+    """
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    queries_per_key = query.shape[1] // key.shape[1]
+    # The CUDA kernel that takes a mask does not take grouped heads.
+    if query.is_cuda and queries_per_key > 1:
+        key = key.repeat_interleave(queries_per_key, 1)
+        value = value.repeat_interleave(queries_per_key, 1)
     out = F.scaled_dot_product_attention(query, key, value, bias, enable_gqa=not query.is_cuda)
     return out.transpose(1, 2)
 
 
-def block_sparse(layout: Layout, dtype: torch.dtype) -> Attend:
-    """FlexAttention, which skips the tiles that the rule hides. It has never run on a GPU."""
+def uncached_attention(
+    layout: Layout, dtype: torch.dtype, config: ModelConfig | None = None
+) -> Attend:
+    """Return the `Attend` for attention among the tokens of a batch, with no KV cache.
 
-    def rule(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return sees(*(Layout(*(x[row, slot] for x in layout)) for slot in (query, key)))
+    Long rows skip the tiles of the mask that are wholly hidden. On a GPU that is FlexAttention,
+    which is used in training once it has passed a check with the heads of `config`.
+    """
+    length = layout.is_clean.shape[1]
+    is_gpu_training = layout.is_clean.is_cuda and torch.is_grad_enabled()
+    if config is not None and is_gpu_training and length >= _MIN_LENGTH_FOR_FLEX:
+        flex_dtype = dtype
+        if torch.is_autocast_enabled("cuda"):
+            flex_dtype = torch.get_autocast_dtype("cuda")
+        if all(_flex_is_trusted(layout, flex_dtype, spec) for spec in config.layer_specs):
+            return block_sparse_attention(layout, flex_dtype)
 
-    (rows, length), device = layout.is_clean.shape, layout.is_clean.device
-    mask, flex = create_block_mask(rule, rows, None, length, length, device), _flex(device.type)
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        own = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
-        return flex(*own, block_mask=mask, enable_gqa=True).transpose(1, 2)
-
-    return attend
-
-
-@functools.cache
-def _flex(kind: str) -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True) if kind == "cuda" else flex_attention
-
-
-def _check(layout: Layout, dtype: torch.dtype, config: ModelConfig) -> None:
-    """With the model's own heads, since each shape is compiled apart."""
-    layout = Layout(*(field[:2, :1024].clone() for field in layout))
-    heads, generator = [config.heads, *[config.kv_heads] * 2], torch.Generator().manual_seed(0)
-    x = torch.randn(*layout.is_clean.shape, sum(heads), config.head_width, generator=generator)
-    x = x.to(layout.is_clean.device, dtype).requires_grad_()
-    query, key, value = x.split(heads, 2)
-    ours = block_sparse(layout, dtype)(0, query, key, value)
-    theirs = attention(query, key, value, as_bias(visible(layout, layout), dtype))
-    require_close(ours, theirs, dtype)
-    found, wanted = (torch.autograd.grad(out.square().sum(), x)[0] for out in (ours, theirs))
-    require_close(found, wanted, dtype)
-
-
-def within_batch(layout: Layout, dtype: torch.dtype, config: ModelConfig | None = None) -> Attend:
-    """Attention among the slots of a batch, with no cache."""
-    device, long = layout.is_clean.device, layout.is_clean.shape[1] >= _WORTH_SKIPPING
-    if config and long and device.type == "cuda" and torch.is_grad_enabled():
-        own = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else dtype
-        variant = own, config.heads, config.kv_heads, config.head_width
-        if trusted("block-sparse attention", device, variant, lambda: _check(layout, own, config)):
-            return block_sparse(layout, own)
     bias = as_bias(visible(layout, layout), dtype)
-    tiled = bias.is_cpu and bias.shape[2] > 2 * TILE and not torch.is_autocast_enabled("cpu")
-    tiles = tiles_of(bias) if tiled else None
+    use_tiles = bias.is_cpu and length > 2 * TILE and not torch.is_autocast_enabled("cpu")
+    tiles = tiles_of(bias) if use_tiles else None
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(layer_index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if tiles is None or torch.compiler.is_compiling():
             return attention(query, key, value, bias)
         return tiled_attention(query, key, value, tiles)
 
     return attend
+
+
+def block_sparse_attention(layout: Layout, dtype: torch.dtype) -> Attend:
+    """Return an `Attend` that uses FlexAttention, which skips the tiles that `sees` hides."""
+
+    def mask_mod(row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+        return sees(layout.indexed((row, query_index)), layout.indexed((row, key_index)))
+
+    rows, length = layout.is_clean.shape
+    device = layout.is_clean.device
+    block_mask = create_block_mask(mask_mod, rows, None, length, length, device)
+    flex = _flex_attention_for(device.type)
+
+    def attend(layer_index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
+        return flex(query, key, value, block_mask=block_mask, enable_gqa=True).transpose(1, 2)
+
+    return attend
+
+
+@functools.cache
+def _flex_attention_for(device_type: str) -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True) if device_type == "cuda" else flex_attention
+
+
+def _flex_is_trusted(layout: Layout, dtype: torch.dtype, spec: LayerSpec) -> bool:
+    # Each shape of heads is compiled into a kernel of its own, so each is checked once.
+    variant = dtype, spec.heads, spec.kv_heads, spec.head_width
+    check = functools.partial(_check_flex, layout, dtype, spec)
+    return trusted("block-sparse attention", layout.is_clean.device, variant, check)
+
+
+def _check_flex(layout: Layout, dtype: torch.dtype, spec: LayerSpec) -> None:
+    """Raise unless FlexAttention matches `attention` in value and gradient, on random heads."""
+    layout = Layout(*(field[:_ROWS_TO_CHECK, :_LENGTH_TO_CHECK].clone() for field in layout))
+    shape = *layout.is_clean.shape, sum(spec.qkv_heads), spec.head_width
+    heads = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    heads = heads.to(layout.is_clean.device, dtype).requires_grad_()
+    query, key, value = heads.split(spec.qkv_heads, 2)
+    actual = block_sparse_attention(layout, dtype)(0, query, key, value)
+    expected = attention(query, key, value, as_bias(visible(layout, layout), dtype))
+    require_close(actual, expected, dtype)
+    (actual_grad,) = torch.autograd.grad(actual.square().sum(), heads)
+    (expected_grad,) = torch.autograd.grad(expected.square().sum(), heads)
+    require_close(actual_grad, expected_grad, dtype)

@@ -1,5 +1,13 @@
-"""The shape of the backbone."""
+"""The shape of a model: `ModelConfig` for the whole, and a `LayerSpec` for each layer.
 
+`ModelConfig` is what a user sets and what a checkpoint stores. Code that builds a layer, or sizes
+anything by one, reads that layer's spec. So a model whose layers differ, for example in their head
+width, needs only another way to derive the specs, in `ModelConfig._layer_spec`.
+
+A new field also needs its key in `mercury.checkpoint.stored_config`.
+"""
+
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,15 +17,18 @@ from mercury.schema import Checked, Count, Index, Positive
 
 @dataclass(frozen=True)
 class MoEConfig(Checked):
+    """The mixture of experts that takes the place of a layer's dense MLP."""
+
     experts: Count = 128
-    active: Count = 2  # per token
+    active: Count = 2  # The router sends each token to this many experts.
     expert_width: Count = 64
-    shared: Index = 0  # experts that every token takes
-    dense_layers: Index = 0  # the first layers keep a plain MLP
+    shared: Index = 0  # Every token also goes through this many shared experts.
+    dense_layers: Index = 0  # This many of the first layers keep a dense MLP.
     router: Literal["softmax", "sigmoid"] = "softmax"
+    # The experts form `groups` equal groups, and a token's come from `active_groups` of them.
     groups: Count = 1
-    active_groups: Count = 1  # a token's experts come from this many groups
-    routed_scale: Positive = 1.0
+    active_groups: Count = 1
+    routed_scale: Positive = 1.0  # It multiplies the output of the routed experts.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -28,25 +39,63 @@ class MoEConfig(Checked):
             )
         if self.active_groups > self.groups:
             raise MercuryError(f"model.moe.active_groups exceeds model.moe.groups ({self.groups})")
-        if self.active > (reach := self.experts // self.groups * self.active_groups):
+        reachable = self.experts // self.groups * self.active_groups
+        if self.active > reachable:
             raise MercuryError(
-                f"model.moe.active ({self.active}) exceeds the {reach} experts a token can reach"
+                f"model.moe.active ({self.active}) exceeds the {reachable} experts"
+                " a token can reach"
             )
 
 
 @dataclass(frozen=True)
 class RopeScaling(Checked):
+    """How RoPE is stretched to a context that is `factor` times as long as `original_context`.
+
+    A pair of dimensions that turns fewer than `beta_slow` times within the original context has its
+    frequency divided by `factor`. One that turns more than `beta_fast` times keeps its frequency.
+    Linear scaling divides every frequency, and reads neither bound.
+    """
+
     kind: Literal["linear", "llama3", "yarn"]
     factor: Positive
     original_context: Count
-    beta_slow: Positive  # within the original context: pairs below this are slowed in full
-    beta_fast: Positive  # and pairs above this not at all
-    attention_factor: Positive = 1.0
+    beta_slow: Positive
+    beta_fast: Positive
+    attention_factor: Positive = 1.0  # It multiplies the rotated queries and keys.
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """The rotary position embedding of a layer. Layers with equal specs share one rotation."""
+
+    head_width: int
+    rotated_width: int  # This many leading dimensions of a head are rotated.
+    base: float
+    scaling: RopeScaling | None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """The shape of one layer."""
+
+    heads: int
+    kv_heads: int
+    head_width: int
+    rope: RopeSpec
+    mlp_width: int  # This is the hidden width of the dense MLP, which a layer of experts lacks.
+    moe: MoEConfig | None  # It is None in a layer that has a dense MLP.
+
+    @property
+    def qkv_heads(self) -> list[int]:
+        """The numbers of query, key and value heads, in the order of the fused projection."""
+        return [self.heads, self.kv_heads, self.kv_heads]
 
 
 @dataclass(frozen=True)
 class ModelConfig(Checked):
-    vocab_size: Count  # rows of the embedding and the head, the mask included
+    """The architecture of a model. The defaults are a small Qwen3 with a tied embedding."""
+
+    vocab_size: Count  # The embedding and the head have this many rows, the mask token's included.
     context_length: Count
     layers: Count = 4
     width: Count = 128
@@ -56,19 +105,21 @@ class ModelConfig(Checked):
     mlp_width: Count = 384
     rope_base: Positive = 10_000.0
     norm_eps: Positive = 1e-6
-    qk_norm: bool = True
+    qk_norm: bool = True  # Each head's queries and keys are normalised before RoPE.
     tie_embeddings: bool = True
-    time_conditioning: bool = False
+    time_conditioning: bool = False  # The noise level modulates every layer.
     time_width: Count = 64
-    # A learned offset on noisy tokens, for noise that has no mask token to tell the streams apart.
+    # A learnt vector is added to noisy tokens. Noise that has no mask token needs it, since nothing
+    # else tells the two streams apart.
     stream_embedding: bool = False
     moe: MoEConfig | None = None
-    quantize: Literal["fp8", "int8"] | None = None  # how the matrices inside the layers are stored
-    quantize_head: bool = False  # with int8, the embedding and the head are stored so too
-    drafter_rank: Count | None = None  # of the change to each dense matrix that noisy tokens meet
+    quantize: Literal["fp8", "int8"] | None = None  # It applies to the matrices inside the layers.
+    quantize_head: bool = False  # The embedding and the head are stored as int8 too.
+    # Each dense matrix has a low-rank change of this rank, which applies to noisy tokens alone.
+    drafter_rank: Count | None = None
 
-    # Ways in which imported families differ.
-    rope_width: Count | None = None  # the leading part of a head that is rotated; None is all
+    # The remaining fields are the ways in which imported families differ.
+    rope_width: Count | None = None  # RoPE rotates this many dimensions of a head; None is all.
     rope_scaling: RopeScaling | None = None
     norm: Literal["rms", "layer"] = "rms"
     mlp: Literal["swiglu", "gelu"] = "swiglu"
@@ -76,9 +127,9 @@ class ModelConfig(Checked):
     out_bias: bool = False
     mlp_bias: bool = False
     head_bias: bool = False
-    output_modulation: bool = False  # the time modulates the last norm too
-    time_is_zero: bool = False  # the time's layers are there, and always read zero
-    logit_soft_cap: Positive | None = None  # logits are squashed by tanh to within this size
+    output_modulation: bool = False  # The noise level also modulates the last norm.
+    time_is_zero: bool = False  # The time conditioning is there, but always reads a level of zero.
+    logit_soft_cap: Positive | None = None  # Logits become cap * tanh(logits / cap).
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,9 +139,38 @@ class ModelConfig(Checked):
             )
         if self.moe is not None and self.moe.dense_layers >= self.layers:
             raise MercuryError(f"model.moe.dense_layers leaves no experts in {self.layers} layers")
-        if (rotated := self.rope_width or self.head_width) % 2 or rotated > self.head_width:
-            raise MercuryError(f"RoPE needs an even width within model.head_width, got {rotated}")
+        rotated_width = self.rope_width or self.head_width
+        if rotated_width % 2 or rotated_width > self.head_width:
+            raise MercuryError(
+                f"RoPE needs an even width within model.head_width, got {rotated_width}"
+            )
         if self.quantize_head and (self.quantize != "int8" or self.head_bias):
             raise MercuryError("model.quantize_head needs quantize=int8 and a head with no bias")
         if self.head_bias and self.tie_embeddings:
             raise MercuryError("a head with a bias cannot be tied to the embedding")
+
+    @functools.cached_property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        """The spec of each layer, from the first to the last. Specs are derived, never stored."""
+        return tuple(self._layer_spec(index) for index in range(self.layers))
+
+    @functools.cached_property
+    def rope_specs(self) -> tuple[RopeSpec, ...]:
+        """The distinct rotary embeddings of the layers."""
+        return tuple(dict.fromkeys(spec.rope for spec in self.layer_specs))
+
+    def _layer_spec(self, index: int) -> LayerSpec:
+        has_experts = self.moe is not None and index >= self.moe.dense_layers
+        return LayerSpec(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_width=self.head_width,
+            rope=RopeSpec(
+                head_width=self.head_width,
+                rotated_width=self.rope_width or self.head_width,
+                base=self.rope_base,
+                scaling=self.rope_scaling,
+            ),
+            mlp_width=self.mlp_width,
+            moe=self.moe if has_experts else None,
+        )

@@ -1,4 +1,4 @@
-"""Where a model runs and in what precision, from the names that users type."""
+"""The machine that a model runs on: choosing a device and a precision, and using them well."""
 
 import contextlib
 import mmap
@@ -12,52 +12,78 @@ from mercury.errors import MercuryError, unknown
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
+# How the peak speed is measured.
+_GPU_MATRIX_SIZE = 8192
+_MAX_TRIALS = 5
+_MAX_SECONDS = 2
+
 
 def choose_device(name: str | torch.device) -> torch.device:
-    if name == torch.device("meta"):  # shapes alone
+    """Return the device that a user names: "auto", "cpu", "cuda" or "cuda:N".
+
+    The meta device is for Mercury's own use, so it is accepted as a `torch.device` and not as text.
+    """
+    if name == torch.device("meta"):
         return torch.device(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = str(name).partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+    device_type, _, index = str(name).partition(":")
+    index = index or "0"
+    if device_type not in ("cpu", "cuda") or not index.isdecimal():
         raise unknown("device", name, ["auto", "cpu", "cuda"])
-    if kind == "cuda" and int(index or 0) >= (count := torch.cuda.device_count()):
+    if device_type == "cuda" and int(index) >= (count := torch.cuda.device_count()):
         raise MercuryError(f"device={name} is not available: PyTorch sees {count} CUDA devices")
     return torch.device(name)
 
 
 def choose_dtype(name: str | torch.dtype) -> torch.dtype:
-    short = str(name).removeprefix("torch.")
-    if short not in _DTYPES:
+    """Return the precision that a user names: "float32", "bfloat16" or "float16"."""
+    short_name = str(name).removeprefix("torch.")
+    if short_name not in _DTYPES:
         raise unknown("dtype", name, _DTYPES)
-    return _DTYPES[short]
+    return _DTYPES[short_name]
 
 
 def on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Without waiting for the device's queue."""
+    """Return `array` as a tensor on `device`, without waiting for the work that is queued there.
+
+    On a CPU the tensor shares the array's memory.
+    """
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
 
 
 def prefer_huge_pages(memory: mmap.mmap, size: int) -> None:
-    """For its first `size` bytes. A pass reads each small page once, and misses the TLB on each."""
-    with contextlib.suppress(AttributeError, OSError):  # Linux alone has them, and not always
+    """Ask the operating system to back the first `size` bytes of `memory` with huge pages.
+
+    A pass reads each byte of the weights once, so with small pages it misses the TLB on every one.
+    """
+    # Only Linux has this advice, and its kernel may be built without it.
+    with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE, 0, size)
 
 
 def measured_peak(device: torch.device, dtype: torch.dtype, cpu_size: int = 2048) -> float:
-    """FLOPs per second: the best of a few large products."""
-    size, best = 8192 if device.type == "cuda" else cpu_size, 0.0
-    x, deadline = torch.ones(size, size, device=device, dtype=dtype), time.perf_counter() + 2
-    for _ in range(5):
-        began = time.perf_counter()
-        (x @ x)[0, 0].item()
-        best = max(best, 2 * size**3 / (time.perf_counter() - began))
-        if time.perf_counter() > deadline:  # a CPU may only emulate this precision
+    """Return the device's peak FLOPs per second, as the best of a few products of square matrices.
+
+    On a CPU the matrices have `cpu_size` rows.
+    """
+    size = _GPU_MATRIX_SIZE if device.type == "cuda" else cpu_size
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    # A CPU that only emulates this precision would take very long over all the trials.
+    deadline = time.perf_counter() + _MAX_SECONDS
+    best = 0.0
+    for _ in range(_MAX_TRIALS):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # Reading a value waits for the device.
+        best = max(best, 2 * size**3 / (time.perf_counter() - start))
+        if time.perf_counter() > deadline:
             break
     return best
 
 
 def cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of CPU cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,4 +1,7 @@
-"""The floating-point operations of a forward pass, from a model's shapes alone."""
+"""The floating-point operations of a forward pass, from a model's shapes alone.
+
+Only matrix products are counted, at two operations for each multiplication and addition.
+"""
 
 from typing import NamedTuple
 
@@ -14,9 +17,9 @@ from mercury.model.transformer import Transformer, meta_model
 class FlopCosts(NamedTuple):
     """What each unit of work costs in a forward pass."""
 
-    per_token: int  # a token that goes through the layers
-    per_attention_pair: int  # a query that meets a key, in every layer
-    per_prediction: int  # a row that goes through the head
+    per_token: int  # A token goes through the matrices of all layers.
+    per_attention_pair: int  # A query attends to one key, in all layers.
+    per_prediction: int  # A row goes through the head.
 
     def total(self, tokens: int, attention_pairs: int, predictions: int) -> int:
         return (
@@ -26,19 +29,33 @@ class FlopCosts(NamedTuple):
         )
 
 
+class MultipliedWeight(NamedTuple):
+    """A matrix inside a layer, or a stack of experts' matrices."""
+
+    weight: Tensor
+    active_values: int  # One token is multiplied by this many of its values.
+
+
 def flop_costs(config: ModelConfig) -> FlopCosts:
+    """Return the costs of a model with this config. No weight is allocated."""
     model = meta_model(config, torch.float32)
+    query_widths = [spec.heads * spec.head_width for spec in config.layer_specs]
     return FlopCosts(
-        per_token=2 * sum(used for _, used in multiplied_weights(model)),
-        per_attention_pair=4 * config.layers * config.heads * config.head_width,
+        per_token=2 * sum(matrix.active_values for matrix in multiplied_weights(model)),
+        # A pair takes two products: the query by the key, and the attention weight by the value.
+        per_attention_pair=4 * sum(query_widths),
         per_prediction=2 * model.head.weight.numel(),
     )
 
 
-def multiplied_weights(model: Transformer) -> list[tuple[Tensor, int]]:
-    """Return each matrix inside the layers, and how many of its values one token meets."""
-    active = model.config.moe.active if model.config.moe else 0
-    weights = (m.weight for m in model.modules() if isinstance(m, Projection | Router))
-    return [
-        (weight, (weight[:active] if weight.ndim == 3 else weight).numel()) for weight in weights
-    ]
+def multiplied_weights(model: Transformer) -> list[MultipliedWeight]:
+    """Return every matrix inside the layers, the routers' included."""
+    matrices = []
+    for layer in model.layers:
+        for module in layer.modules():
+            if isinstance(module, Projection | Router):
+                weight = module.weight
+                is_stack = weight.ndim == 3
+                active = weight[: layer.spec.moe.active] if is_stack else weight
+                matrices.append(MultipliedWeight(weight, active.numel()))
+    return matrices

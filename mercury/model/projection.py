@@ -1,25 +1,28 @@
-"""The matrices inside the layers: what Muon trains, and what `quantize` stores in a byte."""
+"""A weight matrix inside a layer. These are what Muon trains and what `quantize` compresses."""
 
-import dataclasses
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from mercury.kernels import native
 from mercury.kernels.matmul import add_bias, grouped_linear, linear
 from mercury.kernels.quantised import CODES
 from mercury.model.config import ModelConfig
 
-# By the width and never by the batch: under ZeRO-3 every device must make the same calls.
-_WORTH_RECOMPUTING = 1024
+if TYPE_CHECKING:
+    from mercury.model.lora import LowRank
 
 
 class Projection(nn.Module):
-    """A weight [outputs, inputs], or one for each of `experts` in a single tensor."""
+    """A linear map with a `weight` [outputs, inputs], or [experts, outputs, inputs] for experts.
+
+    In a quantised model the weight is a buffer of one-byte values, and `scale` holds a float32
+    factor for each of its rows. `lora.dense_projection` makes a projection that has a `drafter`.
+    """
 
     weight: Tensor
     scale: Tensor | None
+    drafter: "LowRank | None"
 
     def __init__(
         self, config: ModelConfig, inputs: int, outputs: int, experts: int = 0, bias: bool = False
@@ -27,20 +30,24 @@ class Projection(nn.Module):
         super().__init__()
         shape = (experts, outputs, inputs) if experts else (outputs, inputs)
         if config.quantize is None:
-            self.weight, self.scale = nn.Parameter(torch.empty(shape)), None
+            self.weight = nn.Parameter(torch.empty(shape))
+            self.scale = None
         else:
             self.weight = nn.Buffer(torch.empty(shape, dtype=CODES[config.quantize]))
             self.scale = nn.Buffer(torch.empty(shape[:-1], dtype=torch.float32))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
-        rank = None if experts else config.drafter_rank
-        self.drafter = LowRank(config, inputs, outputs, rank) if rank else None
+        self.drafter = None
 
     def forward(
         self, x: Tensor, counts: Tensor | None = None, noisy: Tensor | None = None
     ) -> Tensor:
-        """For experts, the rows of `x` are sorted by expert and `counts` says how many each has.
+        """Return [..., outputs] for `x` [..., inputs].
 
-        The drafter adds to the rows that are `noisy` [..., 1], and an exact zero to the others.
+        A projection for experts takes the rows of `x` sorted by expert, and `counts` [experts],
+        the number of rows that each expert has.
+
+        A drafter adds its output to the rows where `noisy` [..., 1] is true. To the other rows it
+        adds an exact zero, so the clean stream is that of the model without the drafter.
         """
         if counts is not None:
             return grouped_linear(x, self.weight, self.scale, counts)
@@ -50,54 +57,9 @@ class Projection(nn.Module):
         return out if self.bias is None else add_bias(out, self.bias)
 
 
-class LowRank(nn.Module):
-    """A change to a matrix (Hu et al., 2021).
+def __getattr__(name: str) -> Any:
+    if name == "LowRank":
+        from mercury.model.lora import LowRank
 
-    Its halves are `Projection`s, so whatever optimises, shards or routes a matrix does so for them.
-    """
-
-    def __init__(
-        self, config: ModelConfig, inputs: int, outputs: int, rank: int, experts: int = 0
-    ) -> None:
-        super().__init__()
-        plain = dataclasses.replace(config, drafter_rank=None)
-        self.a = Projection(plain, inputs, rank, experts)
-        self.b = Projection(plain, rank, outputs, experts)
-
-    def start(self, device: torch.device) -> "LowRank":
-        """As no change."""
-        bound = self.to_empty(device=device).a.weight.shape[-1] ** -0.5
-        nn.init.uniform_(self.a.weight, -bound, bound)
-        nn.init.zeros_(self.b.weight)
-        return self
-
-    def forward(self, x: Tensor, counts: Tensor | None = None, *, gain: Tensor | float) -> Tensor:
-        return self.b(self.a(x, counts) * gain, counts)
-
-
-class MLP(nn.Module):
-    def __init__(self, config: ModelConfig, inner: int, experts: int = 0) -> None:
-        super().__init__()
-        self.gated, bias = config.mlp == "swiglu", config.mlp_bias and not experts
-        self.recomputes = inner >= _WORTH_RECOMPUTING and not experts
-        self.up = Projection(config, config.width, (1 + self.gated) * inner, experts, bias)
-        self.out = Projection(config, inner, config.width, experts, bias)
-
-    def forward(
-        self, x: Tensor, counts: Tensor | None = None, noisy: Tensor | None = None
-    ) -> Tensor:
-        inputs = self.up(x, counts, noisy), counts, noisy
-        if self.recomputes and inputs[0].requires_grad:
-            # The activation is made again for the gradient. That stops short of the last product.
-            return checkpoint(
-                self._activated, *inputs, use_reentrant=False, preserve_rng_state=False
-            )
-        return self._activated(*inputs)
-
-    def _activated(self, x: Tensor, counts: Tensor | None, noisy: Tensor | None) -> Tensor:
-        if not self.gated:
-            return self.out(nn.functional.gelu(x, approximate="tanh"), counts, noisy)
-        if kernels := native.kernels_for(x):
-            return self.out(kernels.swiglu(x), counts, noisy)
-        gate, up = x.chunk(2, -1)
-        return self.out(nn.functional.silu(gate) * up, counts, noisy)
+        return LowRank
+    raise AttributeError(name)

@@ -1,4 +1,10 @@
-"""Rotary positions, pairing the first half of the rotated dimensions with the second."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling.
+
+Of the D rotated dimensions of a head, dimension i is paired with dimension i + D / 2. At position
+p, pair i is rotated by the angle
+
+    p * frequency_i,    where frequency_i = base ** (-2 i / D) before any scaling.
+"""
 
 import functools
 import math
@@ -8,56 +14,79 @@ import torch
 from torch import Tensor
 
 from mercury.kernels import native
-from mercury.model.config import ModelConfig, RopeScaling
+from mercury.model.config import ModelConfig, RopeScaling, RopeSpec
 
-Rotate = Callable[[Tensor], Tensor]  # on [B, T, heads, head_width]
+# It rotates queries or keys [B, T, heads, head_width] by their positions.
+Rotate = Callable[[Tensor], Tensor]
 
 
-def rotation(position: Tensor, config: ModelConfig, dtype: torch.dtype) -> Rotate:
-    """For `position` [B, T]. Angles are taken in float32."""
-    width, scaling = config.rope_width or config.head_width, config.rope_scaling
-    frequency = frequencies(config, position.device)
-    gain = 1.0 if scaling is None else scaling.attention_factor
-    if dtype == torch.float32 and (kernels := native.kernels_for(frequency)):
-        table = kernels.rope_table(position.long(), frequency, gain)
+def rotation(positions: Tensor, spec: RopeSpec, dtype: torch.dtype) -> Rotate:
+    """Return the rotation for `positions` [B, T]. Angles are float32, whatever `dtype` is."""
+    pair_frequencies = _frequencies(spec, positions.device)
+    factor = 1.0 if spec.scaling is None else spec.scaling.attention_factor
+    if dtype == torch.float32 and (kernels := native.kernels_for(pair_frequencies)):
+        table = kernels.rope_table(positions.long(), pair_frequencies, factor)
         return functools.partial(kernels.rotate, table=table)
-    angle = position[..., None, None] * frequency
-    cos, sin = (gain * angle.cos()).to(dtype), (gain * angle.sin()).to(dtype)
-    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    angles = positions[..., None, None] * pair_frequencies
+    cos = (factor * angles.cos()).to(dtype)
+    sin = (factor * angles.sin()).to(dtype)
+    cos = torch.cat([cos, cos], -1)
+    signed_sin = torch.cat([-sin, sin], -1)
+    width = spec.rotated_width
 
     def rotate(x: Tensor) -> Tensor:
-        return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)
+        # Rolling by half the width brings each dimension's partner to its place.
+        return torch.addcmul(x * cos, x.roll(width // 2, -1), signed_sin)
 
-    if width == config.head_width:
-        return rotate
-    return lambda x: torch.cat([rotate(x[..., :width]), x[..., width:]], -1)
+    def rotate_leading_part(x: Tensor) -> Tensor:
+        return torch.cat([rotate(x[..., :width]), x[..., width:]], -1)
+
+    return rotate if width == spec.head_width else rotate_leading_part
 
 
-def frequencies(config: ModelConfig, device: torch.device) -> Tensor:
-    """[pairs]: the angle by which each pair turns at each position. It is computed once."""
-    width = config.rope_width or config.head_width
-    return _frequencies(width, config.rope_base, config.rope_scaling, device)
+def precompute_frequencies(config: ModelConfig, device: torch.device) -> None:
+    """Compute every layer's frequencies now, so that a recorded pass does not hold that work."""
+    for spec in config.rope_specs:
+        _frequencies(spec, device)
+
+
+frequencies = precompute_frequencies
 
 
 @functools.cache
-def _frequencies(
-    width: int, base: float, scaling: RopeScaling | None, device: torch.device
-) -> Tensor:
-    pair = torch.arange(width // 2, device="cpu")
-    frequency = 1 / base ** (2 * pair / width)
+def _frequencies(spec: RopeSpec, device: torch.device) -> Tensor:
+    """Return [rotated_width / 2]: the angle by which each pair turns at each position."""
+    pairs = torch.arange(spec.rotated_width // 2, device="cpu")
+    unscaled = 1 / spec.base ** (2 * pairs / spec.rotated_width)
+    scaling = spec.scaling
     if scaling is None:
-        return frequency.to(device)
-    # A pair that turns often within the original context keeps its speed. A slow one is slowed by
-    # `factor`. Between the two, Llama 3 blends by the count of turns and YaRN by the pair's index.
-    turns = scaling.original_context / (2 * math.pi)
-    kept = torch.zeros_like(frequency)
+        return unscaled.to(device)
+    # A ramp of 0 divides a pair's frequency by the factor, and a ramp of 1 leaves it unchanged.
     if scaling.kind == "llama3":
-        kept = (turns * frequency - scaling.beta_slow) / (scaling.beta_fast - scaling.beta_slow)
+        ramp = _llama3_ramp(unscaled, scaling)
     elif scaling.kind == "yarn":
-        fast, slow = (
-            width / 2 * math.log(turns / count, base)
-            for count in (scaling.beta_fast, scaling.beta_slow)
-        )
-        fast, slow = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
-        kept = 1 - (pair - fast) / (slow - fast or 1e-3)
-    return torch.lerp(frequency / scaling.factor, frequency, kept.clamp(0, 1)).to(device)
+        ramp = _yarn_ramp(pairs, spec, scaling)
+    else:
+        ramp = torch.zeros_like(unscaled)
+    return torch.lerp(unscaled / scaling.factor, unscaled, ramp.clamp(0, 1)).to(device)
+
+
+def _llama3_ramp(unscaled: Tensor, scaling: RopeScaling) -> Tensor:
+    """Return a ramp that is linear in how often a pair turns within the original context."""
+    turns = scaling.original_context / (2 * math.pi) * unscaled
+    return (turns - scaling.beta_slow) / (scaling.beta_fast - scaling.beta_slow)
+
+
+def _yarn_ramp(pairs: Tensor, spec: RopeSpec, scaling: RopeScaling) -> Tensor:
+    """Return a ramp that is linear in a pair's index."""
+
+    def pair_that_turns(times: float) -> float:
+        turns_of_first_pair = scaling.original_context / (2 * math.pi)
+        return spec.rotated_width / 2 * math.log(turns_of_first_pair / times, spec.base)
+
+    last_fast_pair = max(math.floor(pair_that_turns(scaling.beta_fast)), 0)
+    first_slow_pair = min(math.ceil(pair_that_turns(scaling.beta_slow)), spec.rotated_width - 1)
+    # If the two coincide, the ramp is a step.
+    ramp_length = first_slow_pair - last_fast_pair or 1e-3
+    return 1 - (pairs - last_fast_pair) / ramp_length

@@ -1,4 +1,8 @@
-"""The one backbone. It returns hidden states, so that the head can be fused with what follows."""
+"""The transformer, and the ways to make one without initialising its weights.
+
+A pass returns hidden states and not logits, so that `Head` can fuse the product by the vocabulary's
+matrix with the sampling or the loss that follows.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,55 +12,73 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mercury.kernels.matmul import lookup
-from mercury.model.attention import Attend, Layout, within_batch
+from mercury.model.attention import Attend, Layout, uncached_attention
 from mercury.model.config import ModelConfig
 from mercury.model.head import BIAS_COLUMNS, Head
-from mercury.model.layers import Layer, Modulation, Norm, TimeEmbedding, selected
+from mercury.model.layers import Layer, select_rows
 from mercury.model.moe import Route, Router
+from mercury.model.norm import Norm
 from mercury.model.projection import Projection
 from mercury.model.rope import rotation
+from mercury.model.time_conditioning import Modulation, TimeEmbedding
+
+_INIT_STD = 0.02
 
 
 class Transformer(nn.Module):
+    """A pre-norm transformer that reads the clean and the noisy stream with one set of weights."""
+
     untied_head: Tensor | None
     untied_head_scale: Tensor | None
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.gradient_checkpointing = False  # keep each layer's input alone, and run it again
-        self.embedding, self.embedding_scale = _token_table(config, config.width)
-        head_width = config.width + BIAS_COLUMNS * config.head_bias
-        self.untied_head, self.untied_head_scale = (
-            (None, None) if config.tie_embeddings else _token_table(config, head_width)
-        )
+        # If it is set, a layer keeps only its input, and runs again in the backward pass.
+        self.gradient_checkpointing = False
+        self.embedding, self.embedding_scale = _vocabulary_matrix(config, config.width)
+        if config.tie_embeddings:
+            self.untied_head = self.untied_head_scale = None
+        else:
+            columns = config.width + BIAS_COLUMNS if config.head_bias else config.width
+            self.untied_head, self.untied_head_scale = _vocabulary_matrix(config, columns)
         self.noisy_offset = (
             nn.Parameter(torch.empty(config.width)) if config.stream_embedding else None
         )
         self.time = TimeEmbedding(config.time_width) if config.time_conditioning else None
-        self.layers: Any = nn.ModuleList(Layer(config, index) for index in range(config.layers))
+        self.layers: Any = nn.ModuleList(
+            Layer(config, spec, index) for index, spec in enumerate(config.layer_specs)
+        )
         self.norm = Norm(config, config.width)
         self.modulation = Modulation(config, gated=False) if config.output_modulation else None
         if not self.embedding.is_meta:
             self._initialise()
 
     def _initialise(self) -> None:
+        """Draw the weights. A seed's model depends on the order of these draws."""
         for parameter in self.parameters(recurse=False):
-            nn.init.normal_(parameter, std=0.02)
+            nn.init.normal_(parameter, std=_INIT_STD)
+        num_branches = 2 * self.config.layers
         for name, module in self.layers.named_modules():
-            if isinstance(module, Router):  # logits that differ by token from the first step
+            if isinstance(module, Router):
+                # Logits of about unit variance send tokens to different experts from the start.
                 nn.init.normal_(module.weight, std=self.config.width**-0.5)
+            elif isinstance(module, Projection) and name.endswith(".out"):
+                # The sum of all branches' outputs then has a scale that does not grow with depth.
+                nn.init.normal_(module.weight, std=_INIT_STD / num_branches**0.5)
             elif isinstance(module, Projection):
-                # Branches write into the residual stream at a scale that does not grow with depth.
-                depth = 2 * self.config.layers if name.endswith(".out") else 1
-                nn.init.normal_(module.weight, std=0.02 / depth**0.5)
+                nn.init.normal_(module.weight, std=_INIT_STD)
 
     @property
     def head(self) -> Head:
-        weight, scale = self.embedding, self.embedding_scale
-        if self.untied_head is not None:
+        """The output head, as a view of the embedding or of the untied matrix."""
+        if self.untied_head is None:
+            weight, scale = self.embedding, self.embedding_scale
+        else:
             weight, scale = self.untied_head, self.untied_head_scale
-        return Head(weight, scale, self.config.head_bias, self.config.logit_soft_cap)
+        return Head(
+            weight, scale, has_bias=self.config.head_bias, soft_cap=self.config.logit_soft_cap
+        )
 
     @property
     def device(self) -> torch.device:
@@ -76,41 +98,56 @@ class Transformer(nn.Module):
         attend: Attend | None = None,
         report: Callable[[Route], None] | None = None,
     ) -> Tensor:
-        """Hidden states [B, T, width] for `tokens` [B, T].
+        """Return the hidden states [B, T, width] of `tokens` [B, T], after the last norm.
 
-        `sigma` [B, T] is the noise level of noisy tokens. Clean ones are always read at zero, which
-        keeps their cached keys exact. Given `select`, indices into the flattened batch, the result
-        is [len(select), width] and the last MLP runs on those slots alone. Each layer of experts
-        calls `report` with its route.
+        Args:
+            layout: each token's document, position, block and stream.
+            sigma: [B, T], the noise level of noisy tokens, for a model with time conditioning.
+                Clean tokens are always read at level zero, which keeps their cached keys exact.
+            select: [N] indices into the flattened batch. The result is then [N, width], and the
+                last layer's feed-forward branch skips all other tokens.
+            attend: computes attention, for example through a KV cache. By default the tokens of
+                the batch attend to each other, as `layout` allows.
+            report: is called with the route of each layer of experts, in order.
         """
         x = lookup(self.embedding, self.embedding_scale, tokens, self.dtype)
         if self.noisy_offset is not None:
             x = x + ~layout.is_clean[..., None] * self.noisy_offset
-        time = None
-        if self.time is not None:
-            if sigma is None or self.config.time_is_zero:
-                sigma = torch.zeros(tokens.shape, device=tokens.device)
-            time = self.time(sigma * ~layout.is_clean)
-        rope = rotation(layout.position, self.config, x.dtype)
-        attend = attend or within_batch(layout, x.dtype, self.config)
+        time = self._time_embedding(layout, sigma)
+        rotations = {
+            rope: rotation(layout.position, rope, x.dtype) for rope in self.config.rope_specs
+        }
+        if attend is None:
+            attend = uncached_attention(layout, x.dtype, self.config)
         noisy = ~layout.is_clean[..., None] if self.config.drafter_rank else None
-        for depth, layer in enumerate(self.layers, 1):
-            inputs = x, time, rope, attend, noisy, select if depth == self.config.layers else None
+
+        for index, layer in enumerate(self.layers):
+            is_last = index == self.config.layers - 1
+            rotate = rotations[layer.spec.rope]
+            inputs = x, time, rotate, attend, noisy, select if is_last else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 x, route = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 x, route = layer(*inputs)
             if report is not None and route is not None:
                 report(route)
+
         x = self.norm(x)
         if self.modulation is not None and time is not None:
-            (x,) = self.modulation(time if select is None else selected(time, select), x)
+            x, _ = self.modulation(x, time if select is None else select_rows(time, select))
         return x
 
+    def _time_embedding(self, layout: Layout, sigma: Tensor | None) -> Tensor | None:
+        if self.time is None:
+            return None
+        if sigma is None or self.config.time_is_zero:
+            sigma = torch.zeros(layout.is_clean.shape, device=layout.is_clean.device)
+        return self.time(sigma * ~layout.is_clean)
 
-def _token_table(config: ModelConfig, width: int) -> tuple[Tensor, Tensor | None]:
-    """An unfilled matrix with a row for each token, and the rows' scales if it is int8."""
-    shape = config.vocab_size, width
+
+def _vocabulary_matrix(config: ModelConfig, columns: int) -> tuple[Tensor, Tensor | None]:
+    """Return an uninitialised matrix [vocab_size, columns], and its rows' scales if it is int8."""
+    shape = config.vocab_size, columns
     if not config.quantize_head:
         return nn.Parameter(torch.empty(shape)), None
     scale = torch.empty(config.vocab_size, dtype=torch.float32)
@@ -118,7 +155,10 @@ def _token_table(config: ModelConfig, width: int) -> tuple[Tensor, Tensor | None
 
 
 def meta_model(config: ModelConfig, dtype: torch.dtype) -> Transformer:
-    """A model with shapes and no storage. Buffers keep their own precision whatever `dtype` is."""
+    """Return a model on the meta device, whose tensors have shapes and no memory.
+
+    Only parameters take `dtype`. Quantised weights, their scales and a router's bias keep theirs.
+    """
     with torch.device("meta"):
         model = Transformer(config)
     for parameter in model.parameters():
@@ -127,16 +167,19 @@ def meta_model(config: ModelConfig, dtype: torch.dtype) -> Transformer:
 
 
 def empty_model(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Transformer:
-    """A model whose tensors have memory and no values. `to_empty` would import 30 MB of SymPy."""
+    """Return a model whose tensors are allocated on `device` and not initialised."""
     model = meta_model(config, dtype)
-    shapes = model.state_dict().items()
-    empty = {name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in shapes}
-    model.load_state_dict(empty, assign=True)
+    # `Module.to_empty` would do the same, but it imports SymPy, which takes 30 MB.
+    tensors = {
+        name: torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        for name, tensor in model.state_dict().items()
+    }
+    model.load_state_dict(tensors, assign=True)
     return model
 
 
 def from_state_dict(config: ModelConfig, weights: Mapping[str, Tensor]) -> Transformer:
-    """A model that uses these very tensors."""
+    """Return a model in evaluation mode that uses the tensors of `weights`, without a copy."""
     model = meta_model(config, torch.float32)
     model.load_state_dict(weights, assign=True)
     return model.eval()
