@@ -25,7 +25,7 @@ RIGHT = "    return a + b\n"
 
 @pytest.fixture
 def confined():
-    if isinstance(cause := sandbox._wrapper(), str):
+    if cause := sandbox._find_bubblewrap().problem:
         pytest.skip(f"bubblewrap {cause}")
 
 
@@ -72,7 +72,8 @@ def test_code_that_goes_wrong_fails_its_item_and_harms_nothing(confined, tmp_pat
 
 
 def test_without_bubblewrap_running_code_takes_an_opt_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(sandbox, "_wrapper", lambda: "is not installed")
+    absent = sandbox._Bubblewrap([], problem="is not installed")
+    monkeypatch.setattr(sandbox, "_find_bubblewrap", lambda: absent)
     with pytest.raises(SystemExit, match=r"not installed; set task\.allow_unsandboxed=true"):
         humaneval(tmp_path, [RIGHT])
     texts = [RIGHT, "    while True: pass", "    exit(0)"]

@@ -23,8 +23,9 @@ from helpers import (
 )
 
 import mercury
-from mercury.evaluation import hosts, questions
-from mercury.evaluation.questions import Ask
+from mercury.evaluation import executors, questions
+from mercury.evaluation.costs import cost_metrics
+from mercury.evaluation.questions import KeyedPrompt, RowKey
 from mercury.evaluation.tasks.maths import GSM8K
 
 
@@ -138,16 +139,16 @@ def test_costs_count_reply_tokens_before_the_stop_and_every_pass(monkeypatch):
     options = questions.task_options(lm, GSM8K(), {})
     for batch_size in (1, 2):
         model.selected.clear()
-        asks = [Ask((n, 0), prompt) for n, prompt in enumerate(prompts)]
-        rows = list(itertools.chain(*questions.replies(options, batch_size, lm, asks)))
+        asks = [KeyedPrompt(RowKey(n, 0), prompt) for n, prompt in enumerate(prompts)]
+        rows = list(itertools.chain(*questions.generate_rows(options, batch_size, lm, asks)))
         assert [row["finish_reason"] for row in rows] == ["stop", "stop", "prompt_too_long"]
-        figures, passes = questions.cost_figures(rows), len(model.selected)
-        assert (figures["prompts_too_long"], figures["tokens"], passes) == (1, 12, 8 / batch_size)
-        assert (figures["tokens_per_forward"], figures["tokens_per_second"]) == (
+        metrics, passes = cost_metrics(rows), len(model.selected)
+        assert (metrics["prompts_too_long"], metrics["tokens"], passes) == (1, 12, 8 / batch_size)
+        assert (metrics["tokens_per_forward"], metrics["tokens_per_second"]) == (
             12 / 8,
             12 / passes,
         )
-        assert (figures["first_token_seconds"], figures["latency_p95_seconds"]) == (1, 4)
+        assert (metrics["first_token_seconds"], metrics["latency_p95_seconds"]) == (1, 4)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_flops_follow_what_the_model_is_fed_and_what_it_sees(whole, options):
     lm = language_model(model, diffusion_config(whole_sequence=whole))
     model.register_forward_pre_hook(lambda _, inputs: fed.append((inputs[1], len(inputs[3]))))
     chosen = lm.options(max_tokens=12, **options)
-    ((row,),) = questions.replies(chosen, 1, lm, [Ask((0, 0), [1, 2, 3, 4, 5])])
+    ((row,),) = questions.generate_rows(chosen, 1, lm, [KeyedPrompt(RowKey(0, 0), [1, 2, 3, 4, 5])])
     weights = sum(x.numel() for name, x in model.layers.named_parameters() if x.ndim == 2)
     wanted = 0
     for layout, predictions in fed:
@@ -186,7 +187,7 @@ SEVEN = ["task=word_problems", "limit=7", "max_tokens=12", "temperature=1", "bat
 
 
 def test_after_a_kill_at_three_rows_a_rerun_generates_four(export, tmp_path, monkeypatch):
-    command, real, asked = [f"checkpoint={export}", *SEVEN], questions.replies, []
+    command, real, asked = [f"checkpoint={export}", *SEVEN], questions.generate_rows, []
     _, whole = evaluate(tmp_path / "whole", *command)
 
     def dying(*arguments):
@@ -194,7 +195,7 @@ def test_after_a_kill_at_three_rows_a_rerun_generates_four(export, tmp_path, mon
         assert len(load_rows(tmp_path / "a/samples.jsonl")) == 3  # on disk already
         raise RuntimeError("killed")
 
-    monkeypatch.setattr(questions, "replies", dying)
+    monkeypatch.setattr(questions, "generate_rows", dying)
     with pytest.raises(RuntimeError, match="killed"):
         evaluate(tmp_path / "a", *command)
     with (tmp_path / "a/samples.jsonl").open("a") as file:
@@ -202,7 +203,7 @@ def test_after_a_kill_at_three_rows_a_rerun_generates_four(export, tmp_path, mon
     assert "temperature=1.0" in refusal(
         "evaluate", *command, "temperature=2", f"run_dir={tmp_path}/a"
     )
-    monkeypatch.setattr(questions, "replies", lambda *x: asked.append(len(x[3])) or real(*x))
+    monkeypatch.setattr(questions, "generate_rows", lambda *x: asked.append(len(x[3])) or real(*x))
     results, samples = evaluate(tmp_path / "a", *command)
     assert asked == [4] and texts(samples) == texts(whole) and results["n"] == 7
     assert results["seconds"] == pytest.approx(sum(row["seconds"] for row in samples))
@@ -248,8 +249,10 @@ def test_a_killed_command_leaves_no_worker_and_resumes(export, tmp_path):
 
 
 def test_a_sweep_loads_the_model_once(export, tmp_path, monkeypatch):
-    real, loads = hosts.load, []
-    monkeypatch.setattr(hosts, "load", lambda *x, **options: loads.append(x) or real(*x, **options))
+    real, loads = executors.load, []
+    monkeypatch.setattr(
+        executors, "load", lambda *x, **options: loads.append(x) or real(*x, **options)
+    )
     sweep = ["refinement_steps=1,2", "temperature=0,1", "limit=1", "max_tokens=4"]
     mercury_cli("evaluate", "-m", f"checkpoint={export}", *sweep, f"run_dir={tmp_path}")
     assert len(loads) == 1 and len(list(tmp_path.glob("*/results.json"))) == 4
@@ -278,7 +281,7 @@ def test_pass_at_k_and_the_vote(gsm8k, tmp_path):
 
 @pytest.mark.slow
 def test_the_rows_of_a_failed_job_never_reach_the_next(export, tmp_path, monkeypatch):
-    real, faults = questions.assessed, [OSError("no space")]
+    real, faults = questions.grade_rows, [OSError("no space")]
 
     def failing(*arguments):
         for row in real(*arguments):
@@ -286,7 +289,7 @@ def test_the_rows_of_a_failed_job_never_reach_the_next(export, tmp_path, monkeyp
                 raise faults.pop()
             yield row
 
-    monkeypatch.setattr(questions, "assessed", failing)
+    monkeypatch.setattr(questions, "grade_rows", failing)
     sweep = [
         "-m",
         f"checkpoint={export}",

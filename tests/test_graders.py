@@ -132,7 +132,7 @@ def test_the_formula_that_a_text_gives(text, answer):
 
 
 def test_a_tower_of_powers_times_out_and_the_next_is_graded(monkeypatch):
-    monkeypatch.setattr(symbolic, "SECONDS", 2)
+    monkeypatch.setattr(symbolic, "TIMEOUT_SECONDS", 2)
     assert grade_latex("1", r"\boxed{9^{9^{9^{9}}}}")[1:] == (False, False, "timeout")
     assert grade_latex("0.5", r"\boxed{1/2}").correct
 

@@ -11,7 +11,7 @@ from helpers import mercury_cli, python, refusal, regrade
 from markdown_it import MarkdownIt
 from scipy.stats import binomtest
 
-from mercury.evaluation.scores import interval, paired
+from mercury.evaluation.scores import paired_difference, wilson_interval
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def report(capsys):
 @pytest.mark.parametrize(("right", "count"), [(0, 30), (7, 30), (30, 30), (1000, 1319)])
 def test_the_interval_is_wilsons(right, count):
     wanted = binomtest(right, count).proportion_ci(method="wilson")
-    assert interval(right / count, count) == pytest.approx(tuple(wanted), abs=1e-6)
+    assert wilson_interval(right / count, count) == pytest.approx(tuple(wanted), abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_the_paired_interval_covers_the_truth(count, worse, better):
     draws = np.random.default_rng(0).choice(
         [-1, 0, 1], (2000, count), p=[worse, 1 - worse - better, better]
     )
-    bounds = np.array([paired(row.tolist())[1:] for row in draws])
+    bounds = np.array([paired_difference(row.tolist())[1:] for row in draws])
     assert (
         0.93 < ((bounds[:, 0] <= better - worse) & (better - worse <= bounds[:, 1])).mean() < 0.995
     )

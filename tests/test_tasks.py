@@ -20,13 +20,13 @@ from test_code import problem
 import mercury
 from mercury.evaluation.results import read_results
 from mercury.evaluation.tasks import task_from_dict
-from mercury.evaluation.tasks.base import Reader
+from mercury.evaluation.tasks.base import ModelInfo
 
 
 def prompts(chat, tokens_in=len, **settings):
     task = task_from_dict(settings)
     items = task.items()
-    return list(map(task.prompter(items, Reader(chat, tokens_in)), items.values()))
+    return list(map(task.prompter(items, ModelInfo(chat, tokens_in)), items.values()))
 
 
 def test_worked_examples_come_from_any_file_and_never_from_the_task(tmp_path):

@@ -38,7 +38,7 @@ class Copying(QuestionTask):
     def items(self):
         return {index: Item("", context=hard) for index, hard in enumerate(self.hardness)}
 
-    def prompter(self, items, reader):
+    def prompter(self, items, model):
         return lambda item: [item.context]
 
     def grade(self, item, text):
@@ -66,7 +66,7 @@ def tuned(hardness, allowed_loss=0.0, **chosen):
 @pytest.mark.parametrize(("allowed", "steps"), [(0, 4), (0.25, 2), (0.5, 1)])
 def test_it_takes_the_fewest_passes_that_lose_no_more_than_is_allowed(allowed, steps):
     (reference, best, rejected), _ = tuned([1, 1, 1, 1, 2, 2, 4, 4], allowed)
-    assert reference.settings == {"sampler": "autoregressive"} and reference.right == 4
+    assert reference.settings == {"sampler": "autoregressive"} and reference.num_correct == 4
     assert (best.settings["refinement_steps"], rejected) == (steps, 0)
     assert [row["id"] for row in best.rows] == [1, 3, 5, 7]
 

@@ -7,10 +7,13 @@ from mercury.api.loading import LoadOptions
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Count, Positive, Range, given
 
+# The options of loading and decoding that also affect a likelihood.
+_LIKELIHOOD_OPTIONS = {"seed", "block_size", "quantize", "tokenizer", "chat", "mask_token_id"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Published(Checked):
-    """Someone else's figures, to print beside the measured ones."""
+    """Results that someone else has published, which a table prints beside the measured ones."""
 
     source: str
     accuracy: Annotated[float, Range(0, 1)] | None = None
@@ -20,6 +23,8 @@ class Published(Checked):
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationConfig(LoadOptions):
+    """One evaluation: a task, and one of a `checkpoint`, an `endpoint` or saved `predictions`."""
+
     run_dir: str
     task: dict[str, Any]
     checkpoint: str | None = None
@@ -31,31 +36,45 @@ class EvaluationConfig(LoadOptions):
     workers: Count = 1
     label: str | None = None
     published: Published | None = None
-    decoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # only what was chosen
+    # Only the decoding options that the user set.
+    decoding: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if [self.checkpoint, self.predictions, self.endpoint].count(None) != 2:
+        sources = [self.checkpoint, self.predictions, self.endpoint]
+        if sum(source is not None for source in sources) != 1:
             raise MercuryError("give either checkpoint=FOLDER or predictions=FILE or endpoint=URL")
         if self.endpoint_model and not self.endpoint:
             raise MercuryError("endpoint_model has no effect without endpoint")
 
-    def refuse_unused(self, likelihood: bool) -> None:
-        chosen = {*self.decoding, *given(self.load_options())} - {"device", "dtype"}
-        if likelihood and self.checkpoint is None:
+    def refuse_unused_options(self, measures_likelihood: bool) -> None:
+        """Raise an error if the user set an option that this kind of evaluation would ignore."""
+        if measures_likelihood and self.checkpoint is None:
             raise MercuryError("task=perplexity needs a checkpoint; it has no text to grade")
         if self.endpoint is not None:
-            changed = (
-                x for x, value in self.load_options().items() if value != getattr(LoadOptions, x)
-            )
-            for name in (*changed, *["workers"] * (self.workers > 1)):
-                raise MercuryError(
-                    f"{name} has no effect with endpoint; the server loads the model"
-                )
+            self._refuse_load_options()
+
+        # `device` and `dtype` always have a value, so they do not show what the user set.
+        chosen = {*self.decoding, *given(self.load_options())} - {"device", "dtype"}
         if self.predictions:
-            unused, mode = chosen | ({"workers"} if self.workers > 1 else set()), "predictions"
-        else:
-            used = {"seed", "block_size", "quantize", "tokenizer", "chat", "mask_token_id"}
-            unused, mode = (chosen - used if likelihood else set()), "task=perplexity"
-        if unused:
-            raise MercuryError(f"{min(unused)} has no effect with {mode}, which generates nothing")
+            if self.workers > 1:
+                chosen.add("workers")
+            _refuse_without_generation(chosen, "predictions")
+        elif measures_likelihood:
+            _refuse_without_generation(chosen - _LIKELIHOOD_OPTIONS, "task=perplexity")
+
+    def _refuse_load_options(self) -> None:
+        defaults = LoadOptions().load_options()
+        options = self.load_options()
+        changed = [name for name in options if options[name] != defaults.get(name)]
+        if self.workers > 1:
+            changed.append("workers")
+        if changed:
+            raise MercuryError(
+                f"{changed[0]} has no effect with endpoint; the server loads the model"
+            )
+
+
+def _refuse_without_generation(unused: set[str], mode: str) -> None:
+    if unused:
+        raise MercuryError(f"{min(unused)} has no effect with {mode}, which generates nothing")

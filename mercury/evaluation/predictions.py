@@ -1,41 +1,58 @@
-"""Text that was generated earlier, or elsewhere."""
+"""Read replies that were generated earlier or elsewhere, so that they can be graded."""
 
 import collections
 from collections.abc import Mapping
 
 from mercury.data.rows import Fields, field, read_rows, text_field
 from mercury.errors import MercuryError
-from mercury.evaluation.tasks.base import Item, WritingTask
+from mercury.evaluation.tasks.base import GenerativeTask, Item
 from mercury.evaluation.tasks.lcb import LiveCodeBench
+
+_MAX_ID_DIGITS = 18  # Any such number fits in 64 bits.
 
 
 def read_predictions(
-    task: WritingTask, items: Mapping[int, Item], path: str, limit: int | None
+    task: GenerativeTask, items: Mapping[int, Item], path: str, limit: int | None
 ) -> list[Fields]:
-    """An id has a row for each sample. Rows of other ids than the task's dates keep are skipped."""
-    counts = collections.Counter[int]()
-    last, windowed = max(items), isinstance(task, LiveCodeBench) and task.end_date
+    """Return the ungraded rows of the file at `path`, for the first `limit` items that it answers.
 
-    def parsed(row: Fields) -> Fields:
-        name = text_field(row, "id")
-        if not (name.isdecimal() and len(name) < 19 and (windowed or int(name) <= last)):
-            raise MercuryError(f"id must be a row of the task, 0 to {last}; got {name:.40}")
-        index, asked = int(name), field(row, "question")
-        if (sample := counts[index]) == task.samples:
+    The file must have `task.samples` rows for each id that it names. Rows for LiveCodeBench
+    problems outside the task's dates are skipped.
+    """
+    num_samples = collections.Counter[int]()
+    last_id = max(items)
+    # With an end date, the file may answer problems that come after the last one that is kept.
+    allow_later_ids = isinstance(task, LiveCodeBench) and bool(task.end_date)
+
+    def parse(row: Fields) -> Fields:
+        id_text = text_field(row, "id")
+        is_number = id_text.isdecimal() and len(id_text) <= _MAX_ID_DIGITS
+        if not is_number or (int(id_text) > last_id and not allow_later_ids):
+            raise MercuryError(f"id must be a row of the task, 0 to {last_id}; got {id_text:.40}")
+        item_id = int(id_text)
+
+        sample = num_samples[item_id]
+        if sample == task.samples:
             times = "twice" if sample == 1 else f"{sample + 1} times"
-            raise MercuryError(f"id {index} appears {times}, and task.samples is {task.samples}")
-        counts[index] += 1
-        if index in items and isinstance(asked, str) and items[index].question.strip() not in asked:
-            raise MercuryError(f"its question is not row {index} of task={task.name} as given")
-        text = "" if field(row, "text") is None and "text" in row else text_field(row, "text")
-        return {"id": index, "sample": sample, "text": text}
+            raise MercuryError(f"id {item_id} appears {times}, and task.samples is {task.samples}")
+        num_samples[item_id] += 1
 
-    rows = list(read_rows(path, parsed, ("id", "text")))
-    kept = set(sorted(counts.keys() & items.keys())[:limit])
-    if not kept:
+        question = field(row, "question")
+        can_compare = item_id in items and isinstance(question, str)
+        if can_compare and items[item_id].question.strip() not in question:
+            raise MercuryError(f"its question is not row {item_id} of task={task.name} as given")
+
+        text_is_null = "text" in row and row["text"] is None
+        text = "" if text_is_null else text_field(row, "text")
+        return {"id": item_id, "sample": sample, "text": text}
+
+    rows = list(read_rows(path, parse, ("id", "text")))
+    kept_ids = set(sorted(num_samples.keys() & items.keys())[:limit])
+    if not kept_ids:
         raise MercuryError(f"no id of {path} is in the task")
-    if short := [index for index in kept if counts[index] < task.samples]:
+    incomplete_ids = [item_id for item_id in kept_ids if num_samples[item_id] < task.samples]
+    if incomplete_ids:
         raise MercuryError(
-            f"{path} has fewer than task.samples={task.samples} rows of id {min(short)}"
+            f"{path} has fewer than task.samples={task.samples} rows of id {min(incomplete_ids)}"
         )
-    return [row for row in rows if row["id"] in kept]
+    return [row for row in rows if row["id"] in kept_ids]

@@ -1,7 +1,8 @@
-"""Have a model answer prompts, and say what each answer cost.
+"""Put a task's questions to a model: build the prompts, generate the replies, and grade them.
 
-The clock runs only while the engine does, so grading and writing are not timed. Every cost is kept
-in its row, and so a run's figures survive a resume and add up over workers.
+The result is a row for each reply, as `samples.jsonl` stores it. A row also records what its reply
+cost. The clock runs only while prompts are tokenised and the engine works, so the time that the
+caller takes to grade and write the rows is left out.
 """
 
 import dataclasses
@@ -11,186 +12,242 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mercury.api import LanguageModel
 from mercury.data.rows import Fields
 from mercury.engine.decoding import DECODERS
 from mercury.engine.options import Options
-from mercury.engine.request import PromptTooLongError
+from mercury.engine.request import PromptTooLongError, Request
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
-from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask
+from mercury.evaluation.costs import PROMPT_TOO_LONG, cost_metrics
+from mercury.evaluation.tasks.base import GenerativeTask, Item, ModelInfo, Prompt
 from mercury.model.devices import cores
 from mercury.model.flops import flop_costs
 from mercury.text.grammar import check_format
 
-Key = tuple[int, int]  # a row's `id` and `sample`
-
-_TOO_LONG = "prompt_too_long"
+_MAX_GRADING_THREADS = 16
 
 
-class Ask(NamedTuple):
-    key: Key
+class RowKey(NamedTuple):
+    """What identifies a row of results."""
+
+    id: int  # The item's zero-based row in the task.
+    sample: int  # Which of the `task.samples` replies to that item it is.
+
+
+class KeyedPrompt(NamedTuple):
+    """A prompt, with the key of the row that its reply will go into."""
+
+    key: RowKey
     prompt: Prompt
 
 
-@dataclasses.dataclass
-class _Timing:
-    key: Key
-    began: float
-    seconds: float = 0.0  # its share of the passes that it took part in
-    first_token: float | None = None
+def row_key(row: Mapping[str, Any]) -> RowKey:
+    """Return the key of a row of results. The rows of `task=perplexity` have no `sample`."""
+    return RowKey(row["id"], row.get("sample", 0))
 
 
-def protocol(task: WritingTask, chat: bool, chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Greedy, seeded and with the task's own limits, unless `chosen` says otherwise."""
+def row_keys(task: GenerativeTask, items: Mapping[int, Item], limit: int | None) -> list[RowKey]:
+    """Return the key of every sample of the first `limit` items."""
+    item_ids = list(items)[:limit]
+    return [RowKey(item_id, sample) for item_id in item_ids for sample in range(task.samples)]
+
+
+def with_task_defaults(
+    task: GenerativeTask, chat: bool, chosen: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the `chosen` decoding options, over an evaluation's defaults.
+
+    By default decoding is greedy and seeded, and has the task's length limit and stop strings.
+    """
+    # A stop string could cut JSON short, so the engine refuses the two together.
     stop = () if check_format(chosen.get("response_format")) else task.stop(chat)
     return {"temperature": 0.0, "seed": 0, "max_tokens": task.max_tokens, "stop": stop, **chosen}
 
 
-def refuse_equal_samples(task: WritingTask, temperature: float, sampler: str | None) -> None:
-    rule = DECODERS.get(sampler or "")  # a server's may be unknown here
-    if task.samples > 1 and not temperature and not (rule and rule.ancestral):
+def task_options(lm: LanguageModel, task: GenerativeTask, chosen: Mapping[str, Any]) -> Options:
+    """Return the checked options with which `lm` answers `task`."""
+    options = lm.options(**with_task_defaults(task, lm.config.chat, chosen))
+    refuse_equal_samples(task, options.temperature, options.sampler)
+    return options
+
+
+def refuse_equal_samples(task: GenerativeTask, temperature: float, sampler: str | None) -> None:
+    """Raise an error if the task wants several samples and decoding is deterministic."""
+    # A server may have a sampler that is not registered in this process.
+    decoder = DECODERS.get(sampler or "")
+    is_random = bool(temperature) or (decoder is not None and decoder.ancestral)
+    if task.samples > 1 and not is_random:
         raise MercuryError(
             "task.samples needs a temperature above 0, or they would all be the same"
         )
 
 
-def task_options(lm: LanguageModel, task: WritingTask, chosen: Mapping[str, Any]) -> Options:
-    options = lm.options(**protocol(task, lm.config.chat, chosen))
-    refuse_equal_samples(task, options.temperature, options.sampler)
-    return options
+def model_info(lm: LanguageModel) -> ModelInfo:
+    """Return what a task may know of `lm` when it builds a prompt."""
+    return ModelInfo(chat=lm.config.chat, count_tokens=lambda prompt: len(lm.encode(prompt)))
 
 
-def reader_of(lm: LanguageModel) -> Reader:
-    return Reader(lm.config.chat, lambda prompt: len(lm.encode(prompt)))
+def build_prompts(
+    model: ModelInfo,
+    task: GenerativeTask,
+    items: Mapping[int, Item],
+    keys: abc.Sequence[tuple[int, int]],
+) -> list[KeyedPrompt]:
+    """Return a prompt for each of `keys`. The samples of one item share theirs."""
+    make_prompt = task.prompter(items, model)
+    item_ids = dict.fromkeys(item_id for item_id, _ in keys)
+    prompts = {item_id: make_prompt(items[item_id]) for item_id in item_ids}
+    return [KeyedPrompt(RowKey(item_id, sample), prompts[item_id]) for item_id, sample in keys]
 
 
-def asks_for(
-    reader: Reader, task: WritingTask, items: Mapping[int, Item], keys: abc.Sequence[Key]
-) -> list[Ask]:
-    prompt = task.prompter(items, reader)
-    prompts = {index: prompt(items[index]) for index in dict.fromkeys(key[0] for key in keys)}
-    return [Ask(key, prompts[key[0]]) for key in keys]
-
-
-def fitting(lm: LanguageModel, asks: abc.Sequence[Ask], options: Options) -> Iterator[Ask]:
-    """Those that leave room for a reply. It is an error if none does."""
-    too_long = 0
-    for ask in asks:
+def prompts_that_fit(
+    lm: LanguageModel, prompts: abc.Sequence[KeyedPrompt], options: Options
+) -> Iterator[KeyedPrompt]:
+    """Yield the prompts that leave room for a reply in the context. It is an error if none does."""
+    num_too_long = 0
+    for keyed in prompts:
         try:
-            lm.request(ask.prompt, options)
-            yield ask
+            lm.request(keyed.prompt, options)
         except PromptTooLongError as error:
-            if (too_long := too_long + 1) == len(asks):
+            num_too_long += 1
+            if num_too_long == len(prompts):
                 raise MercuryError(f"no prompt of the task fits; for the last, {error}") from error
+        else:
+            yield keyed
 
 
-def refuse_if_none_fits(lm: LanguageModel, asks: abc.Sequence[Ask], options: Options) -> None:
-    next(fitting(lm, asks, options), None)
+def refuse_if_none_fits(
+    lm: LanguageModel, prompts: abc.Sequence[KeyedPrompt], options: Options
+) -> None:
+    """Raise an error if every prompt is too long. It stops at the first that fits."""
+    next(prompts_that_fit(lm, prompts, options), None)
 
 
-def replies(
-    options: Options, batch_size: int, lm: LanguageModel, asks: abc.Sequence[Ask]
+@dataclasses.dataclass
+class _Timing:
+    """The times of one sequence, in seconds on the clock of `generate_rows`."""
+
+    key: RowKey
+    submitted_at: float
+    seconds: float = 0.0  # Its equal share of each pass that it took part in.
+    first_token_seconds: float | None = None
+
+    def add_pass(self, sequence: Sequence, share: float, clock: float) -> None:
+        self.seconds += share
+        has_output = sequence.num_committed > sequence.num_prompt_tokens
+        if self.first_token_seconds is None and (has_output or sequence.finish_reason):
+            self.first_token_seconds = clock - self.submitted_at
+
+
+def generate_rows(
+    options: Options, batch_size: int, lm: LanguageModel, prompts: abc.Sequence[KeyedPrompt]
 ) -> Iterator[list[Fields]]:
-    """The rows that each pass finishes. A request's clock starts when the batch has room for it."""
-    engine, costs, clock = lm.engine(batch_size), flop_costs(lm.config.model), 0.0
-    waiting, running = deque(asks), dict[Sequence, _Timing]()
-    while waiting or running:
-        began, rows = time.perf_counter(), []
-        while waiting and len(running) < batch_size:
-            key, prompt = waiting.popleft()
+    """Answer `prompts`, and yield the ungraded rows that each pass finishes.
+
+    A request's latency counts from the moment at which the batch has room for it. A prompt that is
+    too long gets an `unanswered_row`.
+    """
+    flops = flop_costs(lm.config.model)
+    finished_rows: list[Fields] = []
+    submitted_keys: deque[RowKey] = deque()
+    timings: dict[Sequence, _Timing] = {}
+
+    def requests() -> Iterator[Request]:
+        # The engine reads a request when it has room for it, so tokenising is on the clock.
+        for key, prompt in prompts:
             try:
-                request = lm.request(prompt, options.for_sample(key[1]))
-                running[engine.submit(request)] = _Timing(key, clock)
+                request = lm.request(prompt, options.for_sample(key.sample))
             except PromptTooLongError:
-                rows.append(unanswered(key))
-        active = engine.step()
-        clock += (spent := time.perf_counter() - began)
-        for reply in active:
-            timing = running[reply]
-            timing.seconds += spent / len(active)
-            if timing.first_token is None and (
-                reply.num_committed > reply.num_prompt_tokens or reply.finish_reason
-            ):
-                timing.first_token = clock - timing.began
-            if reply.finish_reason:
-                del running[reply]
-                row = {
-                    "text": reply.text(),
-                    "finish_reason": reply.finish_reason,
-                    "tokens": len(reply.token_ids),
-                    "forward_passes": reply.forward_passes,
-                    "flops": costs.total(*reply.work),
+                finished_rows.append(unanswered_row(key))
+            else:
+                submitted_keys.append(key)
+                yield request
+
+    engine = lm.engine(batch_size)
+    clock = 0.0
+    resumed_at = time.perf_counter()
+    for step in engine.drain(requests()):
+        elapsed = time.perf_counter() - resumed_at
+        for sequence in step.submitted:
+            timings[sequence] = _Timing(submitted_keys.popleft(), submitted_at=clock)
+        clock += elapsed
+        for sequence in step.running:
+            timings[sequence].add_pass(sequence, elapsed / len(step.running), clock)
+        for sequence in step.finished:
+            timing = timings.pop(sequence)
+            finished_rows.append(
+                {
+                    "id": timing.key.id,
+                    "sample": timing.key.sample,
+                    "text": sequence.text(),
+                    "finish_reason": sequence.finish_reason,
+                    "tokens": len(sequence.token_ids),
+                    "forward_passes": sequence.forward_passes,
+                    "flops": flops.total(*sequence.work),
                     "seconds": timing.seconds,
-                    "first_token_seconds": timing.first_token,
-                    "latency_seconds": clock - timing.began,
+                    "first_token_seconds": timing.first_token_seconds,
+                    "latency_seconds": clock - timing.submitted_at,
                 }
-                rows.append(unanswered(timing.key) | row)
-        if rows:
-            yield rows
+            )
+        if finished_rows:
+            yield finished_rows.copy()
+            finished_rows.clear()
+        resumed_at = time.perf_counter()
+    if finished_rows:  # The last prompts were too long, so no pass followed them.
+        yield finished_rows
 
 
-def warmed_replies(
-    options: Options, batch_size: int, lm: LanguageModel, asks: abc.Sequence[Ask]
+def generate_rows_after_warm_up(
+    options: Options, batch_size: int, lm: LanguageModel, prompts: abc.Sequence[KeyedPrompt]
 ) -> Iterator[list[Fields]]:
-    """After an untimed request, or the first job of a sweep would pay for starting the kernels."""
+    """Run one untimed request now, and return `generate_rows`.
+
+    Without that request, the first job of a sweep would pay for building and checking the kernels.
+    """
     lm.warm_up(options)
-    return replies(options, batch_size, lm, asks)
+    return generate_rows(options, batch_size, lm, prompts)
 
 
-def unanswered(key: Key) -> Fields:
-    """The row of a prompt that is too long."""
-    nothing = {"tokens": 0, "forward_passes": 0}
-    return {"id": key[0], "sample": key[1], "text": "", "finish_reason": _TOO_LONG, **nothing}
+def unanswered_row(key: RowKey) -> Fields:
+    """Return the row of a prompt that is too long. Its empty text is graded as wrong."""
+    return {
+        "id": key.id,
+        "sample": key.sample,
+        "text": "",
+        "finish_reason": PROMPT_TOO_LONG,
+        "tokens": 0,
+        "forward_passes": 0,
+    }
 
 
-def assessed(
-    task: WritingTask, items: Mapping[int, Item], groups: Iterable[abc.Sequence[Fields]]
+def grade_rows(
+    task: GenerativeTask, items: Mapping[int, Item], groups: Iterable[abc.Sequence[Fields]]
 ) -> Iterator[Fields]:
-    """Graders that run programs do so side by side."""
+    """Yield each row of `groups` with its question and its grade added.
 
-    def assess(row: Fields) -> Fields:
+    The rows of one group are graded in parallel, since some graders wait for another process.
+    """
+
+    def graded(row: Fields) -> Fields:
         item = items[row["id"]]
         question = {} if task.private else {"question": item.question}
         return {"id": row["id"], **question, **row, **task.assess(item, row["text"])}
 
-    pool = ThreadPoolExecutor(min(cores(), 16))
+    pool = ThreadPoolExecutor(min(cores(), _MAX_GRADING_THREADS))
     try:
         for rows in groups:
-            yield from pool.map(assess, rows)
+            yield from pool.map(graded, rows)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def cost_figures(rows: abc.Sequence[Fields]) -> dict[str, Any]:
-    """Only the replies' tokens count, over all that was done for them."""
-    ran = [row for row in rows if row["finish_reason"] != _TOO_LONG]
-    tokens, passes, flops, seconds = (  # a server may not count the middle two
-        sum(row.get(name) or 0 for row in ran)
-        for name in ("tokens", "forward_passes", "flops", "seconds")
-    )
-    first, whole = (
-        [row[f"{x}_seconds"] for row in ran] or [np.nan] for x in ("first_token", "latency")
-    )
-    return {
-        "truncated_rate": sum(row["finish_reason"] == "length" for row in rows) / len(rows),
-        "prompts_too_long": len(rows) - len(ran),
-        "tokens": tokens,
-        "seconds": seconds,
-        "tokens_per_second": tokens / (seconds or np.nan),
-        "tokens_per_forward": tokens / (passes or np.nan),
-        "flops_per_token": (flops or np.nan) / (tokens or np.nan),
-        "first_token_seconds": float(np.median(first)),
-        "latency_median_seconds": float(np.median(whole)),
-        "latency_p95_seconds": float(np.percentile(whole, 95)),
-    }
-
-
-def keys_of(task: WritingTask, items: Mapping[int, Item], limit: int | None) -> list[Key]:
-    return [(index, sample) for index in list(items)[:limit] for sample in range(task.samples)]
-
-
-def key_of(row: Mapping[str, Any]) -> Key:
-    return row["id"], row.get("sample", 0)
+# Former names, which other packages still import.
+asks_for = build_prompts
+assessed = grade_rows
+cost_figures = cost_metrics
+fitting = prompts_that_fit
+key_of = row_key
+keys_of = row_keys
+reader_of = model_info
+replies = generate_rows

@@ -1,9 +1,14 @@
-"""One evaluation, from its settings to its folder of results."""
+"""Run one evaluation, from its settings to its folder of results.
+
+There are four kinds: a loaded model generates replies, a server generates them, saved replies are
+graded, or a loaded model's perplexity is measured. Each is reduced to a `_Plan`, and `evaluate`
+carries out any plan in the same way: it makes the rows that the folder lacks, and sums them up.
+"""
 
 import dataclasses
 import functools
 import itertools
-import sys
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,153 +21,206 @@ from mercury.data.rows import Fields
 from mercury.errors import MercuryError
 from mercury.evaluation import perplexity, questions
 from mercury.evaluation.config import EvaluationConfig
+from mercury.evaluation.costs import cost_metrics
 from mercury.evaluation.endpoint import Endpoint
-from mercury.evaluation.hosts import Here, Hosts, Workers
+from mercury.evaluation.executors import Executor, ExecutorCache
 from mercury.evaluation.predictions import read_predictions
-from mercury.evaluation.questions import Key, key_of
-from mercury.evaluation.results import SAMPLES, Journal, Results
+from mercury.evaluation.questions import KeyedPrompt, RowKey, row_key
+from mercury.evaluation.results import SAMPLES, Results, ResultsWriter
 from mercury.evaluation.tasks import task_from_dict
-from mercury.evaluation.tasks.base import WritingTask
+from mercury.evaluation.tasks.base import GenerativeTask, Item, Task
 from mercury.evaluation.tasks.perplexity import Perplexity
 from mercury.schema import Count, Seed, as_arguments, check, given
 
-# They change how a reply is graded safely or where, and not its grade.
-_UNRECORDED = ("allow_unsandboxed", "judge_device")
+logger = logging.getLogger(__name__)
+
+# These options of a task change where a reply is graded and not its grade. They are not recorded,
+# so a run may resume with other values.
+_UNRECORDED_TASK_OPTIONS = ("allow_unsandboxed", "judge_device")
 
 
 class _Plan(NamedTuple):
-    keys: list[Key]
-    make: Callable[[set[Key]], Iterable[Fields]]  # the rows of these keys
-    figures: Callable[[Sequence[Fields]], dict[str, Any]]
-    settings: dict[str, Any]
+    """How one kind of evaluation makes its rows and sums them up."""
+
+    keys: list[RowKey]  # Every row that the finished evaluation has.
+    make_rows: Callable[[set[RowKey]], Iterable[Fields]]  # Makes the rows with the given keys.
+    metrics: Callable[[Sequence[Fields]], dict[str, Any]]
+    settings: dict[str, Any]  # These are recorded, and a resume must repeat them.
+    provenance: dict[str, Any]  # The machine and the hash of the weights, where they are known.
 
 
-def evaluate(config: EvaluationConfig, hosts: Hosts) -> Results:
-    task, folder = task_from_dict(config.task), Path(config.run_dir)
-    config.refuse_unused(isinstance(task, Perplexity))
-    if not (isinstance(items := task.items(), Mapping) and items):
+def evaluate(config: EvaluationConfig, executors: ExecutorCache) -> Results:
+    """Run or resume an evaluation in `config.run_dir`, and return its `results.json`."""
+    task = task_from_dict(config.task)
+    config.refuse_unused_options(measures_likelihood=isinstance(task, Perplexity))
+    items = task.items()
+    if not isinstance(items, Mapping) or not items:
         raise MercuryError(f"task={task.name} must give a mapping of at least one item")
-    if isinstance(task, WritingTask):
+    if isinstance(task, GenerativeTask):
         task.check()
-    settings: dict[str, Any] = {"task": task.name, "limit": config.limit}
-    own = dataclasses.asdict(task).items()
-    settings |= {f"task.{name}": value for name, value in own if name not in _UNRECORDED}
-    record: dict[str, Any] = {"data": task.describe(items), **given({"label": config.label})}
+    data = task.describe(items)
+    plan = _make_plan(config, task, items, executors)
+
+    settings = _task_settings(config, task) | plan.settings
+    metadata: dict[str, Any] = {"settings": settings, "data": data}
+    if config.label is not None:
+        metadata["label"] = config.label
     if config.published:
-        record["published"] = given(dataclasses.asdict(config.published))
+        metadata["published"] = given(dataclasses.asdict(config.published))
+    metadata |= plan.provenance
 
-    if config.endpoint is not None:
-        assert isinstance(task, WritingTask)
-        endpoint = Endpoint(config.endpoint, config.endpoint_model)
-        record |= endpoint.facts
-        plan = _calling(config, task, items, endpoint)
-    elif config.checkpoint is None:
-        assert isinstance(task, WritingTask)
-        plan = _regrading(config, task, items)
-    else:
-        host = hosts.get(config.checkpoint, config.load_options(), config.workers)
-        record |= host.facts
-        settings |= {name: getattr(config, name) for name in ("checkpoint", "dtype", "batch_size")}
-        settings["quantize"] = host.lm.config.model.quantize or "none"
-        settings["kv_cache"] = host.lm.cache.kv_cache
-        settings["chat"] = host.lm.config.chat
-        settings |= {name: getattr(config, name) for name in ("tokenizer", "kv_budget")}
-        planner: Any = _reading if isinstance(task, Perplexity) else _writing
-        plan = planner(config, task, items, host)
-
+    folder = Path(config.run_dir)
     with locked(folder, "evaluating"):
-        record = {"settings": settings | plan.settings, **record}
-        journal = Journal(folder, record, resume=config.predictions is None)
-        wanted = set(plan.keys).difference(map(key_of, journal.rows))
-        if journal.rows:
-            print(f"{folder} has {len(journal.rows)} of {len(plan.keys)} rows", file=sys.stderr)
-        if wanted:
-            console = Console(stderr=True)
-            rows, hidden = journal.extend(plan.make(wanted)), not console.is_terminal
-            list(
-                track(rows, task.name, len(wanted), console=console, transient=True, disable=hidden)
-            )
-        journal.rows.sort(key=key_of)
-        return journal.finish(plan.figures(journal.rows))
+        # Saved predictions are always graded afresh, since their file may have changed.
+        writer = ResultsWriter(folder, metadata, resume=config.predictions is None)
+        if writer.rows:
+            logger.info("%s has %d of %d rows", folder, len(writer.rows), len(plan.keys))
+        missing_keys = set(plan.keys) - {row_key(row) for row in writer.rows}
+        if missing_keys:
+            new_rows = writer.append(plan.make_rows(missing_keys))
+            _consume_with_progress_bar(new_rows, task.name, len(missing_keys))
+        writer.rows.sort(key=row_key)
+        return writer.finish(plan.metrics(writer.rows))
 
 
-def _writing(
-    config: EvaluationConfig, task: WritingTask, items: Mapping[int, Any], host: Here | Workers
-) -> _Plan:
-    options = questions.task_options(host.lm, task, config.decoding)
-    if tuned := {k: v for k, v in host.lm.config.tuned.items() if k not in config.decoding}:
-        print(f"using the checkpoint's tuned {as_arguments(tuned)}", file=sys.stderr)
-    keys = questions.keys_of(task, items, config.limit)
-    asks = questions.asks_for(questions.reader_of(host.lm), task, items, keys)
-    questions.refuse_if_none_fits(host.lm, asks, options)
-    work = functools.partial(questions.warmed_replies, options, config.batch_size)
-    return _asking(task, items, asks, functools.partial(host.run, work), options.to_dict())
+def _task_settings(config: EvaluationConfig, task: Task) -> dict[str, Any]:
+    settings: dict[str, Any] = {"task": task.name, "limit": config.limit}
+    for name, value in dataclasses.asdict(task).items():
+        if name not in _UNRECORDED_TASK_OPTIONS:
+            settings[f"task.{name}"] = value
+    return settings
 
 
-def _calling(
-    config: EvaluationConfig, task: WritingTask, items: Mapping[int, Any], endpoint: Endpoint
-) -> _Plan:
-    options = questions.protocol(task, endpoint.reader.chat, config.decoding)
-    check("seed", options["seed"], Seed)
-    settings = {
-        **endpoint.settings,
+def _model_settings(config: EvaluationConfig, executor: Executor) -> dict[str, Any]:
+    """Return how the model was loaded, with the checkpoint's defaults filled in."""
+    lm = executor.lm
+    return {
+        "checkpoint": config.checkpoint,
+        "dtype": config.dtype,
         "batch_size": config.batch_size,
-        **endpoint.defaults,
-        **options,
+        "quantize": lm.config.model.quantize or "none",
+        "kv_cache": lm.cache.kv_cache,
+        "chat": lm.config.chat,
+        "tokenizer": config.tokenizer,
+        "kv_budget": config.kv_budget,
+        **config.family_options,
     }
-    questions.refuse_equal_samples(task, settings["temperature"], settings.get("sampler"))
-    keys = questions.keys_of(task, items, config.limit)
-    asks = questions.asks_for(endpoint.reader, task, items, keys)
-    answer = functools.partial(endpoint.replies, options, config.batch_size, len(asks))
-    return _asking(task, items, asks, answer, settings)
 
 
-def _asking(
-    task: WritingTask,
-    items: Mapping[int, Any],
-    asks: list[questions.Ask],
-    answer: Callable[[list[questions.Ask]], Iterable[list[Fields]]],
-    settings: dict[str, Any],
+def _consume_with_progress_bar(rows: Iterable[Fields], description: str, total: int) -> None:
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    for _ in track(rows, description, total, console=console, transient=True, disable=hidden):
+        pass
+
+
+def _make_plan(
+    config: EvaluationConfig, task: Task, items: Mapping[int, Any], executors: ExecutorCache
 ) -> _Plan:
-    def make(wanted: set[Key]) -> Iterable[Fields]:
-        return questions.assessed(task, items, answer([ask for ask in asks if ask.key in wanted]))
+    if config.checkpoint is not None:
+        executor = executors.get(config.checkpoint, config.load_options(), config.workers)
+        if isinstance(task, Perplexity):
+            return _plan_perplexity(config, task, items, executor)
+        assert isinstance(task, GenerativeTask)
+        return _plan_generation_by_model(config, task, items, executor)
+    assert isinstance(task, GenerativeTask)
+    if config.endpoint is not None:
+        endpoint = Endpoint(config.endpoint, config.endpoint_model)
+        return _plan_generation_by_server(config, task, items, endpoint)
+    return _plan_grading_of_predictions(config, task, items)
 
-    def figures(rows: Sequence[Fields]) -> dict[str, Any]:
-        return task.figures(rows) | questions.cost_figures(rows)
 
-    return _Plan([ask.key for ask in asks], make, figures, settings)
+def _plan_generation_by_model(
+    config: EvaluationConfig, task: GenerativeTask, items: Mapping[int, Item], executor: Executor
+) -> _Plan:
+    lm = executor.lm
+    options = questions.task_options(lm, task, config.decoding)
+    tuned = {name: value for name, value in lm.config.tuned.items() if name not in config.decoding}
+    if tuned:
+        logger.info("using the checkpoint's tuned %s", as_arguments(tuned))
+    keys = questions.row_keys(task, items, config.limit)
+    prompts = questions.build_prompts(questions.model_info(lm), task, items, keys)
+    questions.refuse_if_none_fits(lm, prompts, options)
+    function = functools.partial(questions.generate_rows_after_warm_up, options, config.batch_size)
+    generate = functools.partial(executor.run, function)
+    settings = _model_settings(config, executor) | options.to_dict()
+    return _plan_generation(task, items, prompts, generate, settings, executor.provenance)
 
 
-def _reading(
-    config: EvaluationConfig, task: Perplexity, items: Mapping[int, Any], host: Here | Workers
+def _plan_generation_by_server(
+    config: EvaluationConfig, task: GenerativeTask, items: Mapping[int, Item], endpoint: Endpoint
+) -> _Plan:
+    options = questions.with_task_defaults(task, endpoint.model_info.chat, config.decoding)
+    # The server checks the other options, but each sample's seed is derived from this one here.
+    check("seed", options["seed"], Seed)
+    settings: dict[str, Any] = {**endpoint.settings, "batch_size": config.batch_size}
+    settings |= endpoint.defaults | options
+    questions.refuse_equal_samples(task, settings["temperature"], settings.get("sampler"))
+    keys = questions.row_keys(task, items, config.limit)
+    prompts = questions.build_prompts(endpoint.model_info, task, items, keys)
+    generate = functools.partial(endpoint.generate_rows, options, config.batch_size, len(prompts))
+    return _plan_generation(task, items, prompts, generate, settings, endpoint.provenance)
+
+
+def _plan_generation(
+    task: GenerativeTask,
+    items: Mapping[int, Item],
+    prompts: list[KeyedPrompt],
+    generate: Callable[[list[KeyedPrompt]], Iterable[list[Fields]]],
+    settings: dict[str, Any],
+    provenance: dict[str, Any],
+) -> _Plan:
+    """Return the plan that grades whatever `generate` answers, be it a model or a server."""
+
+    def make_rows(keys: set[RowKey]) -> Iterable[Fields]:
+        ungraded = generate([keyed for keyed in prompts if keyed.key in keys])
+        return questions.grade_rows(task, items, ungraded)
+
+    def metrics(rows: Sequence[Fields]) -> dict[str, Any]:
+        return task.metrics(rows) | cost_metrics(rows)
+
+    return _Plan([keyed.key for keyed in prompts], make_rows, metrics, settings, provenance)
+
+
+def _plan_perplexity(
+    config: EvaluationConfig, task: Perplexity, items: Mapping[int, Any], executor: Executor
 ) -> _Plan:
     seed = check("seed", config.decoding.get("seed", 0), Seed)
-    size = check("block_size", config.decoding.get("block_size"), Count | None)
-    diffusion = perplexity.with_block_size(host.lm.config.diffusion, size)
-    every = perplexity.readings_for(host.lm, task, items, seed)
-    readings = list(itertools.islice(every, config.limit))
-    if not any(reading.windows for reading in readings):
+    block_size = check("block_size", config.decoding.get("block_size"), Count | None)
+    diffusion = perplexity.with_block_size(executor.lm.config.diffusion, block_size)
+    all_texts = perplexity.windowed_texts(executor.lm, task, items, seed)
+    texts = list(itertools.islice(all_texts, config.limit))
+    if not any(text.windows for text in texts):
         raise MercuryError("no row of the task fits in task.window and the model's context")
-    work = functools.partial(perplexity.likelihoods, diffusion, config.batch_size)
+    function = functools.partial(perplexity.likelihood_rows, diffusion, config.batch_size)
 
-    def make(wanted: set[Key]) -> Iterable[Fields]:
-        return itertools.chain.from_iterable(
-            host.run(work, [r for r in readings if r.key in wanted])
-        )
+    def make_rows(keys: set[RowKey]) -> Iterable[Fields]:
+        groups = executor.run(function, [text for text in texts if text.key in keys])
+        return itertools.chain.from_iterable(groups)
 
-    keys = [reading.key for reading in readings]
-    return _Plan(keys, make, perplexity.perplexity_figures, {"seed": seed, "block_size": size})
+    return _Plan(
+        keys=[text.key for text in texts],
+        make_rows=make_rows,
+        metrics=perplexity.perplexity_metrics,
+        settings=_model_settings(config, executor) | {"seed": seed, "block_size": block_size},
+        provenance=executor.provenance,
+    )
 
 
-def _regrading(config: EvaluationConfig, task: WritingTask, items: Mapping[int, Any]) -> _Plan:
+def _plan_grading_of_predictions(
+    config: EvaluationConfig, task: GenerativeTask, items: Mapping[int, Item]
+) -> _Plan:
     assert config.predictions is not None
     if Path(config.predictions).resolve() == Path(config.run_dir, SAMPLES).resolve():
         raise MercuryError("grading would overwrite the predictions; give another run_dir")
-    saved = read_predictions(task, items, config.predictions, config.limit)
-    untimed = {"tokens_per_second": None, "tokens_per_forward": None}
-    return _Plan(
-        list(map(key_of, saved)),
-        lambda wanted: questions.assessed(task, items, [saved]),
-        lambda rows: task.figures(rows) | untimed,
-        {"predictions": config.predictions},
-    )
+    predictions = read_predictions(task, items, config.predictions, config.limit)
+
+    def make_rows(keys: set[RowKey]) -> Iterable[Fields]:
+        # This kind of run never resumes, so `keys` are those of all the predictions.
+        return questions.grade_rows(task, items, [predictions])
+
+    def metrics(rows: Sequence[Fields]) -> dict[str, Any]:
+        return task.metrics(rows) | {"tokens_per_second": None, "tokens_per_forward": None}
+
+    keys = [row_key(row) for row in predictions]
+    return _Plan(keys, make_rows, metrics, {"predictions": config.predictions}, provenance={})

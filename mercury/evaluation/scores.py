@@ -1,94 +1,145 @@
-"""From graded rows to a task's scores, and how sure one can be of them.
+"""A task's scores from its graded rows, and their confidence intervals.
 
-The unit is the item: its samples share its difficulty, so they are averaged first.
+The statistical unit is the item, not the row. The samples of one item share its difficulty and are
+not independent, so they are averaged first.
 """
 
 import collections
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-Row = Mapping[str, Any]
+GradedRow = Mapping[str, Any]
 
-Z = 1.959964  # for 95%
-
-
-def by_item(rows: Iterable[Row]) -> dict[int, list[Row]]:
-    items = collections.defaultdict(list)
-    for row in rows:
-        items[row["id"]].append(row)
-    return items
+Z_95 = 1.959964  # A 95% interval reaches this many standard errors to each side.
+_MAX_NATS = 700  # `math.exp` overflows a little above this.
 
 
-def item_scores(rows: Iterable[Row], column: str = "correct") -> dict[int, float]:
-    return {n: statistics.fmean(row[column] for row in own) for n, own in by_item(rows).items()}
+class Estimate(NamedTuple):
+    """A value with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
 
 
-def score(rows: Sequence[Row], k: int | None, votes: bool) -> dict[str, Any]:
-    items, scores = list(by_item(rows).values()), list(item_scores(rows).values())
-    figures: dict[str, Any] = {
-        **_accuracy(rows),
+def accuracy_metrics(rows: Sequence[GradedRow], k: int | None, votes: bool) -> dict[str, Any]:
+    """Return the accuracy of `rows`, and the other scores of `results.json` that apply to them.
+
+    Where an item has several samples there is also pass@`k`, by default over all of them, and with
+    `votes` the accuracy of the majority's answer.
+    """
+    scores = list(item_scores(rows).values())
+    metrics: dict[str, Any] = {
+        **_count_and_accuracy(rows),
         "accuracy_stderr": statistics.pstdev(scores) / math.sqrt(len(scores)),
         "unparsed_rate": statistics.fmean(row["answer"] is None for row in rows),
         "timeout_rate": statistics.fmean(row.get("note") == "timeout" for row in rows),
     }
     if "strict" in rows[0]:
-        figures["strict_accuracy"] = statistics.fmean(item_scores(rows, "strict").values())
+        metrics["strict_accuracy"] = statistics.fmean(item_scores(rows, "strict").values())
+
+    items = list(_rows_by_item(rows).values())
     if len(rows) > len(items):
-        k = k or min(map(len, items))
-        counts = [(len(own), sum(row["correct"] for row in own)) for own in items]
-        figures |= {"k": k, "pass_at_k": statistics.fmean(pass_at(k, *pair) for pair in counts)}
+        k = k or min(len(samples) for samples in items)
+        metrics["k"] = k
+        metrics["pass_at_k"] = statistics.fmean(_pass_at_k(samples, k) for samples in items)
         if votes:
-            figures["majority_accuracy"] = statistics.fmean(map(_wins_the_vote, items))
-    groups: dict[str, dict[Any, list[Row]]] = collections.defaultdict(dict)
-    for row in rows:
-        for name, value in row.get("groups", {}).items():
-            groups[name].setdefault(value, []).append(row)
-    if groups:
-        figures["by"] = {
-            name: {str(value): _accuracy(parts[value]) for value in sorted(parts, key=in_order)}
-            for name, parts in groups.items()
-        }
-    return figures
+            metrics["majority_accuracy"] = statistics.fmean(map(_majority_is_correct, items))
+
+    by_group = _accuracy_by_group(rows)
+    if by_group:
+        metrics["by"] = by_group
+    return metrics
 
 
-def in_order(value: Any) -> tuple[float, str]:
-    """A key that sorts numbers by size, and everything else as text."""
+def item_scores(rows: Iterable[GradedRow], column: str = "correct") -> dict[int, float]:
+    """Return the mean of `column` over each item's samples, by the item's id."""
+    return {
+        item_id: statistics.fmean(row[column] for row in samples)
+        for item_id, samples in _rows_by_item(rows).items()
+    }
+
+
+def wilson_interval(proportion: float, count: int) -> tuple[float, float]:
+    """Return Wilson's 95% interval for a `proportion` p that was observed on `count` items.
+
+        (p + z^2 / 2n  +-  z sqrt(p (1 - p) / n + (z / 2n)^2)) / (1 + z^2 / n)
+
+    Unlike the normal approximation, it has a width at 0% and at 100% too.
+    """
+    centre = proportion + Z_95**2 / (2 * count)
+    variance = proportion * (1 - proportion) / count + (Z_95 / (2 * count)) ** 2
+    half_width = Z_95 * math.sqrt(variance)
+    scale = 1 + Z_95**2 / count
+    return max((centre - half_width) / scale, 0), min((centre + half_width) / scale, 1)
+
+
+def paired_difference(differences: Sequence[float]) -> Estimate:
+    """Return the mean of two runs' `differences` in score on each item, with a 95% interval.
+
+    The interval is Agresti and Min's. It adds half an item to each of the four outcomes (both runs
+    right, both wrong, and either one alone right). That adds 2 to the count, nothing to the sum of
+    the differences, and 1 to the sum of their squares.
+    """
+    count = len(differences) + 2
+    centre = sum(differences) / count
+    variance = (sum(difference * difference for difference in differences) + 1) / count - centre**2
+    half_width = Z_95 * math.sqrt(variance / count)
+    return Estimate(
+        statistics.fmean(differences), max(centre - half_width, -1), min(centre + half_width, 1)
+    )
+
+
+def perplexity_of(nats_per_token: float) -> float:
+    """Return exp(`nats_per_token`), capped so that it stays finite."""
+    return math.exp(min(nats_per_token, _MAX_NATS))
+
+
+def natural_sort_key(value: Any) -> tuple[float, str]:
+    """Return a key that sorts numbers by size, and every other value as text."""
     return (value, "") if isinstance(value, int | float) else (0, str(value))
 
 
-def _accuracy(rows: Sequence[Row]) -> dict[str, Any]:
+def _rows_by_item(rows: Iterable[GradedRow]) -> dict[int, list[GradedRow]]:
+    samples_of = collections.defaultdict(list)
+    for row in rows:
+        samples_of[row["id"]].append(row)
+    return samples_of
+
+
+def _count_and_accuracy(rows: Sequence[GradedRow]) -> dict[str, Any]:
     scores = item_scores(rows)
     return {"n": len(scores), "accuracy": statistics.fmean(scores.values())}
 
 
-def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples hold a right one (Chen et al., 2021)."""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+def _accuracy_by_group(rows: Sequence[GradedRow]) -> dict[str, dict[str, Any]]:
+    """Return the accuracy for each value of each group, such as `["subject"]["Algebra"]`."""
+    groups: dict[str, dict[Any, list[GradedRow]]] = collections.defaultdict(dict)
+    for row in rows:
+        for name, value in row.get("groups", {}).items():
+            groups[name].setdefault(value, []).append(row)
+    return {
+        name: {
+            str(value): _count_and_accuracy(rows_by_value[value])
+            for value in sorted(rows_by_value, key=natural_sort_key)
+        }
+        for name, rows_by_value in groups.items()
+    }
 
 
-def _wins_the_vote(samples: Sequence[Row]) -> bool:
-    """A tie goes to the earliest sample, and one without an answer has no vote."""
-    tally = collections.Counter(row["answer"] for row in samples if row["answer"] is not None)
-    winner = max(tally, key=tally.__getitem__, default=None)
+def _pass_at_k(samples: Sequence[GradedRow], k: int) -> float:
+    """Return the probability that `k` of the samples include a correct one (Chen et al., 2021)."""
+    num_wrong = sum(not row["correct"] for row in samples)
+    return 1 - math.comb(num_wrong, k) / math.comb(len(samples), k)
+
+
+def _majority_is_correct(samples: Sequence[GradedRow]) -> bool:
+    """Return whether the commonest answer is correct.
+
+    A tie goes to the earliest sample, and a sample without an answer has no vote.
+    """
+    votes = collections.Counter(row["answer"] for row in samples if row["answer"] is not None)
+    winner = max(votes, key=lambda answer: votes[answer], default=None)
     return any(row["correct"] for row in samples if row["answer"] == winner)
-
-
-def interval(share: float, count: int) -> tuple[float, float]:
-    """Wilson's, which has a width at 0% and 100% too."""
-    centre, spread = (
-        share + Z**2 / (2 * count),
-        share * (1 - share) / count + (Z / (2 * count)) ** 2,
-    )
-    low, high = ((centre + sign * Z * math.sqrt(spread)) / (1 + Z**2 / count) for sign in (-1, 1))
-    return max(low, 0), min(high, 1)
-
-
-def paired(differences: Sequence[float]) -> tuple[float, float, float]:
-    """The mean, and Agresti and Min's interval: half a pair is added to each of four outcomes."""
-    count, mean = len(differences) + 2, statistics.fmean(differences)
-    centre = sum(differences) / count
-    variance = (sum(x * x for x in differences) + 1) / count - centre**2
-    half = Z * math.sqrt(variance / count)
-    return mean, max(centre - half, -1), min(centre + half, 1)

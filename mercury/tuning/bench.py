@@ -1,8 +1,13 @@
-"""The engine's speed: random prompts, replies of a fixed length, and fixed passes for a block."""
+"""Time the engine on a fixed workload, which says nothing of the quality of the replies.
+
+The prompts are random tokens, every reply runs to its full length, and diffusion takes the same
+number of passes for every block. So a preset with random weights is as fast as a trained model.
+"""
 
 import contextlib
 import dataclasses
 import itertools
+import logging
 import re
 import resource
 import sys
@@ -15,33 +20,47 @@ import torch
 from mercury.api import LanguageModel, load
 from mercury.api.loading import LoadOptions
 from mercury.api.presets import any_diffusion, preset_shape, refuse_both, untrained
+from mercury.checkpoint.export import Export
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.kv_cache.block_manager import CacheConfig
-from mercury.engine.options import Options
+from mercury.engine.options import BUILT_IN_OPTIONS, Options, TopP
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
-from mercury.evaluation.hosts import machine_of
-from mercury.evaluation.report.tables import COST, SPEED, Column, Table
+from mercury.evaluation.costs import cost_metrics
+from mercury.evaluation.executors import machine_of
+from mercury.evaluation.questions import KeyedPrompt, RowKey
+from mercury.evaluation.report.tables import (
+    COST_COLUMNS,
+    SPEED_COLUMNS,
+    ColumnSpec,
+    Table,
+    metric_columns,
+)
 from mercury.model.devices import choose_device, choose_dtype, measured_peak
 from mercury.schema import Count, NonNegative, Range, given
+
+logger = logging.getLogger(__name__)
 
 Mode = Literal["diffusion", "verified", "autoregressive"]
 
 _PRESET_VOCAB_SIZE = 49_152
+_GPU_WARM_UP_RUNS = 2  # The first compiles the kernels, and the second records the CUDA graphs.
 _COLUMNS = {
-    "mode": ("decoding", None),
-    "batch": ("batch", "{}"),
-    "length": ("tokens", "{}"),
-    **SPEED,
-    "speed_up": ("speed-up", "{:.2f}x"),
-    **COST,
-    "share": ("of peak", "{:.0%}"),
-    "memory": ("peak memory (GB)", "{:.2f}"),
+    "mode": ColumnSpec("decoding"),
+    "batch_size": ColumnSpec("batch", "{}"),
+    "length": ColumnSpec("tokens", "{}"),
+    **SPEED_COLUMNS,
+    "speed_up": ColumnSpec("speed-up", "{:.2f}x"),
+    **COST_COLUMNS,
+    "fraction_of_peak": ColumnSpec("of peak", "{:.0%}"),
+    "memory": ColumnSpec("peak memory (GB)", "{:.2f}"),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class BenchConfig(LoadOptions):
+    """The settings of `mercury bench`: a checkpoint or a preset, and the workloads to time."""
+
     checkpoint: str | None = None
     model: dict[str, Any] = dataclasses.field(default_factory=dict)
     vocab_size: Annotated[int, Range(2)] | None = None
@@ -50,9 +69,10 @@ class BenchConfig(LoadOptions):
     lengths: tuple[Count, ...] = (128,)
     prompt_length: Count = 128
     block_size: Count = 32
-    refinement_steps: Count = 4
-    temperature: NonNegative = 0.7
-    top_p: Annotated[float, Range(0, 1, "(]")] = 0.95
+    # These take the engine's defaults and not a checkpoint's, so that all models do the same work.
+    refinement_steps: Count = BUILT_IN_OPTIONS["refinement_steps"].default
+    temperature: NonNegative = BUILT_IN_OPTIONS["temperature"].default
+    top_p: TopP = BUILT_IN_OPTIONS["top_p"].default
     format: Literal["markdown", "csv", "latex"] = "markdown"
 
     def __post_init__(self) -> None:
@@ -64,7 +84,8 @@ class BenchConfig(LoadOptions):
             if getattr(self, name) == ():
                 raise MercuryError(f"{name} must not be empty")
 
-    def subject(self) -> LanguageModel:
+    def load_model(self) -> LanguageModel:
+        """Return the checkpoint, or the preset with random weights."""
         longest = self.prompt_length + max(self.lengths)
         if self.checkpoint:
             lm = load(self.checkpoint, **self.load_options())
@@ -73,86 +94,137 @@ class BenchConfig(LoadOptions):
             shape = self.applied_to(preset_shape(self.model, vocab_size, longest))
             cache = CacheConfig(**given({"kv_cache": self.kv_cache, "kv_budget": self.kv_budget}))
             lm = untrained(shape, choose_device(self.device), choose_dtype(self.dtype), cache)
-        if longest > (context := lm.config.model.context_length):
+        context = lm.config.model.context_length
+        if longest > context:
             raise MercuryError(
                 f"prompt_length and lengths come to {longest} tokens, and the context is {context}"
             )
         return lm
 
     def options(self, lm: LanguageModel, mode: Mode, length: int) -> Options:
-        chosen: dict[str, Any] = {"temperature": self.temperature, "top_p": self.top_p, "seed": 0}
-        chosen |= {"sampler": mode, "max_tokens": length, "ignore_eos": True, "revision": 0}
+        """Return the decoding options that give a reply of exactly `length` tokens in `mode`."""
+        chosen: dict[str, Any] = {
+            "sampler": mode,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "seed": 0,
+            "max_tokens": length,
+            "ignore_eos": True,
+            "revision": 0,
+        }
         if mode == "diffusion":
-            masks = lm.config.diffusion.noise == "absorbing"
-            chosen |= {"sampler": "confidence" if masks else "analytic"}
-            chosen |= {"refinement_steps": self.refinement_steps}
-            if not _one_block(lm.config.diffusion):
-                chosen |= {"block_size": self.block_size}
+            # Unlike `threshold`, these two samplers always use all of their steps.
+            diffusion = lm.config.diffusion
+            chosen["sampler"] = "confidence" if diffusion.noise == "absorbing" else "analytic"
+            chosen["refinement_steps"] = self.refinement_steps
+            if not _reply_is_one_block(diffusion):
+                chosen["block_size"] = self.block_size
         return lm.options(**chosen)
 
 
 def speed_table(config: BenchConfig) -> Table:
-    lm, notes = config.subject(), list[str]()
-    if not config.checkpoint or not lm.config.diffusion.denoises:
-        notes.append("The noisy stream is untrained, so verified's tokens per pass mean nothing.")
-        lm.config = dataclasses.replace(lm.config, diffusion=any_diffusion(lm.config.model))
-    diffusion, model = lm.config.diffusion, lm.model
-    has = diffusion.denoises, diffusion.can_verify, diffusion.predicts_next_token
-    every: tuple[Mode, ...] = "diffusion", "verified", "autoregressive"
-    modes = config.modes or tuple(itertools.compress(every, has))
-    plan = {(m, n): config.options(lm, m, n) for n in config.lengths for m in modes}
-    peak, rows = measured_peak(model.device, model.dtype), {}
-    for batch, (mode, length) in itertools.product(config.batch_sizes, plan):
-        print(f"{mode}, batch {batch}, {length} tokens", file=sys.stderr)
-        row = measure(lm, plan[mode, length], batch, config.prompt_length)
-        share = row["flops_per_token"] * row["tokens_per_second"] / peak
-        rows[mode, batch, length] = row | dict(mode=mode, batch=batch, length=length, share=share)  # noqa: C408
-    for (_, batch, length), row in rows.items():
-        if base := rows.get(("autoregressive", batch, length)):
-            row["speed_up"] = row["tokens_per_second"] / base["tokens_per_second"]
-    columns = [
-        Column(heading, [row.get(name) for row in rows.values()], style)
-        for name, (heading, style) in _COLUMNS.items()
-    ]
-    unit = "reply" if _one_block(diffusion) else "block"
-    context = (
-        f"{machine_of(model.device)}; the peak is a large {config.dtype} product,"
-        f" {peak / 1e9:,.0f} GFLOP/s. Prompts are {config.prompt_length} random tokens, and"
+    """Time every combination of batch size, length and mode, and return a row for each."""
+    lm = config.load_model()
+    noisy_stream_is_trained = bool(config.checkpoint) and lm.config.diffusion.denoises
+    if not noisy_stream_is_trained:
+        lm = _as_diffusion_model(lm)
+    modes = config.modes or _supported_modes(lm.config.diffusion)
+    # Resolve all the options first, so that a bad one is refused before anything is timed.
+    workloads = {
+        (mode, length): config.options(lm, mode, length)
+        for length in config.lengths
+        for mode in modes
+    }
+    peak_flops = measured_peak(lm.model.device, lm.model.dtype)
+
+    rows = {}
+    for batch_size, (mode, length) in itertools.product(config.batch_sizes, workloads):
+        logger.info("%s, batch %d, %d tokens", mode, batch_size, length)
+        row = measure(lm, workloads[mode, length], batch_size, config.prompt_length)
+        row |= {"mode": mode, "batch_size": batch_size, "length": length}
+        row["fraction_of_peak"] = row["flops_per_token"] * row["tokens_per_second"] / peak_flops
+        rows[mode, batch_size, length] = row
+    for row in rows.values():
+        baseline = rows.get(("autoregressive", row["batch_size"], row["length"]))
+        if baseline is not None:
+            row["speed_up"] = row["tokens_per_second"] / baseline["tokens_per_second"]
+
+    unit = "reply" if _reply_is_one_block(lm.config.diffusion) else "block"
+    notes = [
+        f"{machine_of(lm.model.device)}; the peak is a large {config.dtype} product,"
+        f" {peak_flops / 1e9:,.0f} GFLOP/s. Prompts are {config.prompt_length} random tokens, and"
         f" diffusion takes {config.refinement_steps} passes a {unit}. This measures the engine, and"
         " no quality."
-    )
-    return Table(columns, [context, *notes * ("verified" in modes)])
+    ]
+    if "verified" in modes and not noisy_stream_is_trained:
+        notes.append("The noisy stream is untrained, so verified's tokens per pass mean nothing.")
+    return Table(metric_columns(list(rows.values()), _COLUMNS), notes)
 
 
-def _one_block(diffusion: DiffusionConfig) -> bool:
+def measure(
+    lm: LanguageModel, options: Options, batch_size: int, prompt_length: int
+) -> dict[str, Any]:
+    """Time one batch of random prompts that arrive together, after a warm-up.
+
+    Return the metrics of `cost_metrics`, and the peak `memory` in GB.
+    """
+    rng = np.random.default_rng(0)
+    token_ids = rng.integers(lm.config.model.vocab_size, size=(batch_size, prompt_length))
+    prompts = [KeyedPrompt(RowKey(index, 0), ids) for index, ids in enumerate(token_ids.tolist())]
+
+    def run_batch() -> list[dict[str, Any]]:
+        groups = questions.generate_rows(options, batch_size, lm, prompts)
+        return list(itertools.chain.from_iterable(groups))
+
+    device = lm.model.device
+    lm.warm_up(options)
+    if device.type == "cuda":
+        for _ in range(_GPU_WARM_UP_RUNS):
+            run_batch()
+    _reset_peak_memory(device)
+    rows = run_batch()
+    return cost_metrics(rows) | {"memory": _peak_memory_bytes(device) / 1e9}
+
+
+def _as_diffusion_model(lm: LanguageModel) -> LanguageModel:
+    """Return a model that shares the weights of `lm`, and that decodes in every mode."""
+    config = dataclasses.replace(lm.config, diffusion=any_diffusion(lm.config.model))
+    return LanguageModel(Export(config, lm.model, lm.tokenizer), lm.cache)
+
+
+def _supported_modes(diffusion: DiffusionConfig) -> tuple[Mode, ...]:
+    modes: list[Mode] = []
+    if diffusion.denoises:
+        modes.append("diffusion")
+    if diffusion.can_verify:
+        modes.append("verified")
+    if diffusion.predicts_next_token:
+        modes.append("autoregressive")
+    return tuple(modes)
+
+
+def _reply_is_one_block(diffusion: DiffusionConfig) -> bool:
+    """Return whether the model refines a whole reply at once, and cannot cut it into blocks."""
     return diffusion.noise == "uniform" and diffusion.objective.whole_sequence
 
 
-def measure(lm: LanguageModel, options: Options, batch: int, prompt_length: int) -> dict[str, Any]:
-    """One batch of requests that arrive together, after a short one that is not timed."""
-    ids = np.random.default_rng(0).integers(lm.config.model.vocab_size, size=(batch, prompt_length))
-    asks = [questions.Ask((index, 0), prompt) for index, prompt in enumerate(ids.tolist())]
-    replies, device = questions.warmed_replies(options, batch, lm, asks), lm.model.device
-    for _ in range(2 * (device.type == "cuda")):  # to compile kernels, and then to record graphs
-        list(questions.replies(options, batch, lm, asks))
-    _forget_peak(device)
-    figures = questions.cost_figures(list(itertools.chain.from_iterable(replies)))
-    return figures | {"memory": _peak_bytes(device) / 1e9}
-
-
-def _forget_peak(device: torch.device) -> None:
+def _reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    with contextlib.suppress(OSError):  # but for Linux, the peak is that of the process so far
+    # On Linux, writing 5 to this file resets the peak resident size. Elsewhere the peak stays
+    # that of the whole process so far.
+    with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def _peak_bytes(device: torch.device) -> int:
-    """Of tensors on a GPU, and of the whole process on a CPU."""
+def _peak_memory_bytes(device: torch.device) -> int:
+    """Return the peak memory of the tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     with contextlib.suppress(OSError):
-        if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
-            return 1024 * int(found[1])
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # Linux gives the peak resident size in KiB, on a line such as "VmHWM:   1234 kB".
+        match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        if match:
+            return 1024 * int(match[1])
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return bytes_per_unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -4,7 +4,11 @@ from typing import NamedTuple
 
 
 class Grade(NamedTuple):
-    answer: str | None  # in a form that votes can be counted in; None: the text gives none
+    """The verdict on one reply."""
+
+    # The answer that the reply gives, or None if it gives none. It is normalised, so that equal
+    # answers are equal strings and can be counted as votes.
+    answer: str | None
     correct: bool
-    strict: bool | None = None  # by the narrowest usual rule, if there is one
-    note: str | None = None  # why it failed, where that is not a wrong answer
+    strict: bool | None = None  # Whether it is correct by the benchmark's narrowest rule, if any.
+    note: str | None = None  # Why it failed, where there is more to say, such as "timeout".

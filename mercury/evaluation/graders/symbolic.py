@@ -1,7 +1,8 @@
-"""Compare two formulas by value, with math-verify in a process that can be killed.
+"""Compare two formulas by value, with the math-verify library in a process that can be killed.
 
-Its own timeouts are signals, which a huge power inside one C call never hears. Run as a script,
-this file is that process.
+The library's timeouts are signals, and Python cannot handle one while a single call into C computes
+something like a huge power. So the comparisons run in worker processes, each of which is this file
+run as a script. A worker reads a JSON line `[gold, answer]`, and writes a line `true` or `false`.
 """
 
 import atexit
@@ -12,49 +13,66 @@ import select
 import subprocess
 import sys
 
-SECONDS = 5.0  # for one comparison
-_START_SECONDS = 120.0
-_MEMORY = 2**32
-
-_idle: "queue.SimpleQueue[subprocess.Popen[bytes]]" = queue.SimpleQueue()
+TIMEOUT_SECONDS = 5.0  # For one comparison.
+_STARTUP_SECONDS = 120.0
+_MAX_MEMORY = 4 * 2**30
 
 
-def equal(gold: str, answer: str) -> bool | None:
-    """None if it cannot be told in time. Safe to call from several threads."""
+class _Worker:
+    """A process that compares formulas, one pair at a time."""
+
+    def __init__(self) -> None:
+        # -P keeps this folder off `sys.path`, where `numbers.py` would hide the standard module.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", __file__],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        atexit.register(self.kill)
+        if not self._read_line(_STARTUP_SECONDS):
+            raise OSError("the maths grader did not start; is math-verify installed?")
+
+    def compare(self, gold: str, answer: str) -> bool | None:
+        """Return whether the formulas are equal, or None if the process is too slow or has died."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps([gold, answer]).encode() + b"\n")
+        line = self._read_line(TIMEOUT_SECONDS)
+        return json.loads(line) if line else None
+
+    def kill(self) -> None:
+        with self._process:  # On leaving, this closes the pipes and waits for the process.
+            self._process.kill()
+
+    def _read_line(self, seconds: float) -> bytes:
+        assert self._process.stdout is not None
+        readable, _, _ = select.select([self._process.stdout], [], [], seconds)
+        return self._process.stdout.readline() if readable else b""
+
+
+_idle_workers: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+
+
+def equal_in_value(gold: str, answer: str) -> bool | None:
+    """Return whether two LaTeX formulas are equal, or None if that cannot be told in time.
+
+    It is safe to call from several threads: each takes an idle worker, or starts another.
+    """
     try:
-        worker = _idle.get_nowait()
+        worker = _idle_workers.get_nowait()
     except queue.Empty:
-        worker = _started()
-    assert worker.stdin is not None
-    with contextlib.suppress(BrokenPipeError):
-        worker.stdin.write(json.dumps([gold, answer]).encode() + b"\n")
-    if not (line := _reply(worker, SECONDS)):
-        _end(worker)
-        return None
-    _idle.put(worker)
-    return json.loads(line)
-
-
-def _started() -> "subprocess.Popen[bytes]":
-    command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
-    worker = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, start_new_session=True)
-    atexit.register(_end, worker)
-    if not _reply(worker, _START_SECONDS):
-        raise OSError("the maths grader did not start; is math-verify installed?")
-    return worker
-
-
-def _reply(worker: "subprocess.Popen[bytes]", seconds: float) -> bytes:
-    assert worker.stdout is not None
-    return worker.stdout.readline() if select.select([worker.stdout], [], [], seconds)[0] else b""
-
-
-def _end(worker: "subprocess.Popen[bytes]") -> None:
-    with worker:
+        worker = _Worker()
+    is_equal = worker.compare(gold, answer)
+    if is_equal is None:
         worker.kill()
+    else:
+        _idle_workers.put(worker)
+    return is_equal
 
 
-def _serve() -> None:
+def _worker_main() -> None:
     import logging
     import resource
     import signal
@@ -62,21 +80,26 @@ def _serve() -> None:
 
     from math_verify import LatexExtractionConfig, parse, verify
 
-    def compare(*formulas: str) -> bool:
-        boxes = (f"$\\boxed{{{formula}}}$" for formula in formulas)
-        gold, answer = (parse(x, [LatexExtractionConfig()], parsing_timeout=None) for x in boxes)
-        return verify(gold, answer, timeout_seconds=None)
+    def parsed(formula: str) -> object:
+        return parse(f"$\\boxed{{{formula}}}$", [LatexExtractionConfig()], parsing_timeout=None)
+
+    def reply_to(gold: str, answer: str) -> None:
+        is_equal = verify(parsed(gold), parsed(answer), timeout_seconds=None)
+        print(json.dumps(is_equal), flush=True)
 
     logging.disable()
     warnings.simplefilter("ignore")
-    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
-    print(json.dumps(compare(r"\frac{x}{2}", "0.5x")), flush=True)  # the first parse is slow
+    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
+    # The first comparison is slow, so one is made now. Its line says that the worker is ready.
+    reply_to(r"\frac{x}{2}", "0.5x")
     for line in sys.stdin:
-        signal.alarm(int(4 * SECONDS))  # which ends this process if its parent is gone
-        print(json.dumps(compare(*json.loads(line))), flush=True)
+        # If the parent has died and cannot kill a stuck worker, the alarm ends it.
+        signal.alarm(int(4 * TIMEOUT_SECONDS))
+        gold, answer = json.loads(line)
+        reply_to(gold, answer)
         signal.alarm(0)
 
 
 if __name__ == "__main__":
-    _serve()
+    _worker_main()

@@ -1,101 +1,160 @@
-"""Tables as Markdown, CSV and LaTeX. Whatever a text holds, it is shown and never interpreted."""
+"""Render tables as Markdown, CSV or LaTeX.
+
+A cell may hold a model's reply, which can contain anything. So text is escaped in every format: it
+is shown as it is, and never becomes markup, a link or a spreadsheet's formula.
+"""
 
 import csv
 import io
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from mercury.evaluation.report.tables import Column, Estimate, Table
+from mercury.evaluation.report.tables import Column, Table
+from mercury.evaluation.scores import Estimate
 
-# Control characters, and those that turn the direction of writing.
-_UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_MARKDOWN = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
-_LATEX = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}"}
-_LATEX |= {
-    sign: f"\\text{name}{{}}"
-    for sign, name in zip(
-        "\\~^<>|", "backslash asciitilde asciicircum less greater bar".split(), strict=True
-    )
-}
+_MAX_PADDED_WIDTH = 60  # A longer cell does not widen its Markdown column further.
+
+_INVISIBLE = re.compile(
+    "["
+    "\x00-\x1f\x7f-\x9f"  # Control characters.
+    "\u2028-\u202e\u2066-\u2069"  # Line separators, and changes of the direction of writing.
+    "\ud800-\udfff"  # Lone surrogates, which cannot be encoded.
+    "]"
+)
+_MARKDOWN_SPECIAL = re.compile(
+    r"[\\`*\[\]<>|&$~]"  # Characters that are markup anywhere.
+    r"|(?<![^\W_])_|_(?![^\W_])"  # An underscore, unless it is between letters or digits.
+    r"|:(?=//)|(?<=www)\."  # What makes an address into a link.
+)
+_SPREADSHEET_FORMULA = re.compile(r"\s*[=+\-@]")  # How a formula starts.
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        # At the start of a row, these would be read as arguments of the `\\` before them.
+        **{character: f"{{{character}}}" for character in "[]*"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
 
 
 def markdown(tables: Sequence[Table]) -> str:
-    def escaped(text: str) -> str:
-        return _MARKDOWN.sub(r"\\\g<0>", _visible(text))
-
-    parts = []
+    """Return the tables as Markdown, padded so that they also read well as plain text."""
+    paragraphs = []
     for table in tables:
-        if rows := _grid(table, escaped, str):
-            widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
+        rows = _text_rows(table, escape_text=_escape_markdown, escape_number=str)
+        if rows:
+            columns = zip(*rows, strict=True)
+            widths = [min(max(map(len, column)), _MAX_PADDED_WIDTH) for column in columns]
             rows.insert(1, ["-" * max(width, 1) for width in widths])
-            parts.append("\n".join(f"| {' | '.join(map(str.ljust, r, widths))} |" for r in rows))
-        parts += [escaped(" ".join(table.notes))] if table.notes else []
-    return "\n\n".join(parts)
+            lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+            paragraphs.append("\n".join(lines))
+        if table.notes:
+            paragraphs.append(_escape_markdown(" ".join(table.notes)))
+    return "\n\n".join(paragraphs)
 
 
 def latex(tables: Sequence[Table]) -> str:
-    """For the booktabs package."""
-
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(sign, sign) for sign in _visible(text))
-
-    parts = []
+    """Return the tables as LaTeX for the booktabs package, with their notes as comments."""
+    paragraphs = []
     for table in tables:
-        lines = [f"% {_visible(note)}" for note in table.notes]
-        if rows := [" & ".join(row) + r" \\" for row in _grid(table, escaped, escaped)]:
-            align = "".join("r" if column.style else "l" for column in table.columns)
-            lines += [rf"\begin{{tabular}}{{{align}}}", r"\toprule", rows[0], r"\midrule"]
-            lines += [*rows[1:], r"\bottomrule", r"\end{tabular}"]
-        parts.append("\n".join(lines))
-    return "\n\n".join(parts)
+        lines = [f"% {_escape_invisible(note)}" for note in table.notes]
+        rows = _text_rows(table, escape_text=_escape_latex, escape_number=_escape_latex)
+        if rows:
+            header, *body = [" & ".join(row) + r" \\" for row in rows]
+            alignment = "".join("r" if column.number_format else "l" for column in table.columns)
+            lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule"]
+            lines += [*body, r"\bottomrule", r"\end{tabular}"]
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
 
 
 def as_csv(tables: Sequence[Table]) -> str:
-    """One table with every column, unrounded. A spreadsheet takes no text in it for a formula."""
-
-    def inert(cell: Any) -> Any:
-        if not isinstance(cell, str):
-            return cell
-        return "'" * bool(re.match(r"\s*[=+\-@]", cell)) + _visible(cell)
-
-    header, rows = records(tables)
+    """Return the tables as one CSV table with all of their columns. Numbers are not rounded."""
+    header, rows = merge_tables(tables)
     file = io.StringIO()
-    csv.writer(file, lineterminator="\n").writerows(map(inert, row) for row in [header, *rows])
+    writer = csv.writer(file, lineterminator="\n")
+    for row in [header, *rows]:
+        writer.writerow(_escape_csv(cell) if isinstance(cell, str) else cell for cell in row)
     return file.getvalue().removesuffix("\n")
 
 
-def records(tables: Sequence[Table]) -> tuple[list[str], list[list[Any]]]:
-    rows: list[dict[str, Any]] = []
+def merge_tables(tables: Sequence[Table]) -> tuple[list[str], list[list[Any]]]:
+    """Return a header and rows of plain values for all the tables, one below another.
+
+    An `Estimate` becomes three columns: `NAME`, `NAME low` and `NAME high`.
+    """
+    records = []
     for table in tables:
         for cells in zip(*(column.cells for column in table.columns), strict=True):
-            rows.append({})
-            for (heading, *_), cell in zip(table.columns, cells, strict=True):
-                names = heading, f"{heading} low", f"{heading} high"
-                rows[-1] |= zip(names, cell if isinstance(cell, Estimate) else [cell], strict=False)
-    header = list(dict.fromkeys(name for row in rows for name in row))
-    return header, [[row.get(name) for name in header] for row in rows]
+            record = {}
+            for column, cell in zip(table.columns, cells, strict=True):
+                if isinstance(cell, Estimate):
+                    record[column.heading] = cell.value
+                    record[f"{column.heading} low"] = cell.low
+                    record[f"{column.heading} high"] = cell.high
+                else:
+                    record[column.heading] = cell
+            records.append(record)
+    header = list(dict.fromkeys(name for record in records for name in record))
+    return header, [[record.get(name) for name in header] for record in records]
 
 
-def _grid(
-    table: Table, text: Callable[[str], str], number: Callable[[str], str]
+def _text_rows(
+    table: Table, escape_text: Callable[[str], str], escape_number: Callable[[str], str]
 ) -> list[list[str]]:
-    def shown(column: Column, cell: Any) -> str:
+    """Return the header and then each row, with every cell formatted and escaped."""
+
+    def render(column: Column, cell: Any) -> str:
         if cell is None:
             return "-"
-        if column.style is None or isinstance(cell, str):
-            return text(str(cell))
+        if column.number_format is None or isinstance(cell, str):
+            return escape_text(str(cell))
         if not isinstance(cell, Estimate):
-            return number(column.style.format(cell))
-        value, low, high = map(column.style.format, cell)
-        return number(f"{value} [{low.rstrip('%')}, {high.rstrip('%')}]")
+            return escape_number(column.number_format.format(cell))
+        value, low, high = map(column.number_format.format, cell)
+        return escape_number(f"{value} [{low.rstrip('%')}, {high.rstrip('%')}]")
 
-    columns = [[text(one.heading), *(shown(one, x) for x in one.cells)] for one in table.columns]
-    return list(map(list, zip(*columns, strict=True)))
+    columns = [
+        [escape_text(column.heading), *(render(column, cell) for cell in column.cells)]
+        for column in table.columns
+    ]
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _visible(text: str) -> str:
-    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+def _escape_invisible(text: str) -> str:
+    r"""Write invisible characters as Python does, such as `\n` for a line break."""
+    return _INVISIBLE.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
-FORMATS = {"markdown": (markdown, "md"), "csv": (as_csv, "csv"), "latex": (latex, "tex")}
+def _escape_markdown(text: str) -> str:
+    return _MARKDOWN_SPECIAL.sub(lambda match: f"\\{match[0]}", _escape_invisible(text))
+
+
+def _escape_latex(text: str) -> str:
+    return _escape_invisible(text).translate(_LATEX_ESCAPES)
+
+
+def _escape_csv(text: str) -> str:
+    # A leading apostrophe makes a spreadsheet take the cell for text.
+    prefix = "'" if _SPREADSHEET_FORMULA.match(text) else ""
+    return prefix + _escape_invisible(text)
+
+
+class Format(NamedTuple):
+    """A way to render tables, and the suffix of a file that holds the result."""
+
+    render: Callable[[Sequence[Table]], str]
+    suffix: str
+
+
+FORMATS = {
+    "markdown": Format(markdown, "md"),
+    "csv": Format(as_csv, "csv"),
+    "latex": Format(latex, "tex"),
+}

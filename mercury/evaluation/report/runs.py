@@ -1,4 +1,4 @@
-"""Find evaluations, and tell which may be compared."""
+"""Find finished evaluations, and decide which of them may be compared."""
 
 import dataclasses
 import functools
@@ -17,97 +17,122 @@ from mercury.evaluation.results import (
     read_results,
     read_samples,
 )
-from mercury.evaluation.scores import in_order, item_scores
+from mercury.evaluation.scores import item_scores, natural_sort_key
 
-_DIFFUSION_ONLY = ("refinement_steps", "block_size")
+# Besides the data itself, these settings decide which prompts a run answered.
+_PROMPT_SETTINGS = ("task.samples", "task.shots_as_turns", "chat")
 
 
 @dataclasses.dataclass(eq=False)
 class Run:
+    """A finished evaluation: its folder, and the content of its `results.json`."""
+
     folder: Path
     results: Results
 
-    @property
-    def causal(self) -> bool:
-        return self.results["settings"].get("sampler") == "autoregressive"
-
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """Those that took effect, and the machine."""
-        own = {"label": self.results.get("label"), **self.results["settings"]}
-        unused: tuple[str, ...] = _DIFFUSION_ONLY if self.causal else ()
-        unused += ("refinement_steps",) * (checked := own.get("sampler") == "verified")
-        rule = DECODERS.get(str(own.get("sampler")))  # a plugin's may be absent
-        unused += ("threshold",) * bool(rule and not rule.uses_threshold)
-        unused += ("revision", "temperature_schedule") * (self.causal or checked)
-        own |= {"machine": self.results["machine"]} if "machine" in self.results else {}
-        return {name: value for name, value in own.items() if name not in unused}
+        """The label, the machine, and the settings that had an effect under the run's sampler."""
+        settings = {"label": self.results.get("label"), **self.results["settings"]}
+        if "machine" in self.results:
+            settings["machine"] = self.results["machine"]
+        # There is no decoder if nothing was generated, or if it is from a plugin that is absent.
+        decoder = DECODERS.get(str(settings.get("sampler")))
+        ignored = _ignored_options(settings["sampler"]) if decoder is not None else set()
+        return {name: value for name, value in settings.items() if name not in ignored}
 
     @functools.cached_property
     def rows(self) -> list[Fields]:
+        """The rows of `samples.jsonl`, or none if only `results.json` was kept."""
         return read_samples(self.folder) if (self.folder / SAMPLES).exists() else []
 
     @functools.cached_property
     def scores(self) -> dict[int, float]:
+        """Each item's mean score, by its id. It is empty for a task without right answers."""
         return item_scores(row for row in self.rows if row.get("correct") is not None)
 
-    def timed_unlike(self, other: "Run") -> str | None:
-        """What keeps the two speeds from being a ratio."""
-        ours, theirs = self.settings, other.settings
-        if ours.get("machine") != theirs.get("machine") or ours.get("machine") == SEVERAL:
+    def timing_mismatch(self, other: "Run") -> str | None:
+        """Return why the two runs' speeds cannot be compared, or None if they can."""
+        machine = self.settings.get("machine")
+        if machine != other.settings.get("machine") or machine == SEVERAL:
             return "on different hardware"
-        if ours.get("batch_size") != theirs.get("batch_size"):
+        if self.settings.get("batch_size") != other.settings.get("batch_size"):
             return "at different batch sizes"
-        return None if self._workload() == other._workload() else "on different prompts"
+        if self._workload() != other._workload():
+            return "on different prompts"
+        return None
 
-    def _workload(self) -> tuple[Any, ...]:
-        names = "task.samples", "task.shots_as_turns", "chat"
-        return self.results["n"], self.results.get("data"), *map(self.settings.get, names)
+    def _workload(self) -> list[Any]:
+        prompt_settings = [self.settings.get(name) for name in _PROMPT_SETTINGS]
+        return [self.results["n"], self.results.get("data"), *prompt_settings]
 
 
-def find_runs(places: Iterable[Path]) -> list[Run]:
-    files: dict[Path, None] = {}
-    for place in places:
-        found = [place] if place.is_file() else sorted(place.rglob(RESULTS))
+def _ignored_options(sampler: str) -> set[str]:
+    ignored = set() if DECODERS[sampler].uses_threshold else {"threshold"}
+    if DECODERS[sampler].sequential:
+        ignored |= {"refinement_steps", "revision", "temperature_schedule"}
+    if sampler == "autoregressive":
+        ignored.add("block_size")
+    return ignored
+
+
+def find_runs(paths: Iterable[Path]) -> list[Run]:
+    """Return each run once. A path is a `results.json`, or a folder that is searched for them."""
+    files: list[Path] = []
+    for path in paths:
+        found = [path] if path.is_file() else sorted(path.rglob(RESULTS))
         if not found:
-            raise MercuryError(f"no {RESULTS} in {place}")
-        files |= dict.fromkeys(path.resolve() for path in found)
-    runs = [Run(path.parent, read_results(path)) for path in files]
+            raise MercuryError(f"no {RESULTS} in {path}")
+        files += [file.resolve() for file in found]
+    runs = [Run(file.parent, read_results(file)) for file in dict.fromkeys(files)]
     for run in runs:
         if not isinstance(run.results.get("n"), int) or "task" not in run.results:
             raise MercuryError(f"{run.folder} holds no finished evaluation")
     return runs
 
 
-def comparable(runs: Sequence[Run]) -> list[list[Run]]:
-    """The runs of each task and data, in the order of their settings unless they have labels."""
+def comparable_groups(runs: Sequence[Run]) -> list[list[Run]]:
+    """Group the runs that share a task and its data. Each group becomes one table.
+
+    A group is sorted by its settings, unless all of its runs have labels, as the rows of a
+    published table do. Those keep their order.
+    """
     groups: dict[tuple[str, str], list[Run]] = {}
     for run in runs:
         data = run.results.get("data") or {}
         groups.setdefault((run.results["task"], str(data.get("sha256"))), []).append(run)
     for group in groups.values():
-        names = [] if all(run.settings["label"] for run in group) else varied(group)
-        group.sort(key=lambda run: [in_order(run.settings.get(name)) for name in names])
+        if not all(run.settings["label"] for run in group):
+            names = differing_settings(group)
+            group.sort(key=lambda run: [natural_sort_key(run.settings.get(name)) for name in names])
     return sorted(groups.values(), key=lambda group: group[0].results["task"])
 
 
-def varied(runs: Sequence[Run]) -> list[str]:
-    """The settings that tell the runs apart."""
-    settings = sorted((run.settings for run in runs), key=len, reverse=True)
-    names = dict.fromkeys(name for own in settings for name in own)
-    return [name for name in names if len({repr(own[name]) for own in settings if name in own}) > 1]
+def differing_settings(runs: Sequence[Run]) -> list[str]:
+    """Return the names of the settings that have more than one value among the runs that have them.
+
+    They are in the order of the run with the most settings.
+    """
+    values_by_name: dict[str, set[str]] = {}
+    for run in sorted(runs, key=lambda run: len(run.settings), reverse=True):
+        for name, value in run.settings.items():
+            values_by_name.setdefault(name, set()).add(repr(value))  # A list cannot be hashed.
+    return [name for name, values in values_by_name.items() if len(values) > 1]
 
 
-def baselines(runs: Sequence[Run], choice: str | None) -> list[Run]:
-    """`choice` is a folder or `name=value`. Without one, the autoregressive runs."""
+def select_baselines(runs: Sequence[Run], choice: str | None) -> list[Run]:
+    """Return the runs that `--baseline` names, or by default the autoregressive ones.
+
+    `choice` is a folder, or a setting written as `name=value`.
+    """
     if choice is None:
-        return [run for run in runs if run.causal]
-    name, _, value = choice.partition("=")
-    folder = Path(choice).resolve()
-    if folder.exists():
-        chosen = [run for run in runs if (run.folder.resolve() / RESULTS).is_relative_to(folder)]
+        return [run for run in runs if run.settings.get("sampler") == "autoregressive"]
+    path = Path(choice).resolve()
+    if path.exists():
+        chosen = [run for run in runs if (run.folder.resolve() / RESULTS).is_relative_to(path)]
     else:
-        spellings = {value, f"{value}.0"}
+        name, _, value = choice.partition("=")
+        spellings = {value, f"{value}.0"}  # `temperature=0` is stored as 0.0.
         chosen = [
             run for run in runs if name in run.settings and str(run.settings[name]) in spellings
         ]
@@ -118,8 +143,8 @@ def baselines(runs: Sequence[Run], choice: str | None) -> list[Run]:
     return chosen
 
 
-def nearest(run: Run, candidates: Sequence[Run]) -> Run | None:
-    """The baseline that differs from `run` in the fewest settings."""
-    if run in candidates:
+def nearest_baseline(run: Run, baselines: Sequence[Run]) -> Run | None:
+    """Return the baseline that differs from `run` in the fewest settings, if there is one."""
+    if run in baselines:
         return run
-    return min(candidates, key=lambda other: len(varied([run, other])), default=None)
+    return min(baselines, key=lambda other: len(differing_settings([run, other])), default=None)

@@ -1,185 +1,256 @@
-"""What a report's tables hold, whatever their format."""
+"""The content of a report's tables. `formats.py` renders them as text."""
 
 import json
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mercury.evaluation.report.runs import Run, nearest, varied
-from mercury.evaluation.scores import Z, interval, paired
+from mercury.evaluation.report.runs import Run, differing_settings, nearest_baseline
+from mercury.evaluation.scores import (
+    Z_95,
+    Estimate,
+    paired_difference,
+    perplexity_of,
+    wilson_interval,
+)
 from mercury.evaluation.tasks import TASKS
 
-
-class Estimate(NamedTuple):
-    """With its 95% interval."""
-
-    value: float
-    low: float
-    high: float
+Metrics = Mapping[str, Any]  # A run's results, or a part of them with the same names.
 
 
 class Column(NamedTuple):
+    """A column of a table. A cell is text, a number, an `Estimate`, or None for a gap."""
+
     heading: str
-    cells: list[Any]  # None is a gap
-    style: str | None = None  # a format for numbers; None for text
+    cells: list[Any]
+    number_format: str | None = None  # For `str.format`. A column of text has None.
 
 
 class Table(NamedTuple):
+    """Columns of equal length, and the sentences that are printed below them."""
+
     columns: list[Column]
     notes: Sequence[str] = ()
 
 
-_SHARE, _RATE, _SECONDS = "{:.1%}", "{:,.1f}", "{:.3g}"
-_QUALITY = {  # a name in the results: its heading and style
-    "strict_accuracy": ("strict", _SHARE),
-    "pass_at_k": ("pass@k", _SHARE),
-    "majority_accuracy": ("majority", _SHARE),
-    "bound": ("bound (nats/token)", "{:.3f}"),
-    "bound_perplexity": ("perplexity at most", "{:.2f}"),
-    "causal": ("causal (nats/token)", "{:.3f}"),
-    "causal_perplexity": ("causal perplexity", "{:.2f}"),
-    "judge_perplexity": ("judge perplexity", "{:.2f}"),
-    "entropy": ("entropy", "{:.2f}"),
-    "repetition": ("repetition", _SHARE),
+class ColumnSpec(NamedTuple):
+    """How a metric is shown."""
+
+    heading: str
+    number_format: str | None = None
+
+
+_INTEGER = "{}"
+_PERCENT = "{:.1%}"
+_THROUGHPUT = "{:,.1f}"
+_SECONDS = "{:.3g}"
+
+# Each of these maps a metric's name in `results.json` to its column.
+_QUALITY_COLUMNS = {
+    "strict_accuracy": ColumnSpec("strict", _PERCENT),
+    "pass_at_k": ColumnSpec("pass@k", _PERCENT),
+    "majority_accuracy": ColumnSpec("majority", _PERCENT),
+    "bound": ColumnSpec("bound (nats/token)", "{:.3f}"),
+    "bound_perplexity": ColumnSpec("perplexity at most", "{:.2f}"),
+    "causal": ColumnSpec("causal (nats/token)", "{:.3f}"),
+    "causal_perplexity": ColumnSpec("causal perplexity", "{:.2f}"),
+    "judge_perplexity": ColumnSpec("judge perplexity", "{:.2f}"),
+    "entropy": ColumnSpec("entropy", "{:.2f}"),
+    "repetition": ColumnSpec("repetition", _PERCENT),
 }
-_MISHAPS = {
-    f"{name}_rate": (name, _SHARE) for name in ("unparsed", "truncated", "timeout", "empty")
+_FAILURE_COLUMNS = {
+    "unparsed_rate": ColumnSpec("unparsed", _PERCENT),
+    "truncated_rate": ColumnSpec("truncated", _PERCENT),
+    "timeout_rate": ColumnSpec("timeout", _PERCENT),
+    "empty_rate": ColumnSpec("empty", _PERCENT),
 }
-SPEED = {"tokens_per_forward": ("tokens/pass", "{:.2f}"), "tokens_per_second": ("tokens/s", _RATE)}
-COST = {
-    "first_token_seconds": ("first token (s)", _SECONDS),
-    "latency_median_seconds": ("median (s)", _SECONDS),
-    "latency_p95_seconds": ("p95 (s)", _SECONDS),
-    "flops_per_token": ("FLOPs/token", "{:.2e}"),
+SPEED_COLUMNS = {
+    "tokens_per_forward": ColumnSpec("tokens/pass", "{:.2f}"),
+    "tokens_per_second": ColumnSpec("tokens/s", _THROUGHPUT),
 }
-_PUBLISHED = {
-    "accuracy": ("published accuracy", _SHARE),
-    "perplexity": ("published perplexity", "{:.2f}"),
-    "tokens_per_second": ("published tokens/s", _RATE),
-    "source": ("source", None),
+COST_COLUMNS = {
+    "first_token_seconds": ColumnSpec("first token (s)", _SECONDS),
+    "latency_median_seconds": ColumnSpec("median (s)", _SECONDS),
+    "latency_p95_seconds": ColumnSpec("p95 (s)", _SECONDS),
+    "flops_per_token": ColumnSpec("FLOPs/token", "{:.2e}"),
+}
+_PUBLISHED_COLUMNS = {
+    "accuracy": ColumnSpec("published accuracy", _PERCENT),
+    "perplexity": ColumnSpec("published perplexity", "{:.2f}"),
+    "tokens_per_second": ColumnSpec("published tokens/s", _THROUGHPUT),
+    "source": ColumnSpec("source"),
 }
 
 
-def main_table(runs: Sequence[Run], candidates: Sequence[Run]) -> Table:
-    """A column for each setting that differs between the runs, then quality, then cost."""
-    results, bases = [run.results for run in runs], [nearest(run, candidates) for run in runs]
-    pairs, several = list(zip(runs, bases, strict=True)), len(candidates) > 1
-    refusals: dict[str, None] = {}
+def main_table(runs: Sequence[Run], baselines: Sequence[Run]) -> Table:
+    """Return a row for each run: the settings that differ, then its quality, then its cost.
+
+    Each run is compared with the nearest of `baselines`. A column with no value is left out.
+    """
+    results = [run.results for run in runs]
+    baseline_of = {run: nearest_baseline(run, baselines) for run in runs}
+    # With several baselines the rows are numbered, so that each can say which one it is against.
+    row_number: dict[Run | None, int] = {}
+    if len(baselines) > 1:
+        row_number = {run: number for number, run in enumerate(runs, 1)}
+    differences = [_accuracy_difference(run, baseline_of[run]) for run in runs]
+    speed_ups, speed_up_notes = _speed_ups(baseline_of)
+    published = [metrics.get("published") or {} for metrics in results]
+    failure_columns = metric_columns(results, _FAILURE_COLUMNS)
+
     columns = [
-        *_names(runs),
-        Column("row", [n if several else None for n, _ in enumerate(runs, 1)], "{}"),
-        Column("n", [own["n"] for own in results], "{}"),
-        Column("accuracy", list(map(accuracy_of, results)), _SHARE),
-        *_figures(results, _QUALITY),
-        *_figures([own.get("published") or {} for own in results], _PUBLISHED),
-        Column("against row", [runs.index(b) + 1 if b and several else None for b in bases], "{}"),
-        Column("difference", [_difference(*pair) for pair in pairs], "{:+.1%}"),
-        *(column for column in _figures(results, _MISHAPS) if any(column.cells)),
-        *_figures(results, SPEED),
-        Column("speed-up", [_ratio(*pair, refusals) for pair in pairs if runs[1:]], "{:.2f}x"),
-        *_figures(results, COST),
+        *_setting_columns(runs),
+        Column("row", [row_number.get(run) for run in runs], _INTEGER),
+        *_score_columns(results),
+        *metric_columns(published, _PUBLISHED_COLUMNS),
+        Column("against row", [row_number.get(baseline_of[run]) for run in runs], _INTEGER),
+        Column("difference", differences, "{:+.1%}"),
+        *(column for column in failure_columns if any(column.cells)),
+        *metric_columns(results, SPEED_COLUMNS),
+        Column("speed-up", speed_ups, "{:.2f}x"),
+        *metric_columns(results, COST_COLUMNS),
     ]
-    notes = [_context(runs), *(f"No speed-up is given for runs timed {why}." for why in refusals)]
-    if any(own.get("prompts_too_long") for own in results):
+    notes = [_caption(runs), *speed_up_notes]
+    if any(metrics.get("prompts_too_long") for metrics in results):
         notes.append("Some prompts exceeded the context, and count as wrong.")
-    return Table(_filled(columns), notes)
+    return Table(_without_empty(columns), notes)
 
 
-def breakdowns(runs: Sequence[Run]) -> list[Table]:
-    """Figures for each value of a group, such as a word problem's steps."""
+def breakdown_tables(runs: Sequence[Run]) -> list[Table]:
+    """Return a table for each group that the task scores by, such as a word problem's steps."""
+    group_names = dict.fromkeys(name for run in runs for name in run.results.get("by", {}))
     tables = []
-    for name in dict.fromkeys(n for run in runs for n in run.results.get("by", {}) if "," not in n):
-        parts = [(r, *pair) for r in runs for pair in r.results.get("by", {}).get(name, {}).items()]
-        owners, values, figures = zip(*parts, strict=True) if parts else ((), (), ())
-        columns = [
-            *_names(owners),
-            Column(name, list(values)),
-            Column("n", [own["n"] for own in figures], "{}"),
-            Column("accuracy", list(map(accuracy_of, figures)), _SHARE),
-            *_figures(figures, _QUALITY),
-        ]
-        tables += [Table(_filled(columns))] if parts else []
+    for name in group_names:
+        if "," in name:  # A grid of two groups, such as "length,depth", is plotted instead.
+            continue
+        row_runs: list[Run] = []
+        values: list[str] = []
+        row_metrics: list[Metrics] = []
+        for run in runs:
+            for value, metrics in run.results.get("by", {}).get(name, {}).items():
+                row_runs.append(run)
+                values.append(value)
+                row_metrics.append(metrics)
+        if values:
+            columns = [*_setting_columns(row_runs), Column(name, values)]
+            tables.append(Table(_without_empty(columns + _score_columns(row_metrics))))
     return tables
 
 
 def samples_table(runs: Sequence[Run], count: int) -> Table:
-    if getattr(TASKS.get(runs[0].results["task"]), "private", False):
+    """Return the first `count` replies of each run, unless the task's questions are private."""
+    task_class = TASKS.get(runs[0].results["task"])
+    if getattr(task_class, "private", False):
         return Table([], ["This task's text is left out, since replies quote its questions."])
-    owners, rows = (
-        [r for r in runs for _ in r.rows[:count]],
-        [x for r in runs for x in r.rows[:count]],
-    )
-    shown = ("id", "question", "text", "gold", "correct")
-    own = [Column(name, [_text(row.get(name)) for row in rows]) for name in shown]
-    return Table(_filled([*_names(owners), *own]))
+    row_runs = [run for run in runs for _ in run.rows[:count]]
+    rows = [row for run in runs for row in run.rows[:count]]
+    columns = _setting_columns(row_runs)
+    for name in ("id", "question", "text", "gold", "correct"):
+        columns.append(Column(name, [_as_text(row.get(name)) for row in rows]))
+    return Table(_without_empty(columns))
 
 
-def accuracy_of(figures: dict[str, Any]) -> Estimate | None:
-    share = figures.get("accuracy")
-    return None if share is None else Estimate(share, *interval(share, figures["n"]))
+def accuracy_estimate(metrics: Metrics) -> Estimate | None:
+    """Return the accuracy with Wilson's interval, or None if the task has no accuracy."""
+    accuracy = metrics.get("accuracy")
+    if accuracy is None:
+        return None
+    low, high = wilson_interval(accuracy, metrics["n"])
+    return Estimate(accuracy, low, high)
 
 
-def _names(runs: Sequence[Run]) -> list[Column]:
-    names = dict.fromkeys(["task", "label", *varied(runs)])
-    return [Column(name, [_text(run.settings.get(name)) for run in runs]) for name in names]
-
-
-def _text(value: Any) -> str | None:
-    if isinstance(value, float):
-        return f"{value:g}"
-    return (
-        value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    )
-
-
-def _figures(results: Sequence[dict[str, Any]], wanted: dict[str, Any]) -> list[Column]:
-    def cell(own: dict[str, Any], name: str) -> Any:
-        if (stream := name.removesuffix("_perplexity")) != name and own.get(f"{stream}_stderr"):
-            return Estimate(*(math.exp(min(nats, 700)) for nats in cell(own, stream)))
-        value, error = own.get(name), own.get(f"{name}_stderr")
-        return (
-            value
-            if value is None or error is None
-            else Estimate(value, value - Z * error, value + Z * error)
-        )
-
-    ks = {own["k"] for own in results if "k" in own}
-    k = f"@{ks.pop()}" if len(ks) == 1 else "@k"
+def metric_columns(rows: Sequence[Metrics], specs: Mapping[str, ColumnSpec]) -> list[Column]:
+    """Return a column for each metric of `specs`, with a cell for each of `rows`."""
+    # If the rows agree on k, a heading says "pass@5" in place of "pass@k".
+    k_values = {metrics["k"] for metrics in rows if "k" in metrics}
+    k = k_values.pop() if len(k_values) == 1 else "k"
     return [
-        Column(heading.replace("@k", k), [cell(own, name) for own in results], style)
-        for name, (heading, style) in wanted.items()
+        Column(
+            spec.heading.replace("@k", f"@{k}"),
+            [_metric_cell(metrics, name) for metrics in rows],
+            spec.number_format,
+        )
+        for name, spec in specs.items()
     ]
 
 
-def _filled(columns: Sequence[Column]) -> list[Column]:
+def _metric_cell(metrics: Metrics, name: str) -> Any:
+    """Return a metric, as an `Estimate` if its standard error is known."""
+    log_name = name.removesuffix("_perplexity")
+    if log_name != name and metrics.get(f"{log_name}_stderr"):
+        # The standard error is that of the logarithm, so the interval is found there.
+        return Estimate(*map(perplexity_of, _metric_cell(metrics, log_name)))
+    value = metrics.get(name)
+    standard_error = metrics.get(f"{name}_stderr")
+    if value is None or standard_error is None:
+        return value
+    return Estimate(value, value - Z_95 * standard_error, value + Z_95 * standard_error)
+
+
+def _setting_columns(runs: Sequence[Run]) -> list[Column]:
+    names = dict.fromkeys(["task", "label", *differing_settings(runs)])
+    return [Column(name, [_as_text(run.settings.get(name)) for run in runs]) for name in names]
+
+
+def _score_columns(rows: Sequence[Metrics]) -> list[Column]:
+    return [
+        Column("n", [metrics["n"] for metrics in rows], _INTEGER),
+        Column("accuracy", [accuracy_estimate(metrics) for metrics in rows], _PERCENT),
+        *metric_columns(rows, _QUALITY_COLUMNS),
+    ]
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, float):
+        return f"{value:g}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _without_empty(columns: Sequence[Column]) -> list[Column]:
     return [column for column in columns if any(cell is not None for cell in column.cells)]
 
 
-def _difference(run: Run, base: Run | None) -> Estimate | None:
-    """Over the items that both have."""
-    if base is None or base is run:
+def _accuracy_difference(run: Run, baseline: Run | None) -> Estimate | None:
+    """Return the run's accuracy less the baseline's, over the items that both have."""
+    if baseline is None or baseline is run:
         return None
-    differences = [run.scores[n] - base.scores[n] for n in run.scores.keys() & base.scores.keys()]
-    return Estimate(*paired(differences)) if differences else None
+    shared_ids = run.scores.keys() & baseline.scores.keys()
+    differences = [run.scores[item_id] - baseline.scores[item_id] for item_id in shared_ids]
+    return paired_difference(differences) if differences else None
 
 
-def _ratio(run: Run, base: Run | None, refusals: dict[str, None]) -> float | None:
-    ours, theirs = (one and one.results.get("tokens_per_second") for one in (run, base))
-    if base is None or not (ours and theirs):
-        return None
-    if base is not run and (why := run.timed_unlike(base)):
-        refusals[why] = None
-        return None
-    return ours / theirs
+def _speed_ups(baseline_of: Mapping[Run, Run | None]) -> tuple[list[float | None], list[str]]:
+    """Return each run's throughput over its baseline's, and notes on why any is left out."""
+    speed_ups: list[float | None] = []
+    notes = []
+    for run, baseline in baseline_of.items():
+        speed_up = None
+        if baseline is not None and len(baseline_of) > 1:
+            speed = run.results.get("tokens_per_second")
+            baseline_speed = baseline.results.get("tokens_per_second")
+            if speed and baseline_speed:
+                mismatch = None if baseline is run else run.timing_mismatch(baseline)
+                if mismatch:
+                    notes.append(f"No speed-up is given for runs timed {mismatch}.")
+                else:
+                    speed_up = speed / baseline_speed
+        speed_ups.append(speed_up)
+    return speed_ups, list(dict.fromkeys(notes))
 
 
-def _context(runs: Sequence[Run]) -> str:
-    data, first, differs = runs[0].results.get("data") or {}, runs[0].settings, varied(runs)
-    facts = [
+def _caption(runs: Sequence[Run]) -> str:
+    """Return a note on what all the runs share: the data, and perhaps the machine and the batch."""
+    data = runs[0].results.get("data") or {}
+    differing = differing_settings(runs)
+    shared = {name: value for name, value in runs[0].settings.items() if name not in differing}
+    parts = [
         f"Data {str(data.get('sha256'))[:8]}",
         data.get("release"),
+        " to ".join(data.get("dates", ())),
     ]
-    facts += [" to ".join(data.get("dates", ()))]
-    shared = {"machine": "{}", "batch_size": "batch {}"}
-    facts += [s.format(first[n]) for n, s in shared.items() if n in first and n not in differs]
-    return f"Brackets are 95% intervals. {'; '.join(filter(None, facts))}."
+    if "machine" in shared:
+        parts.append(str(shared["machine"]))
+    if "batch_size" in shared:
+        parts.append(f"batch {shared['batch_size']}")
+    return f"Brackets are 95% intervals. {'; '.join(part for part in parts if part)}."

@@ -1,4 +1,12 @@
-"""What tasks have in common: their items, their prompts and their rows of results."""
+"""The base classes of the tasks, from the most general to the most specific.
+
+    Task            has items, and a hash of their content
+    GenerativeTask  has the model write a reply to each item, and assesses the text
+    QuestionTask    has right answers, worked examples (shots) and an accuracy
+    FileTask        reads its questions from the rows of a file or of a data set on the hub
+
+A task is a frozen dataclass. Its fields are its options, which are set as `task.NAME=VALUE`.
+"""
 
 import dataclasses
 import hashlib
@@ -11,12 +19,13 @@ from mercury.data.hub import on_hub, stream_rows
 from mercury.data.rows import Fields, field, missing, read_rows, text_field
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
-from mercury.evaluation.scores import score
+from mercury.evaluation.scores import accuracy_metrics
 from mercury.registry import Registered, Registry
-from mercury.schema import Count, Index, without_none
+from mercury.schema import Count, Index
 from mercury.text.tokenizer import Message
 
-_SHORT = 40  # a reference that is a program's tests is not copied into the rows
+# A reference answer of up to this many characters is always copied into the rows of results.
+_SHORT_GOLD_LENGTH = 40
 
 Prompt = str | list[Message]
 Parsed = TypeVar("Parsed")
@@ -24,18 +33,21 @@ Parsed = TypeVar("Parsed")
 
 @dataclasses.dataclass(frozen=True)
 class Item:
+    """One question of a task."""
+
     question: str
-    gold: Any = None
-    solution: str = ""  # what it is answered with as a worked example
-    groups: dict[str, Any] = dataclasses.field(default_factory=dict)  # scores are broken down by
-    context: Any = None  # whatever else its prompt needs
+    gold: Any = None  # The reference answer, in whatever form the task's grader takes.
+    solution: str = ""  # The reply that is shown when the item serves as a worked example.
+    # Scores are also given for each value of these, such as {"subject": "Algebra"}.
+    groups: dict[str, Any] = dataclasses.field(default_factory=dict)
+    context: Any = None  # Anything else that the task needs to build the prompt or to grade.
 
 
-class Reader(NamedTuple):
-    """All that a prompt may depend on of the model that will read it."""
+class ModelInfo(NamedTuple):
+    """All that a task may know of the model when it builds a prompt."""
 
-    chat: bool
-    tokens_in: Callable[[Prompt], int]
+    chat: bool  # Whether the model is asked in chat turns, as opposed to continuing a text.
+    count_tokens: Callable[[Prompt], int]
 
 
 TASKS = Registry[type["Task"]]("task")
@@ -43,71 +55,92 @@ TASKS = Registry[type["Task"]]("task")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task(Registered):
+    """Anything that a model can be evaluated on."""
+
     registry = TASKS
 
     @abstractmethod
     def items(self) -> Mapping[int, Any]:
-        """By their zero-based rows."""
+        """Return the items by their ids. An id is the item's zero-based row in the data."""
 
     def describe(self, items: Mapping[int, Any]) -> dict[str, Any]:
-        """What a score was measured on. The hash is of the content, wherever that was read."""
-        digest = hashlib.sha256()
-        for pair in items.items():
-            digest.update(ascii(_content(pair)).encode())
-        return {"rows": len(items), "sha256": digest.hexdigest()}
+        """Return the `data` entry of `results.json`, which says what a score was measured on."""
+        return {"rows": len(items), "sha256": content_hash(items)}
 
 
-def _content(value: Any) -> Any:
-    """The same in every process and release: no class's name, address or order of a set."""
-    if isinstance(value, Item):  # so that a field can be added
-        value = value.question, value.gold, value.solution, value.groups, value.context
+def content_hash(items: Mapping[int, Any]) -> str:
+    """Return a SHA-256 of the items' ids and content, whichever file they were read from."""
+    digest = hashlib.sha256()
+    for id_and_item in items.items():
+        digest.update(ascii(_canonical(id_and_item)).encode())
+    return digest.hexdigest()
+
+
+def _canonical(value: Any) -> Any:
+    """Return `value` as nested lists of plain values, which are alike in every process and release.
+
+    A `repr` would not do: it can hold a class's name, an address, or a set in arbitrary order.
+    """
+    has_default_repr = type(value).__repr__ is object.__repr__
+    if isinstance(value, Item):
+        # The fields are listed, so that adding one does not change the hashes of stored results.
+        value = [value.question, value.gold, value.solution, value.groups, value.context]
     elif isinstance(value, Mapping):
         value = list(value.items())
-    elif dataclasses.is_dataclass(value) or type(value).__repr__ is object.__repr__:
+    elif dataclasses.is_dataclass(value) or has_default_repr:
         value = list(getattr(value, "__dict__", {}).values())
+
     if isinstance(value, set | frozenset):
-        return sorted(map(_content, value), key=ascii)
+        return sorted(map(_canonical, value), key=ascii)
     if isinstance(value, list | tuple):
-        return list(map(_content, value))
+        return list(map(_canonical, value))
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class WritingTask(Task):
-    """A task for which the model writes text."""
+class GenerativeTask(Task):
+    """A task for which the model writes a reply to each item."""
 
-    max_tokens: ClassVar[int] = 512
-    private: ClassVar[bool] = False  # its questions must not be published
+    max_tokens: ClassVar[int] = 512  # The default limit on a reply.
+    private: ClassVar[bool] = False  # If true, no question is stored and no reply is shown.
 
-    samples: Count = 1  # replies to each item
+    samples: Count = 1  # How many replies each item gets.
 
     def check(self) -> None:
-        """Refuse now what would keep a reply from being assessed."""
+        """Raise an error now, before anything is generated, if replies could not be assessed."""
 
     @abstractmethod
-    def prompter(self, items: Mapping[int, Item], reader: Reader) -> Callable[[Item], Prompt]: ...
+    def prompter(self, items: Mapping[int, Item], model: ModelInfo) -> Callable[[Item], Prompt]:
+        """Return a function that builds an item's prompt. Work that all items share goes here."""
 
     def stop(self, chat: bool) -> tuple[str, ...]:
+        """Return the default stop strings."""
         return ()
 
     @abstractmethod
     def assess(self, item: Item, text: str) -> Fields:
-        """The columns that it adds to a row of `samples.jsonl`."""
+        """Return the columns that the reply `text` adds to its row of `samples.jsonl`."""
 
     @abstractmethod
-    def figures(self, rows: Sequence[Fields]) -> dict[str, Any]: ...
+    def metrics(self, rows: Sequence[Fields]) -> dict[str, Any]:
+        """Return the task's entries of `results.json`, from all of the assessed rows."""
+
+    def figures(self, rows: Sequence[Fields]) -> dict[str, Any]:
+        """The former name of `metrics`, which training still calls."""
+        return self.metrics(rows)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class QuestionTask(WritingTask):
-    """Questions with right answers."""
+class QuestionTask(GenerativeTask):
+    """A task whose questions have right answers. A subclass defines `items` and `grade`."""
 
-    votes: ClassVar[bool] = True  # whether equal answers are spelt alike
+    # Whether equal answers are spelt alike, so that a majority vote among samples has a meaning.
+    votes: ClassVar[bool] = True
 
-    shots: Index = 0
+    shots: Index = 0  # How many worked examples come before each question.
     shots_path: str | None = None
-    shots_as_turns: bool = True  # for a chat model; false puts them all in one message
-    k: Count | None = None
+    shots_as_turns: bool = True  # For a chat model. If false, they all go into one message.
+    k: Count | None = None  # The k of pass@k. By default it is `samples`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -118,58 +151,90 @@ class QuestionTask(WritingTask):
 
     @property
     def keeps_gold(self) -> bool:
-        """Whether a row gets its reference, however long that is."""
+        """Whether rows store even a long reference answer. A program's tests are not stored."""
         return self.votes
 
     @abstractmethod
-    def grade(self, item: Item, text: str) -> Grade: ...
+    def grade(self, item: Item, text: str) -> Grade:
+        """Return the answer that the reply `text` gives, and whether it is right."""
 
     def ask(self, item: Item, chat: bool) -> str:
+        """Return the question as it is put: as a user's turn, or as a text to be continued."""
         return item.question if chat else f"Question: {item.question}\nAnswer:"
 
     def answer(self, item: Item, chat: bool) -> str:
-        """What follows `ask` in a worked example."""
+        """Return what follows `ask` when the item is a worked example."""
         return item.solution if chat else f" {item.solution}"
 
     def stop(self, chat: bool) -> tuple[str, ...]:
+        # Without chat turns, a model goes on to invent the next question.
         return () if chat and self.shots_as_turns else ("Question:",)
 
     def opening(self, item: Item) -> list[Message]:
-        """The turns that precede everything else in a chat."""
+        """Return the messages that come first in a chat, such as a system message."""
         return []
 
     def examples(self) -> Iterator[Item]:
+        """Yield the items from which worked examples are taken."""
         raise MercuryError(f"task={self.name} has no worked examples for task.shots")
 
-    def prompter(self, items: Mapping[int, Item], reader: Reader) -> Callable[[Item], Prompt]:
-        shots, turns = self._shots(items), reader.chat and self.shots_as_turns
-        worked = [(self.ask(shot, turns), self.answer(shot, turns)) for shot in shots]
+    def prompter(self, items: Mapping[int, Item], model: ModelInfo) -> Callable[[Item], Prompt]:
+        as_turns = model.chat and self.shots_as_turns
+        worked_examples = [
+            (self.ask(shot, as_turns), self.answer(shot, as_turns)) for shot in self._shots(items)
+        ]
 
-        def prompt(item: Item) -> Prompt:
-            if turns:
-                texts = [*itertools.chain(*worked), self.ask(item, True)]
-            else:
-                texts = ["\n\n".join([*map("".join, worked), self.ask(item, False)])]
-            if not reader.chat:
-                return texts[0]
-            roles = itertools.cycle(("user", "assistant"))
-            return [*self.opening(item), *({"role": next(roles), "content": x} for x in texts)]
+        def prompt_in_turns(item: Item) -> Prompt:
+            messages = list(self.opening(item))
+            for question, answer in worked_examples:
+                messages.append({"role": "user", "content": question})
+                messages.append({"role": "assistant", "content": answer})
+            return [*messages, {"role": "user", "content": self.ask(item, True)}]
 
-        return prompt
+        def prompt_as_one_text(item: Item) -> Prompt:
+            paragraphs = [question + answer for question, answer in worked_examples]
+            text = "\n\n".join([*paragraphs, self.ask(item, False)])
+            if model.chat:
+                return [*self.opening(item), {"role": "user", "content": text}]
+            return text
+
+        return prompt_in_turns if as_turns else prompt_as_one_text
 
     def describe(self, items: Mapping[int, Any]) -> dict[str, Any]:
-        facts = super().describe(items)
+        description = super().describe(items)
         if self.shots:
-            facts["shots_sha256"] = super().describe(dict(enumerate(self._shots(items))))["sha256"]
-        return facts
+            description["shots_sha256"] = content_hash(dict(enumerate(self._shots(items))))
+        return description
+
+    def assess(self, item: Item, text: str) -> Fields:
+        grade = self.grade(item, text)
+        if not isinstance(grade, Grade):
+            raise MercuryError(f"the grader of task={self.name} must return a Grade")
+        # A plugin's grader may return values that JSON cannot hold, such as NumPy's booleans.
+        columns: dict[str, Any] = {"answer": None if grade.answer is None else str(grade.answer)}
+        gold = str(item.gold)
+        if self.keeps_gold or len(gold) <= _SHORT_GOLD_LENGTH:
+            columns["gold"] = gold
+        columns["correct"] = bool(grade.correct)
+        if grade.strict is not None:
+            columns["strict"] = bool(grade.strict)
+        if grade.note is not None:
+            columns["note"] = grade.note
+        if item.groups:
+            columns["groups"] = item.groups
+        return columns
+
+    def metrics(self, rows: Sequence[Fields]) -> dict[str, Any]:
+        return accuracy_metrics(rows, self.k, self.votes)
 
     def _shots(self, items: Mapping[int, Item]) -> list[Item]:
-        """The first examples that are not questions of the task too."""
+        """Return the first `shots` examples that are not also questions of the task."""
         if not self.shots:
             return []
-        asked = {item.question for item in items.values()}
-        unseen = (one for one in self.examples() if one.question not in asked)
-        if len(shots := list(itertools.islice(unseen, self.shots))) < self.shots:
+        questions = {item.question for item in items.values()}
+        candidates = (example for example in self.examples() if example.question not in questions)
+        shots = list(itertools.islice(candidates, self.shots))
+        if len(shots) < self.shots:
             raise MercuryError(
                 f"task.shots={self.shots}, and only {len(shots)} examples are not in the task"
             )
@@ -177,54 +242,52 @@ class QuestionTask(WritingTask):
             raise MercuryError("task.shots needs examples that have solutions")
         return shots
 
-    def assess(self, item: Item, text: str) -> Fields:
-        if not isinstance(grade := self.grade(item, text), Grade):
-            raise MercuryError(f"the grader of task={self.name} must return a Grade")
-        strict = None if grade.strict is None else bool(grade.strict)
-        extra = {"strict": strict, "note": grade.note, "groups": item.groups or None}
-        gold = {"gold": str(item.gold)} if self.keeps_gold or len(str(item.gold)) <= _SHORT else {}
-        answer = None if grade.answer is None else str(grade.answer)
-        return {"answer": answer, **gold, "correct": bool(grade.correct), **without_none(extra)}
-
-    def figures(self, rows: Sequence[Fields]) -> dict[str, Any]:
-        return score(rows, self.k, self.votes)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FileTask(QuestionTask):
-    """Questions that are rows of `path`, or else of a data set on the hub."""
+    """A task whose questions are the rows of the file `path`, or else of a data set on the hub.
 
-    columns: ClassVar[tuple[str, ...]]  # in lower case
-    hub: ClassVar[str | None] = None
-    hub_examples: ClassVar[str | None] = None
+    A subclass defines `columns`, `item` and `grade`.
+    """
+
+    # The columns that `item` reads, in lower case. A table's header row is found by them.
+    columns: ClassVar[tuple[str, ...]]
+    hub: ClassVar[str | None] = None  # The default source of the questions.
+    hub_examples: ClassVar[str | None] = None  # The default source of the worked examples.
 
     path: str | None = None
 
     @abstractmethod
-    def item(self, row: Fields) -> Item: ...
+    def item(self, row: Fields) -> Item:
+        """Return the item that one row of the data describes."""
 
     def sources(self) -> list[str]:
-        if not (source := self.path or self.hub):
+        """Return the files or data sets that hold the questions, in order."""
+        source = self.path or self.hub
+        if not source:
             raise MercuryError(f"task={self.name} needs task.path")
         return [source]
 
     def read(self, source: str) -> Iterator[Item]:
-        return rows_of(source, self.item, self.columns)
+        """Yield the items of one file or data set."""
+        return read_source(source, self.item, self.columns)
 
     def items(self) -> dict[int, Item]:
-        return dict(enumerate(itertools.chain.from_iterable(map(self.read, self.sources()))))
+        return dict(enumerate(item for source in self.sources() for item in self.read(source)))
 
     def examples(self) -> Iterator[Item]:
-        if not (source := self.shots_path or self.hub_examples):
+        source = self.shots_path or self.hub_examples
+        if not source:
             raise MercuryError("task.shots needs a file of examples as task.shots_path")
         return self.read(source)
 
 
-def rows_of(
-    source: str, parse: Callable[[Fields], Parsed], columns: Collection[str], **options: Any
+def read_source(
+    source: str, parse: Callable[[Fields], Parsed], columns: Collection[str], **file_options: Any
 ) -> Iterator[Parsed]:
+    """Yield `parse` of each row of a local file, or of an `hf:` data set on the hub."""
     if not on_hub(source):
-        yield from read_rows(source, parse, columns, **options)
+        yield from read_rows(source, parse, columns, **file_options)
         return
     try:
         yield from map(parse, stream_rows(source))
@@ -232,9 +295,14 @@ def rows_of(
         raise MercuryError(f"{error}; give a file as task.path or task.shots_path") from error
 
 
-def first_of(row: Fields, *names: str) -> str:
-    """The text of the first of these columns that the row has."""
+def required_text(row: Fields, *names: str) -> str:
+    """Return the text of the first of these columns that is filled, or raise an error."""
     for name in names:
         if field(row, name) not in (None, ""):
             return text_field(row, name)
     raise missing(row, names[0])
+
+
+# Former names, which the command line and the benchmarks still import.
+Reader = ModelInfo
+WritingTask = GenerativeTask

@@ -1,7 +1,9 @@
-"""Open-ended text, as another model judges it.
+"""`task=generation`: open-ended text, scored by its perplexity under another model, the judge.
 
-A judge likes repetition, so entropy and repetition stand beside its perplexity, and no sample is
-left out. All three count the judge's tokens, which lets models with other tokenizers compare.
+A judge finds repetitive text very likely. So entropy and repetition are reported beside its
+perplexity, and no reply is left out. All three are counted in the judge's tokens, which lets models
+with different tokenizers be compared. Each reply is cut into windows of `task.window` tokens, so
+that the metrics can also be given by position.
 """
 
 import collections
@@ -15,106 +17,135 @@ import torch
 from mercury.data.examples import Columns, prompt_of
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError
-from mercury.evaluation.graders.judge import judge_named
+from mercury.evaluation.graders.judge import load_judge
 from mercury.evaluation.likelihood import per_token
-from mercury.evaluation.tasks.base import Item, Prompt, Reader, WritingTask, rows_of
+from mercury.evaluation.tasks.base import GenerativeTask, Item, ModelInfo, Prompt, read_source
 from mercury.registry import register_class
 from mercury.schema import Count
 
-_OPENINGS = [
-    *("Once upon a time", "The history of the city", "Scientists have long known that"),
-    *("It was late in the evening when", "The first thing to understand is", "Dear friend,"),
-    *("In the years after the war,", "Here is how to"),
-]
-_GRAM = 4
+_DEFAULT_PROMPTS = (
+    "Once upon a time",
+    "The history of the city",
+    "Scientists have long known that",
+    "It was late in the evening when",
+    "The first thing to understand is",
+    "Dear friend,",
+    "In the years after the war,",
+    "Here is how to",
+)
+_NGRAM_LENGTH = 4  # Repetition is the share of n-grams that occurred earlier in the reply.
 
 
 @register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Generation(WritingTask):
+class Generation(GenerativeTask):
+    """Prompts with no right answer. An item's `context` is its whole prompt."""
+
     name = "generation"
     max_tokens = 1024
 
-    path: str | None = None  # of prompts
+    path: str | None = None  # A file of prompts.
     judge: str = "openai-community/gpt2-large"
     judge_device: str = "auto"
     window: Count = 256
 
     def items(self) -> dict[int, Item]:
-        prompts = rows_of(self.path, _prompt, Columns().known()) if self.path else _OPENINGS
-        return {
-            index: Item(one if isinstance(one, str) else one[-1]["content"], context=one)
-            for index, one in enumerate(prompts)
-        }
+        prompts: Sequence[Prompt] = _DEFAULT_PROMPTS
+        if self.path:
+            prompts = list(read_source(self.path, _parse_prompt, Columns().known()))
+        items = {}
+        for item_id, prompt in enumerate(prompts):
+            question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+            items[item_id] = Item(question, context=prompt)
+        return items
 
     def check(self) -> None:
-        judge_named(self.judge, self.judge_device)
+        load_judge(self.judge, self.judge_device)
 
-    def prompter(self, items: Mapping[int, Item], reader: Reader) -> Callable[[Item], Prompt]:
+    def prompter(self, items: Mapping[int, Item], model: ModelInfo) -> Callable[[Item], Prompt]:
         return lambda item: item.context
 
     def assess(self, item: Item, text: str) -> Fields:
-        ids, nats = judge_named(self.judge, self.judge_device).read(item.question, text)
-        seen, repeats = set[tuple[int, ...]](), []
-        for end in range(1, len(ids) + 1):
-            repeats.append((gram := tuple(ids[max(end - _GRAM, 0) : end])) in seen)
-            seen.add(gram)
-        spans = (slice(start, start + self.window) for start in range(0, len(ids), self.window))
-        windows = [
-            {
-                "tokens": len(ids[span]),
-                "judge_nats": sum(nats[span]),
-                "entropy": _entropy(ids[span]),
-                "repeats": sum(repeats[span]),
-            }
-            for span in spans
-        ]
+        token_ids, nats = load_judge(self.judge, self.judge_device).score(item.question, text)
+        is_repeat = _ends_a_repeated_ngram(token_ids)
+        windows = []
+        for start in range(0, len(token_ids), self.window):
+            span = slice(start, start + self.window)
+            windows.append(
+                {
+                    "tokens": len(token_ids[span]),
+                    "judge_nats": sum(nats[span]),
+                    "entropy": _unigram_entropy(token_ids[span]),
+                    "repeats": sum(is_repeat[span]),
+                }
+            )
         return {"correct": None, "windows": windows}
 
-    def figures(self, rows: Sequence[Fields]) -> dict[str, Any]:
-        longest = max(len(row["windows"]) for row in rows)
-        columns = [[w for row in rows for w in row["windows"][n : n + 1]] for n in range(longest)]
+    def metrics(self, rows: Sequence[Fields]) -> dict[str, Any]:
+        windows_by_position = collections.defaultdict(list)
+        for row in rows:
+            for index, window in enumerate(row["windows"]):
+                windows_by_position[index * self.window].append(window)
+        all_windows = [window for windows in windows_by_position.values() for window in windows]
+        by_position = {
+            str(position): {"n": len(windows), **_window_means(windows)}
+            for position, windows in windows_by_position.items()
+        }
         return {
             "n": len(rows),
             "accuracy": None,
             "empty_rate": sum(not row["windows"] for row in rows) / len(rows),
-            **_pooled([window for column in columns for window in column]),
-            **_errors(rows),
-            "by": {
-                "position": {
-                    str(index * self.window): {"n": len(column), **_pooled(column)}
-                    for index, column in enumerate(columns)
-                }
-            },
+            **_window_means(all_windows),
+            **_standard_errors(rows),
+            "by": {"position": by_position},
         }
 
 
-def _prompt(row: Fields) -> Prompt:
+def _parse_prompt(row: Fields) -> Prompt:
     prompt = prompt_of(row, Columns())
-    if not isinstance(prompt, str) and not (prompt and isinstance(prompt[-1], Mapping)):
+    is_text_or_chat = isinstance(prompt, str) or (prompt and isinstance(prompt[-1], Mapping))
+    if not is_text_or_chat:
         raise MercuryError("the judge needs prompts as text or messages")
     return prompt
 
 
-def _entropy(ids: Sequence[int]) -> float:
-    return -sum(n / len(ids) * math.log(n / len(ids)) for n in collections.Counter(ids).values())
+def _ends_a_repeated_ngram(token_ids: Sequence[int]) -> list[bool]:
+    """Return, for each token, whether the n-gram that ends with it has occurred before."""
+    seen = set()
+    is_repeat = []
+    for end in range(1, len(token_ids) + 1):
+        ngram = tuple(token_ids[max(end - _NGRAM_LENGTH, 0) : end])
+        is_repeat.append(ngram in seen)
+        seen.add(ngram)
+    return is_repeat
 
 
-def _errors(rows: Sequence[Fields]) -> dict[str, float]:
-    """Over replies. The perplexity's interval comes from that of its logarithm, `judge`."""
-    sums = torch.zeros(3, len(rows), dtype=torch.float64)
-    for index, row in enumerate(rows):
-        for one in row["windows"]:
-            own = one["tokens"], one["judge_nats"], one["entropy"] * one["tokens"]
-            sums[:, index] += sums.new_tensor(own)
-    (nats, error), (_, entropy_error) = (per_token(values, sums[0]) for values in sums[1:])
-    return {"judge": nats, "judge_stderr": error, "entropy_stderr": entropy_error}
+def _unigram_entropy(token_ids: Sequence[int]) -> float:
+    """Return the entropy, in nats, of how often each token occurs."""
+    frequencies = [count / len(token_ids) for count in collections.Counter(token_ids).values()]
+    return -sum(frequency * math.log(frequency) for frequency in frequencies)
 
 
-def _pooled(windows: Sequence[Fields]) -> dict[str, float]:
+def _window_means(windows: Sequence[Fields]) -> dict[str, float]:
+    """Return the three metrics over `windows`, each of which is weighted by its tokens."""
     tokens = sum(window["tokens"] for window in windows) or math.nan
     return {
         "judge_perplexity": math.exp(sum(window["judge_nats"] for window in windows) / tokens),
         "entropy": sum(window["entropy"] * window["tokens"] for window in windows) / tokens,
         "repetition": sum(window["repeats"] for window in windows) / tokens,
     }
+
+
+def _standard_errors(rows: Sequence[Fields]) -> dict[str, float]:
+    """Return standard errors over the replies. `judge` is the logarithm of the perplexity."""
+
+    def sum_per_reply(value_of: Callable[[Fields], float]) -> torch.Tensor:
+        sums = [sum(map(value_of, row["windows"])) for row in rows]
+        return torch.tensor(sums, dtype=torch.float64)
+
+    tokens = sum_per_reply(lambda window: window["tokens"])
+    nats = sum_per_reply(lambda window: window["judge_nats"])
+    weighted_entropy = sum_per_reply(lambda window: window["entropy"] * window["tokens"])
+    mean_nats, nats_error = per_token(nats, tokens)
+    _, entropy_error = per_token(weighted_entropy, tokens)
+    return {"judge": mean_nats, "judge_stderr": nats_error, "entropy_stderr": entropy_error}

@@ -1,4 +1,7 @@
-"""GPQA, under simple-evals' protocol. Its authors ask that no question be published."""
+"""GPQA: graduate-level science questions with four choices, under simple-evals' protocol.
+
+Its authors ask that no question be published, so the task is `private`.
+"""
 
 import dataclasses
 import random
@@ -9,12 +12,18 @@ from mercury.data.rows import Fields, field
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.graders.words import grade_choice
-from mercury.evaluation.tasks.base import FileTask, Item, first_of
+from mercury.evaluation.tasks.base import FileTask, Item, required_text
 from mercury.registry import register_class
 from mercury.schema import Seed
 
-_OPTIONS = "correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3"
-_HOW = (
+_LETTERS = "ABCD"
+_CHOICE_COLUMNS = (
+    "correct answer",
+    "incorrect answer 1",
+    "incorrect answer 2",
+    "incorrect answer 3",
+)
+_INSTRUCTION = (
     "Answer this multiple-choice question. Think step by step, and end with a line of the form"
     " 'Answer: X', where X is one of A, B, C and D."
 )
@@ -23,13 +32,15 @@ _HOW = (
 @register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GPQA(FileTask):
+    """An item's `context` is its four choices, and `gold` is the letter of the right one."""
+
     name = "gpqa"
     max_tokens = 1024
     private = True
-    columns = "question", *_OPTIONS
+    columns = ("question", *_CHOICE_COLUMNS)
 
     subset: Literal["diamond", "main", "extended"] | None = None
-    seed: Seed = 0  # of the options' order
+    seed: Seed = 0  # It decides the order of the choices.
 
     def sources(self) -> list[str]:
         if self.subset and self.path:
@@ -37,25 +48,34 @@ class GPQA(FileTask):
         return [self.path or f"hf:Idavidrein/gpqa:gpqa_{self.subset or 'diamond'}"]
 
     def item(self, row: Fields) -> Item:
-        """With the right option first."""
-        options = [first_of(row, name).strip() for name in _OPTIONS]
-        groups = {"domain": domain} if (domain := field(row, "high-level domain")) else {}
-        reason = str(field(row, "explanation") or "").strip()
-        return Item(first_of(row, "question").strip(), None, reason, groups, options)
+        """Return the item with its right choice first. `read` shuffles them, and sets `gold`."""
+        choices = [required_text(row, name).strip() for name in _CHOICE_COLUMNS]
+        domain = field(row, "high-level domain")
+        return Item(
+            required_text(row, "question").strip(),
+            solution=str(field(row, "explanation") or "").strip(),
+            groups={"domain": domain} if domain else {},
+            context=choices,
+        )
 
     def read(self, source: str) -> Iterator[Item]:
         rng = random.Random(self.seed)
         for item in super().read(source):
-            order = rng.sample(range(4), 4)
-            gold, options = "ABCD"[order.index(0)], [item.context[index] for index in order]
-            solution = f"{item.solution}\nAnswer: {gold}".strip()
-            yield dataclasses.replace(item, gold=gold, solution=solution, context=options)
+            order = rng.sample(range(len(_LETTERS)), len(_LETTERS))
+            gold = _LETTERS[order.index(0)]
+            yield dataclasses.replace(
+                item,
+                gold=gold,
+                solution=f"{item.solution}\nAnswer: {gold}".strip(),
+                context=[item.context[index] for index in order],
+            )
 
     def ask(self, item: Item, chat: bool) -> str:
-        options = "\n".join(map("{}) {}".format, "ABCD", item.context))
+        lettered = zip(_LETTERS, item.context, strict=True)
+        choices = "\n".join(f"{letter}) {choice}" for letter, choice in lettered)
         if chat:
-            return f"{_HOW}\n\n{item.question}\n\n{options}"
-        return f"Question: {item.question}\n{options}\nAnswer:"
+            return f"{_INSTRUCTION}\n\n{item.question}\n\n{choices}"
+        return f"Question: {item.question}\n{choices}\nAnswer:"
 
     def grade(self, item: Item, text: str) -> Grade:
-        return grade_choice(item.gold, text, "D")
+        return grade_choice(item.gold, text, last_letter=_LETTERS[-1])

@@ -1,7 +1,11 @@
-"""Word problems, GSM8K, MATH and AIME."""
+"""The mathematics tasks: GSM8K and generated word problems, then MATH and AIME.
+
+The first two are answered by a number, and the last two by a formula in a box.
+"""
 
 import dataclasses
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Literal
 
 from mercury.data.rows import Fields, field, text_field
@@ -10,23 +14,47 @@ from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.graders.latex import grade_latex, last_box
 from mercury.evaluation.graders.numbers import grade_number, read_gold
-from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask, first_of
+from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask, required_text
 from mercury.registry import register_class
 
-_SUBJECTS = "algebra counting_and_probability geometry intermediate_algebra number_theory"
-_SUBJECTS += " prealgebra precalculus"
-_BOX_IT = r"Please reason step by step, and put your final answer within \boxed{}."  # as Qwen asks
+_MATH_SUBJECTS = (
+    "algebra",
+    "counting_and_probability",
+    "geometry",
+    "intermediate_algebra",
+    "number_theory",
+    "prealgebra",
+    "precalculus",
+)
+# This is the instruction that Qwen's models are evaluated with.
+_BOX_INSTRUCTION = r"Please reason step by step, and put your final answer within \boxed{}."
+_AIME_MAX_DIGITS = 3
+
+
+def numeric_gold(answer: str) -> Fraction:
+    """Return the number that a reference answer gives, or raise an error if it is not plain."""
+    gold = read_gold(answer)
+    if gold is None:
+        raise MercuryError(f"an answer is a number, or ends in '#### number'; got {answer[-40:]!r}")
+    return gold
+
+
+def _numeric_item(question: str, answer: str) -> Item:
+    return Item(question, gold=numeric_gold(answer), solution=answer)
 
 
 @register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GSM8K(FileTask):
+    """Grade-school word problems. A row's `answer` is a worked solution that ends in `#### 42`."""
+
     name = "gsm8k"
-    columns = "question", "answer"
-    hub, hub_examples = "hf:openai/gsm8k:main:test", "hf:openai/gsm8k:main:train"
+    columns = ("question", "answer")
+    hub = "hf:openai/gsm8k:main:test"
+    hub_examples = "hf:openai/gsm8k:main:train"
 
     def item(self, row: Fields) -> Item:
-        return numeric_item(text_field(row, "question"), text_field(row, "answer"))
+        return _numeric_item(text_field(row, "question"), text_field(row, "answer"))
 
     def grade(self, item: Item, text: str) -> Grade:
         return grade_number(item.gold, text)
@@ -35,51 +63,56 @@ class GSM8K(FileTask):
 @register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WordProblemsTask(WordProblems, QuestionTask):
+    """The test split of the generated word problems, which are written in GSM8K's format."""
+
     name = "word_problems"
 
     def items(self) -> dict[int, Item]:
-        items = (numeric_item(*problem) for problem in self.generate("test"))
-        return {
-            index: dataclasses.replace(item, groups={"steps": item.solution.count("\n")})
-            for index, item in enumerate(items)
-        }
+        items = {}
+        for item_id, (question, answer) in enumerate(self.generate("test")):
+            steps = answer.count("\n")  # Each step has a line, and the result has the last one.
+            items[item_id] = Item(question, numeric_gold(answer), answer, groups={"steps": steps})
+        return items
 
     def examples(self) -> Iterator[Item]:
         if self.shots_path:
             return GSM8K().read(self.shots_path)
         problems = dataclasses.replace(self, count=2 * self.shots).generate("train")
-        return (numeric_item(*problem) for problem in problems)
+        return (_numeric_item(question, answer) for question, answer in problems)
 
     def grade(self, item: Item, text: str) -> Grade:
         return grade_number(item.gold, text)
 
 
-def numeric_item(question: str, answer: str) -> Item:
-    if (gold := read_gold(answer)) is None:
-        raise MercuryError(f"an answer is a number, or ends in '#### number'; got {answer[-40:]!r}")
-    return Item(question, gold, answer)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Boxed(FileTask):
+class _BoxedAnswerTask(FileTask):
+    """Problems whose answer is a LaTeX formula. Data sets name the columns in several ways."""
+
     max_tokens = 1024
-    columns = "problem", "question", "answer", "expected_answer", "solution"
+    columns = ("problem", "question", "answer", "expected_answer", "solution")
 
     def item(self, row: Fields) -> Item:
         solution = str(field(row, "solution") or field(row, "reference_solution") or "")
-        stated = any(field(row, name) not in (None, "") for name in ("answer", "expected_answer"))
-        gold = first_of(row, "answer", "expected_answer") if stated else last_box(solution)
+        answer_columns = ("answer", "expected_answer")
+        has_answer = any(field(row, name) not in (None, "") for name in answer_columns)
+        gold = required_text(row, *answer_columns) if has_answer else last_box(solution)
         if not gold or not gold.strip():
             raise MercuryError("the row has no 'answer', and no 'solution' with a boxed one")
-        level = str(field(row, "level") or "").removeprefix("Level ")
-        groups = {"subject": field(row, "subject") or field(row, "type"), "level": level}
-        known = {name: value for name, value in groups.items() if value}
-        return Item(first_of(row, "problem", "question"), gold.strip(), solution, known)
+        groups = {
+            "subject": field(row, "subject") or field(row, "type"),
+            "level": str(field(row, "level") or "").removeprefix("Level "),
+        }
+        return Item(
+            required_text(row, "problem", "question"),
+            gold=gold.strip(),
+            solution=solution,
+            groups={name: value for name, value in groups.items() if value},
+        )
 
     def ask(self, item: Item, chat: bool) -> str:
-        return (
-            f"{item.question}\n\n{_BOX_IT}" if chat else f"Problem:\n{item.question}\n\nSolution:"
-        )
+        if chat:
+            return f"{item.question}\n\n{_BOX_INSTRUCTION}"
+        return f"Problem:\n{item.question}\n\nSolution:"
 
     def stop(self, chat: bool) -> tuple[str, ...]:
         return () if chat and self.shots_as_turns else ("Problem:",)
@@ -90,22 +123,28 @@ class _Boxed(FileTask):
 
 @register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MATH(_Boxed):
+class MATH(_BoxedAnswerTask):
+    """Competition problems: the subset MATH-500, or with `full` the whole test set."""
+
     name = "math"
-    hub, hub_examples = "hf:HuggingFaceH4/MATH-500::test", "hf:EleutherAI/hendrycks_math:algebra"
+    hub = "hf:HuggingFaceH4/MATH-500::test"
+    hub_examples = "hf:EleutherAI/hendrycks_math:algebra"
 
     full: bool = False
 
     def sources(self) -> list[str]:
-        if self.full and self.path:
+        if not self.full:
+            return super().sources()
+        if self.path:
             raise MercuryError("task.full chooses what to fetch; task.path is read as it is")
-        every = [f"hf:EleutherAI/hendrycks_math:{subject}:test" for subject in _SUBJECTS.split()]
-        return every if self.full else super().sources()
+        return [f"hf:EleutherAI/hendrycks_math:{subject}:test" for subject in _MATH_SUBJECTS]
 
 
 @register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AIME(_Boxed):
+class AIME(_BoxedAnswerTask):
+    """One year of the American Invitational Mathematics Examination, by default 2025."""
+
     name = "aime"
     max_tokens = 4096
 
@@ -119,6 +158,6 @@ class AIME(_Boxed):
 
     def item(self, row: Fields) -> Item:
         item = super().item(row)
-        if not (item.gold.isdecimal() and len(item.gold) <= 3):
+        if not item.gold.isdecimal() or len(item.gold) > _AIME_MAX_DIGITS:
             raise MercuryError(f"an AIME answer is a whole number up to 999, got {item.gold!r:.40}")
-        return dataclasses.replace(item, gold=str(int(item.gold)))
+        return dataclasses.replace(item, gold=str(int(item.gold)))  # Drop any leading zeros.

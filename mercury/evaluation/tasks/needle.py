@@ -1,86 +1,106 @@
-"""A number hidden in a long text, by length and depth, after RULER (Hsieh et al., 2024)."""
+"""`task=needle`: find a number that is hidden in a long text, after RULER (Hsieh et al., 2024).
+
+The needle is one sentence that gives the number for a key. It is put at some depth into filler
+text, and the score is reported for each length of prompt and each depth.
+"""
 
 import bisect
 import dataclasses
 import itertools
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from mercury.data.examples import read_examples, texts_of
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.graders.words import grade_contains
-from mercury.evaluation.tasks.base import Item, Prompt, QuestionTask, Reader
+from mercury.evaluation.tasks.base import Item, ModelInfo, Prompt, QuestionTask, content_hash
 from mercury.registry import register_class
 from mercury.schema import Count, Range, Seed
 
-_NOISE = "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
+_DEFAULT_FILLER = (
+    "The grass is green. The sky is blue. The sun is yellow. Here we go. There and back again."
+)
 _ADJECTIVES = "quiet brave purple ancient gentle hollow rapid silver".split()
 _NOUNS = "harbour lantern meadow engine violin compass orchard glacier".split()
-_MOST_SENTENCES = 2**17
+_SEVEN_DIGIT_NUMBERS = range(10**6, 10**7)
+_MAX_FILLER_SENTENCES = 2**17
+# White space after a full stop, an exclamation mark or a question mark, or else a line break.
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|\n+")
 
 
 @register_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Needle(QuestionTask):
+    """An item's `context` is its key, such as "quiet-harbour", and `gold` is the key's number."""
+
     name = "needle"
     max_tokens = 48
 
-    lengths: tuple[Count, ...] = (256, 512, 1024)  # in tokens, with room for the reply
+    lengths: tuple[Count, ...] = (256, 512, 1024)  # In tokens, including room for the reply.
     depths: tuple[Annotated[float, Range(0, 1)], ...] = (0, 0.25, 0.5, 0.75, 1)
-    count: Count = 4  # for each length and depth
+    count: Count = 4  # How many items there are for each length and depth.
     seed: Seed = 0
-    path: str | None = None  # text to hide it in
+    path: str | None = None  # A file of filler text.
 
     def items(self) -> dict[int, Item]:
-        if not (self.lengths and self.depths):
+        if not self.lengths or not self.depths:
             raise MercuryError("task.lengths and task.depths must not be empty")
-        rng, items = random.Random(self.seed), []
+        rng = random.Random(self.seed)
+        items = []
+        # The repeats are the outer loop, so that a `limit` still covers the whole grid.
         for _, depth, length in itertools.product(range(self.count), self.depths, self.lengths):
-            key, number = (
-                f"{rng.choice(_ADJECTIVES)}-{rng.choice(_NOUNS)}",
-                rng.randrange(10**6, 10**7),
-            )
+            key = f"{rng.choice(_ADJECTIVES)}-{rng.choice(_NOUNS)}"
+            number = rng.choice(_SEVEN_DIGIT_NUMBERS)
             groups = {"length": length, "depth": depth, "length,depth": f"{length},{depth:g}"}
             question = f"What is the special magic number for {key}?"
-            items.append(Item(question, str(number), groups=groups, context=key))
+            items.append(Item(question, gold=str(number), groups=groups, context=key))
         return dict(enumerate(items))
 
     def describe(self, items: Mapping[int, Any]) -> dict[str, Any]:
-        filler = super().describe(dict(enumerate(self._sentences())))["sha256"]
-        return {**super().describe(items), "text_sha256": filler}
+        filler_hash = content_hash(dict(enumerate(self._filler_sentences())))
+        return {**super().describe(items), "text_sha256": filler_hash}
 
-    def _sentences(self) -> list[str]:
-        examples = read_examples(self.path) if self.path else [_NOISE]
-        texts = itertools.chain.from_iterable(map(texts_of, examples))
-        sentences = (one for text in texts for one in re.split(r"(?<=[.!?])\s+|\n+", text) if one)
-        return list(itertools.islice(sentences, _MOST_SENTENCES))
+    def prompter(self, items: Mapping[int, Item], model: ModelInfo) -> Callable[[Item], Prompt]:
+        filler = self._filler_sentences()
 
-    def prompter(self, items: Mapping[int, Item], reader: Reader) -> Callable[[Item], Prompt]:
-        sentences = self._sentences()
+        def longest_prompt(item: Item) -> Prompt:
+            """Return the prompt with the most filler that leaves room for the reply."""
+            length = item.groups["length"]
+            budget = length - self.max_tokens
 
-        def filled(item: Item, count: int) -> Prompt:
-            text = list(itertools.islice(itertools.cycle(sentences), count))
-            needle = f"One of the special magic numbers for {item.context} is: {item.gold}."
-            text.insert(round(item.groups["depth"] * count), needle)
-            lead = "" if reader.chat else f" The special magic number for {item.context} is"
-            return (
-                f"A magic number is hidden in this text.\n{' '.join(text)}\n{item.question}{lead}"
-            )
+            def prompt_tokens(num_sentences: int) -> int:
+                return model.count_tokens(_prompt(item, filler, num_sentences, model.chat))
 
-        def prompt(item: Item) -> Prompt:
-            room = item.groups["length"] - self.max_tokens
-            fits = bisect.bisect(range(room), room, key=lambda n: reader.tokens_in(filled(item, n)))
-            if not fits:
-                raise MercuryError(f"task.lengths: {item.groups['length']} tokens hold no needle")
-            return filled(item, fits - 1)
+            # A sentence has at least one token, so fewer than `budget` of them can fit.
+            first_too_long = bisect.bisect(range(budget), budget, key=prompt_tokens)
+            if first_too_long == 0:
+                raise MercuryError(f"task.lengths: {length} tokens hold no needle")
+            return _prompt(item, filler, first_too_long - 1, model.chat)
 
-        return prompt
+        return longest_prompt
 
     def stop(self, chat: bool) -> tuple[str, ...]:
         return ()
 
     def grade(self, item: Item, text: str) -> Grade:
         return grade_contains(item.gold, text)
+
+    def _filler_sentences(self) -> list[str]:
+        examples = read_examples(self.path) if self.path else [_DEFAULT_FILLER]
+        texts = (text for example in examples for text in texts_of(example))
+        sentences = (part for text in texts for part in _SENTENCE_BREAK.split(text) if part)
+        return list(itertools.islice(sentences, _MAX_FILLER_SENTENCES))
+
+
+def _prompt(item: Item, filler: Sequence[str], num_sentences: int, chat: bool) -> str:
+    """Return the item's prompt with that many sentences of `filler`, which repeats if need be."""
+    key = item.context
+    sentences = list(itertools.islice(itertools.cycle(filler), num_sentences))
+    needle = f"One of the special magic numbers for {key} is: {item.gold}."
+    sentences.insert(round(item.groups["depth"] * num_sentences), needle)
+    prompt = f"A magic number is hidden in this text.\n{' '.join(sentences)}\n{item.question}"
+    # A model that only continues text is given the start of the answer.
+    return prompt if chat else f"{prompt} The special magic number for {key} is"
