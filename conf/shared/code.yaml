@@ -1,4 +1,4 @@
-# What the tasks that run generated code share.
-timeout: null            # seconds for a test (10; 6 for lcb, 30 for mbpp)
-memory: 2GiB             # for each process
-allow_unsandboxed: false # where bubblewrap does not work, true runs the code with your own rights
+# The options of every task that runs generated code.
+timeout: null            # seconds for a program; null is 10, or 30 for mbpp and 6 for each test of lcb
+memory: 2GiB             # the limit for each process of a program
+allow_unsandboxed: false # true runs programs with your own rights where bubblewrap does not work

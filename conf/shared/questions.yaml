@@ -1,6 +1,6 @@
-# What the tasks of questions share.
-shots: 0                 # worked examples before each question
-shots_path: null         # a file of them, in the task's format
-shots_as_turns: true     # for a chat model; false puts them in one message
-samples: 1               # replies to each question, for pass@k and the majority vote
-k: null                  # of pass@k (samples)
+# The options of every task whose questions have right answers.
+shots: 0                 # how many worked examples come before each question
+shots_path: null         # a file of worked examples, in the task's format
+shots_as_turns: true     # for a chat model; false puts all the examples in one message
+samples: 1               # how many replies each question gets, for pass@k and the majority vote
+k: null                  # the k of pass@k; null is task.samples

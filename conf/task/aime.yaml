@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 name: aime
-path: null               # rows of `problem` and `answer` or `expected_answer`
-year: null               # to fetch: 2024 or 2025 (2025)
+path: null               # a file with `problem` and `answer` or `expected_answer`; null fetches it
+year: null               # which year to fetch, 2024 or 2025; null is 2025

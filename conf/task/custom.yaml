@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 name: custom
-path: null               # prompts with answers, or chats that end in one
+path: null               # a file of prompts with answers, or of chats that end in an answer
 grader: exact            # exact, contains, overlap, number, math, choice or code
-prompt_column: null      # if the rows have none of the usual names
-answer_column: null
+prompt_column: null      # the column of the prompts, if it has none of the usual names
+answer_column: null      # the column of the answers, if it has none of the usual names

@@ -1,6 +1,6 @@
 name: generation
-path: null               # of prompts; null is eight short openings
-samples: 1               # replies to each
-judge: openai-community/gpt2-large  # any causal model of transformers', by folder or hub id
-judge_device: auto
-window: 256              # figures are also given for each stretch of this many tokens
+path: null               # a file of prompts; null is eight short built-in ones
+samples: 1               # how many replies each prompt gets
+judge: openai-community/gpt2-large  # the causal model that scores the replies, by folder or hub id
+judge_device: auto       # the device that the judge runs on
+window: 256              # the metrics are also given for each window of this many tokens

@@ -3,6 +3,6 @@ defaults:
   - _self_
 
 name: gpqa
-path: null               # one of its CSV files
-subset: null             # to fetch: diamond, main or extended (diamond). The data set is gated
-seed: 0                  # of the options' order
+path: null               # one of GPQA's CSV files; null fetches it, which needs access to the gated data set
+subset: null             # which subset to fetch: diamond, main or extended; null is diamond
+seed: 0                  # decides the order of the four choices

@@ -3,4 +3,4 @@ defaults:
   - _self_
 
 name: gsm8k
-path: null               # rows of `question` and `answer`; null fetches the test set
+path: null               # a file with `question` and `answer`; null fetches the test set

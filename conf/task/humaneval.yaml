@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 name: humaneval
-path: null               # null fetches it
+path: null               # a file with `prompt`, `test` and `entry_point`; null fetches it

@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 name: mbpp
-path: null               # null fetches the 257 sanitized test problems
+path: null               # a file with `prompt` and `test_list`; null fetches the 257 sanitized test problems

@@ -1,6 +1,6 @@
 name: needle
-lengths: [256, 512, 1024]  # in the model's tokens, with 48 for the reply
-depths: [0, 0.25, 0.5, 0.75, 1]
-count: 4                 # for each length and depth
-seed: 0
-path: null               # text to hide it in; null repeats a few sentences
+lengths: [256, 512, 1024]  # in the model's tokens, including 48 for the reply
+depths: [0, 0.25, 0.5, 0.75, 1]  # where the number is hidden, from 0 (the start) to 1 (the end)
+count: 4                 # how many prompts there are for each length and depth
+seed: 0                  # decides the hidden numbers and their keys
+path: null               # a file of filler text; null repeats a few sentences

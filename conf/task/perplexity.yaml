@@ -1,7 +1,7 @@
 name: perplexity
 path: null               # any file that training reads; null fetches the test set of WikiText-2
-separator: null          # as data.separator
-window: 1024             # tokens, or the model's context if that is less
-text_column: null        # that holds the text, if not `text`
+separator: null          # what separates the documents of a text file, as for data.separator
+window: 1024             # the most tokens that are read at once, if the model's context allows
+text_column: null        # the column of the texts, if it is not `text`
 join: false              # true reads all the documents as one text
-draws: 1                 # of noise for each window; more steady the bound
+draws: 1                 # how many draws of noise each window gets; more make the bound steadier
