@@ -13,8 +13,8 @@ __all__ = ["Generation", "LanguageModel", "MercuryError", "Update", "load"]
 
 
 def __getattr__(name: str) -> Any:
-    # Deferred, so that `import mercury` does not load torch.
-    if name == "HarnessModel":  # not in `__all__`, since it needs the lm-eval extra
+    """Import the public names on first use, so that `import mercury` does not load PyTorch."""
+    if name == "HarnessModel":  # It needs the lm-eval extra, so `__all__` leaves it out.
         return importlib.import_module("mercury.evaluation.harness").HarnessModel
     if name in __all__:
         return getattr(importlib.import_module("mercury.api"), name)

@@ -1,4 +1,4 @@
-"""`python -m mercury`, which is the `mercury` command."""
+"""`python -m mercury` runs the `mercury` command."""
 
 from mercury.cli.main import main
 

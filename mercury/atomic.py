@@ -14,46 +14,65 @@ from mercury.errors import MercuryError
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a scratch path beside `target`, and move what was written there into place.
+    """Yield a temporary path beside `target`, and then move what was written there into place.
 
-    Whatever else an old folder held, such as a user's notes, moves into the new one.
+    If the body raises, `target` is left as it was. When a folder is replaced, entries that only
+    the old one has, such as a user's notes, move into the new one.
     """
     target = target.resolve()
     if target.exists() and not (target.is_file() or target.is_dir()):
-        yield target  # a device or a pipe is written to, not replaced
+        yield target  # A device or a pipe cannot be replaced, so it is written to directly.
         return
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    temporary = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        yield scratch
-        for file in filter(Path.is_file, [scratch, *scratch.rglob("*")]):
-            with file.open("rb") as written:  # or a power cut could keep the name and not the bytes
-                os.fsync(written.fileno())
-        if scratch.is_dir() and target.is_dir():
-            # A folder cannot be renamed over another, so the old one steps aside first.
-            old = target.rename(scratch.with_suffix(".old"))
-            scratch.rename(target)
-            for entry in old.iterdir():
-                if not (target / entry.name).exists():
-                    entry.rename(target / entry.name)
-            shutil.rmtree(old)
+        yield temporary
+        _flush_to_disk(temporary)
+        if temporary.is_dir() and target.is_dir():
+            _replace_folder(target, temporary)
         else:
-            scratch.replace(target)
+            temporary.replace(target)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
+        _remove(temporary)
+
+
+def _flush_to_disk(path: Path) -> None:
+    """Without this, a power cut could keep a rename and lose the bytes that were renamed."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
+
+
+def _replace_folder(target: Path, new: Path) -> None:
+    # A folder cannot be renamed over one that has entries, so the old one is moved aside first.
+    old = target.rename(new.with_suffix(".old"))
+    new.rename(target)
+    for entry in old.iterdir():
+        if not (target / entry.name).exists():
+            entry.rename(target / entry.name)
+    shutil.rmtree(old)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def discard_partial(target: Path) -> None:
-    """Remove what killed writers of `target` left. The caller must be its only writer."""
-    for scratch in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
-        shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+    """Remove what killed writers of `target` left behind. The caller must be its only writer."""
+    for temporary in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+        _remove(temporary)
 
 
 @contextmanager
 def locked(folder: Path, doing: str) -> Iterator[None]:
-    """For the one process that writes to `folder`. The lock dies with it, however it ends."""
+    """Make this process the only writer of `folder`, or raise at once if another one is.
+
+    `doing`, such as "training", is for the error message. The operating system releases the lock
+    when the process ends, even if it is killed.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -67,12 +86,16 @@ def locked(folder: Path, doing: str) -> Iterator[None]:
 
 
 def made_once(target: Path, write: Callable[[Path], object]) -> Path:
-    """A file in a cache. Of the processes that want it, one writes it and the others wait."""
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{target}.lock"):
-            if not target.exists():
-                discard_partial(target)
-                with replacing(target) as scratch:
-                    write(scratch)
+    """Return the cached file `target`, after calling `write` to make it if it is missing.
+
+    If several processes want it at once, one writes it and the others wait.
+    """
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{target}.lock"):
+        if not target.exists():
+            discard_partial(target)
+            with replacing(target) as temporary:
+                write(temporary)
     return target

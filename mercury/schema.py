@@ -1,15 +1,14 @@
-"""Frozen dataclasses that check their own annotations.
+"""Declare settings as frozen dataclasses that check their fields against their annotations.
 
-Settings arrive from Python, Hydra and JSON. Declaring the type and range of each once, on its
-field, gives all three the same one-line errors.
+Settings arrive from Python, from Hydra and from JSON. Declaring the type, range, default and help
+text of each once, on its field, gives all three the same one-line errors. `validation.py` does the
+checking, with pydantic. It is imported late, so that `--help` can read declarations without it.
 """
 
 import dataclasses
 import functools
 import math
-import numbers
 import re
-import sys
 import types
 from collections.abc import Mapping
 from typing import (
@@ -19,7 +18,6 @@ from typing import (
     NamedTuple,
     TypeVar,
     Union,
-    cast,
     get_args,
     get_origin,
     get_type_hints,
@@ -30,21 +28,32 @@ from mercury.errors import MercuryError, unknown
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The numbers a field admits. `ends` is interval notation: "(]" leaves `low` out."""
+    """The interval that a number must lie in, as in `Annotated[float, Range(0, 1)]`.
+
+    `ends` has the interval's two brackets: "(]" excludes `low` and includes `high`.
+    """
 
     low: float
     high: float = math.inf
     ends: str = "[]"
 
     def __contains__(self, value: float) -> bool:
-        above = value >= self.low if self.ends[0] == "[" else value > self.low
-        below = value <= self.high if self.ends[1] == "]" else value < self.high
-        return above and below
+        above_low = value >= self.low if self.ends[0] == "[" else value > self.low
+        below_high = value <= self.high if self.ends[1] == "]" else value < self.high
+        return above_low and below_high
 
     def __str__(self) -> str:
         if self.high == math.inf:
-            return f"{'at least' if self.ends[0] == '[' else 'above'} {self.low}"
+            return f"at least {self.low}" if self.ends[0] == "[" else f"above {self.low}"
         return f"in {self.ends[0]}{self.low}, {self.high}{self.ends[1]}"
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic_core.core_schema import no_info_after_validator_function
+
+        from mercury.validation import require_within
+
+        validator = functools.partial(require_within, self)
+        return no_info_after_validator_function(validator, handler(source))
 
 
 Count = Annotated[int, Range(1)]
@@ -54,38 +63,65 @@ Positive = Annotated[float, Range(0, ends="(]")]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1, "[)")]
 
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*) ?(?:(?P<prefix>[KMGT])(?P<binary>I?))?B?")
+_SIZE_POWERS = {None: 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_SIZE_UNITS = ("B", "kB", "MB", "GB", "TB")
+
 
 class ByteSize(int):
-    """Written as a count of bytes, or as 80GB or 1.5GiB."""
+    """A positive number of bytes, which a user may write as 1000, 80GB or 1.5GiB."""
 
     @classmethod
     def parse(cls, name: str, value: Any) -> "ByteSize":
-        match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(I?))?B?", str(value).upper())
-        if match:
-            unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
-            if size := round(float(match[1]) * unit):
+        """Return the size that `value` spells, or raise an error about the setting `name`."""
+        if match := _SIZE.fullmatch(str(value).upper()):
+            base = 1024 if match["binary"] else 1000
+            size = round(float(match["number"]) * base ** _SIZE_POWERS[match["prefix"]])
+            if size > 0:
                 return cls(size)
         raise MercuryError(f"{name} must be a size such as 80GB or 512MiB, got {value!r}")
 
+    _from_setting = parse  # The hook that `validation.py` calls for a field of this type.
+
     def readable(self) -> str:
-        power = min((len(f"{self:d}") - 1) // 3, 4)
-        return f"{self / 1000**power:.4g} {['', 'k', 'M', 'G', 'T'][power]}B"
+        """Return the size to four digits in decimal units, such as "1.611 GB"."""
+        power = min((len(f"{self:d}") - 1) // 3, len(_SIZE_UNITS) - 1)
+        return f"{self / 1000**power:.4g} {_SIZE_UNITS[power]}"
 
 
 class Checked:
-    """Base of a frozen dataclass whose fields are validated on construction."""
+    """The base of a frozen dataclass whose fields are validated and converted on construction.
+
+    A field's type may be int, float, bool, str, dict, `ByteSize`, a `Literal`, a number with a
+    `Range`, another `Checked` class, or a list, tuple or union of those. A subclass that has rules
+    between its fields overrides `__post_init__`, and calls this one first.
+    """
 
     def __post_init__(self) -> None:
-        for name, hint in _hints(cast(type, type(self))).items():
-            object.__setattr__(self, name, check(name, getattr(self, name), hint))
+        from mercury.validation import validate
+
+        for name, hint in _field_hints(type(self)).items():  # type: ignore[arg-type]
+            object.__setattr__(self, name, validate(name, getattr(self, name), hint))
+
+    @classmethod
+    def _from_setting(cls, name: str, value: Any) -> Any:
+        """The hook that `validation.py` calls for a field of this type, which may be a mapping."""
+        return build(cls, value, f"{name}.") if isinstance(value, Mapping) else value
 
 
-Record = TypeVar("Record", bound=Checked)
+Settings = TypeVar("Settings", bound=Checked)
 
 
-def build(cls: type[Record], values: Mapping[str, Any], prefix: str = "") -> Record:
-    """Make `cls` from plain values. Errors name a field as `prefix` + its name."""
-    hints = _hints(cast(type, cls))
+def check(name: str, value: Any, hint: Any) -> Any:
+    """Return `value` as the type `hint`, or raise a `MercuryError` that calls it `name`."""
+    from mercury.validation import validate
+
+    return validate(name, value, hint)
+
+
+def build(cls: type[Settings], values: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Make `cls` from a user's values. An error names a field with `prefix`, such as "task."."""
+    hints = _field_hints(cls)  # type: ignore[arg-type]
     for name in values:
         if name not in hints:
             raise unknown("option", f"{prefix}{name}", (prefix + valid for valid in hints))
@@ -93,13 +129,14 @@ def build(cls: type[Record], values: Mapping[str, Any], prefix: str = "") -> Rec
         required = field.default is field.default_factory is dataclasses.MISSING
         if required and values.get(field.name) is None:
             raise MercuryError(f"{prefix}{field.name} is required")
+    # The constructor checks the values too, but its errors would lack the prefix.
     return cls(**{name: check(prefix + name, value, hints[name]) for name, value in values.items()})
 
 
 def build_named(
-    kind: str, classes: Mapping[str, type[Record]], values: Mapping[str, Any]
-) -> Record:
-    """Make the one of `classes` that `values["name"]` names, from the other values."""
+    kind: str, classes: Mapping[str, type[Settings]], values: Mapping[str, Any]
+) -> Settings:
+    """Make the one of `classes` that `values["name"]` selects, from the other values."""
     settings = dict(values)
     name = settings.pop("name", None)
     if name not in classes:
@@ -107,36 +144,11 @@ def build_named(
     return build(classes[name], settings, f"{kind}.")
 
 
-def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
-    """At the top level alone, for values that hold a user's JSON, in which null has a meaning."""
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def given(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that are set. None means "use the default" everywhere."""
-    nested = {name: given(v) or None for name, v in values.items() if isinstance(v, Mapping)}
-    return without_none({**values, **nested})
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted names."""
-    flat = {}
-    for name, value in values.items():
-        is_group = isinstance(value, Mapping)
-        flat.update(flatten(value, f"{prefix}{name}.") if is_group else {prefix + name: value})
-    return flat
-
-
-def as_arguments(values: Mapping[str, Any]) -> str:
-    """Return settings as they are typed on the command line."""
-    return " ".join(f"{name}={value}" for name, value in values.items())
-
-
 class Option(NamedTuple):
     """What a field of a `Checked` class declares, for `--help` and for the command line."""
 
-    hint: Any  # its type annotation
-    default: Any  # None if it has none
+    hint: Any  # The type annotation.
+    default: Any  # None if the field is required.
     help: str
 
 
@@ -149,66 +161,71 @@ def options_of(cls: Any) -> dict[str, Option]:
     """Return what each field of the dataclass `cls` declares, by name."""
     options = {}
     for field in dataclasses.fields(cls):
-        default = None if field.default is dataclasses.MISSING else field.default
-        if field.default_factory is not dataclasses.MISSING:
-            default = field.default_factory()
         options[field.name] = Option(
-            _hints(cls)[field.name], default, field.metadata.get("help", "")
+            hint=_field_hints(cls)[field.name],
+            default=_default_of(field),
+            help=field.metadata.get("help", ""),
         )
     return options
 
 
-def check(name: str, value: Any, hint: Any) -> Any:
-    """Return `value` as the type `hint` describes, or raise an error that names it."""
-    origin, args = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):  # `X | None` is the only union in use
-        return None if value is None else check(name, value, args[args[0] is types.NoneType])
-    if origin is Annotated:
-        value = check(name, value, args[0])
-        if value not in args[1]:
-            raise MercuryError(f"{name} must be {args[1]}, got {value}")
-        return value
-    if origin is Literal:
-        if value not in args:
-            raise unknown(name, value, args)
-        return value
-    if origin is tuple:  # one item stands for a list of one
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(check(name, item, args[0]) for item in items)
-    if hint is ByteSize:
-        return ByteSize.parse(name, value)
-    if origin is None and issubclass(hint, Checked) and isinstance(value, Mapping):
-        return build(hint, value, f"{name}.")
-    return _check_plain(name, value, origin or hint)
-
-
 def unchecked_fields(cls: type) -> list[str]:
-    """Those whose type is none that settings can have."""
-
-    def known(hint: Any) -> bool:
-        origin, args = get_origin(hint), get_args(hint)
-        if origin in (Union, types.UnionType):
-            return len(args) == 2 and types.NoneType in args and all(map(known, args))
-        if origin is tuple:
-            return args[1:] == (...,) and known(args[0])
-        plain = int, float, bool, str, dict, types.NoneType, ByteSize, Literal, Annotated
-        return (origin or hint) in plain
-
-    return [name for name, hint in _hints(cls).items() if not known(hint)]
+    """Return the fields of `cls` whose values could not be written in YAML or JSON."""
+    return [name for name, hint in _field_hints(cls).items() if not _is_plain_type(hint)]
 
 
-def _check_plain(name: str, value: Any, kind: type) -> Any:
-    if kind in (int, float):
-        number = isinstance(value, numbers.Integral if kind is int else numbers.Real)
-        if number and not isinstance(value, bool) and abs(value) <= sys.float_info.max:
-            return kind(value)
-    elif isinstance(value, kind):
-        return value
-    wanted = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
-    raise MercuryError(f"{name} must be {wanted.get(kind, 'a mapping')}, got {value!r:.200}")
+def _is_plain_type(hint: Any) -> bool:
+    origin = get_origin(hint)
+    if origin in (Union, types.UnionType, list, tuple):
+        return all(_is_plain_type(member) for member in get_args(hint) if member is not ...)
+    if origin is Annotated:
+        return _is_plain_type(get_args(hint)[0])
+    return (origin or hint) in (int, float, bool, str, dict, types.NoneType, ByteSize, Literal)
+
+
+def _default_of(field: dataclasses.Field[Any]) -> Any:
+    """Return a field's default, or None if it is required."""
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return None if field.default is dataclasses.MISSING else field.default
 
 
 @functools.cache
-def _hints(cls: Any) -> dict[str, Any]:
+def _field_hints(cls: Any) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries that are not None, and leave nested values as they are.
+
+    Use this, and not `given`, where a value may be a user's JSON, in which null has a meaning.
+    """
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that a user has set, at every depth. None means "use the default"."""
+    result = {}
+    for name, value in values.items():
+        if not isinstance(value, Mapping):
+            result[name] = value
+        elif nested := given(value):
+            result[name] = nested
+    return without_none(result)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings as one mapping from dotted names, such as "trainer.max_steps"."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def as_arguments(values: Mapping[str, Any]) -> str:
+    """Return settings as they are typed on the command line."""
+    return " ".join(f"{name}={value}" for name, value in values.items())

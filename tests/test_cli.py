@@ -175,7 +175,7 @@ def test_help_shows_examples_without_loading_torch_or_hydra(command):
     start = [script] if script.exists() else ["-m", "mercury", command]
     done = python("-X", "importtime", *start, "--help")
     assert done.returncode == 0 and f"  mercury {command} " in done.stdout
-    assert "torch" not in done.stderr and "hydra" not in done.stderr
+    assert not re.search("torch|hydra|pydantic", done.stderr)
 
 
 @pytest.mark.parametrize("command", [["train", "model=moe_tiny"], ["evaluate", "task=lcb"]])
