@@ -56,11 +56,9 @@ def decoding() -> Iterator[Case]:
     lm, rng = untrained(SHAPE, DEVICE, HALF if GPU else torch.float32), np.random.default_rng(0)
 
     def first_states(prompts: list[list[int]], options: Any) -> torch.Tensor:
-        engine, states = lm.engine(len(prompts)), []
-        engine.watch = lambda group, prediction, _: states.append(prediction.hidden)
-        for prompt in prompts:
-            engine.submit(lm.request(prompt, options))
-        while engine.step():
+        states: list[torch.Tensor] = []
+        engine = lm.engine(len(prompts), lambda _, prediction, __: states.append(prediction.hidden))
+        for _ in engine.drain(lm.request(prompt, options) for prompt in prompts):
             del states[1:]
         return states[0].float()
 
@@ -123,18 +121,19 @@ def faults_of_a_pass() -> list[str]:
     """It should be a replay, and the host should not wait before its result."""
     lm = untrained(dataclasses.replace(SHAPE, layers=2), DEVICE, HALF)
     timed(lambda: None, "on")
-    engine, options = lm.engine(1), lm.options(sampler="confidence", refinement_steps=16)
+    # The engine calls its observer just before it fetches the pass's result.
+    engine = lm.engine(1, lambda *_: torch.cuda.set_sync_debug_mode("default"))
+    options = lm.options(sampler="confidence", refinement_steps=16)
     engine.submit(lm.request([1, 2], options))
     for _ in range(6):
         engine.step()
-    engine.watch = lambda *_: torch.cuda.set_sync_debug_mode("default")
     with warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         engine.step()
     count = sum("called a synchronizing" in str(one.message) for one in waits)
-    faults = [f"the host waits {count} times inside a pass"] * bool(count)
-    return faults + ["no CUDA graph was recorded"] * (not graphs_of(lm.model))
+    faults = [f"the host waits {count} times inside a pass"] if count else []
+    return faults if graphs_of(lm.model) else [*faults, "no CUDA graph was recorded"]
 
 
 def main() -> int:

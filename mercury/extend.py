@@ -4,7 +4,13 @@ import inspect
 from typing import Any, TypeVar
 
 from mercury.diffusion.schedules import Schedule
-from mercury.engine.decoding.rules import RULES, Draft, Prediction, Refined, Rule
+from mercury.engine.decoding.base import Decoder, Plan, Result
+from mercury.engine.decoding.block import BlockDecoder
+from mercury.engine.decoding.rules import Draft, Prediction, Refined
+from mercury.engine.decoding.samplers import register_rule
+from mercury.engine.decoding.speculative import Drafter, Proposal
+from mercury.engine.kv_cache.block_manager import PassInput
+from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask
@@ -13,15 +19,23 @@ from mercury.registry import Registered, register_class
 from mercury.schema import option
 
 __all__ = [
+    "BlockDecoder",
+    "Decoder",
     "Draft",
+    "Drafter",
     "Draw",
     "FileTask",
     "Grade",
     "Item",
+    "PassInput",
+    "Plan",
     "Prediction",
+    "Proposal",
     "QuestionTask",
     "Refined",
+    "Result",
     "Schedule",
+    "Sequence",
     "option",
     "register",
 ]
@@ -33,7 +47,7 @@ def register(added: Added) -> Added:
     """A schedule or a task, by its class's `name`, or a rule, by its function's."""
     thing: Any = added
     if inspect.isfunction(thing):
-        RULES.add(thing.__name__, Rule(thing, uses_threshold=True), thing.__module__)
+        register_rule(thing.__name__, thing, uses_threshold=True)
         return added
     if not (isinstance(thing, type) and issubclass(thing, Registered)):
         raise MercuryError(

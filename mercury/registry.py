@@ -57,7 +57,7 @@ class Registry(Mapping[str, Entry]):
 class Registered(Checked, ABC):
     """The base of every kind of class that is chosen by name.
 
-    A subclass is a frozen dataclass. Its `name` selects it, and its fields are its options.
+    A subclass is a dataclass. Its `name` selects it, and its fields are its options.
     """
 
     name: ClassVar[str]
@@ -75,7 +75,7 @@ Class = TypeVar("Class", bound=type[Registered])
 def register_class(cls: Class) -> Class:
     """Check that `cls` is complete and that its options have types that can be checked; add it."""
     if "name" not in vars(cls) or "__dataclass_fields__" not in vars(cls):
-        raise MercuryError(f"{cls.__name__} needs a name, and @dataclass(frozen=True) below this")
+        raise MercuryError(f"{cls.__name__} needs a name, and @dataclass below @register")
     if missing := sorted(cls.__abstractmethods__):
         raise MercuryError(f"{cls.__name__} needs a method '{missing[0]}'")
     if not cls.__module__.startswith("mercury.") and (unchecked := unchecked_fields(cls)):
@@ -98,7 +98,6 @@ def plugin_options(kind: str) -> dict[str, Option]:
     return {
         name: declared._replace(help=f"for {kind}={owner}: {declared.help}".rstrip(": "))
         for owner, cls in plugin_classes(kind).items()
-        if isinstance(cls, type)
         for name, declared in options_of(cls).items()
     }
 

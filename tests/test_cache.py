@@ -8,9 +8,10 @@ import torch
 from helpers import diffusion_config, language_model, random_model
 
 from mercury import MercuryError
-from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.attention_metadata import attention_metadata
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
 from mercury.engine.kv_cache.quantisation import FORMATS, PAGE, format_of
-from mercury.engine.kv_cache.reference_attention import CachedAttention
+from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.model.config import MoEConfig
 
 PRECISIONS = ["full", "fp8", "int4", "adaptive"]
@@ -32,7 +33,7 @@ def allocated(cache):
 
 
 def round_trip(name, pages):
-    return FORMATS[name].unpack(FORMATS[name].pack(pages), pages.dtype)
+    return FORMATS[name].dequantise(FORMATS[name].quantise(pages), pages.dtype)
 
 
 def submit(lm, engine, prompts, **options):
@@ -68,14 +69,16 @@ def test_attention_reads_earlier_pages_packed_and_the_newest_whole(precision, se
     whole = stored[: 6 * PAGE].unflatten(0, (6, 1, PAGE))
     packed = torch.cat([round_trip(format_of(precision, i), x)[0] for i, x in enumerate(whole)])
     cache = KVCache(config, CacheConfig(precision), torch.device("cpu"), torch.float32)
-    table, clean_end = Table(), 0
+    table, clean_end = BlockTable(), 0
     while clean_end < 400:
         clean_end = min(clean_end + rng.choice([1, 7, 64 - clean_end % 64, 150]), 400)
         end = clean_end + rng.choice([0, 20])
-        span = cache.reserve(table, Feed(np.zeros(end, int), clean_end))
-        cache.place()
+        span = cache.reserve(table, PassInput(np.zeros(end, int), clean_end))
+        cache.allocate()
         fed = slice(span.start, end)
-        found = CachedAttention(cache, [span])(0, query[None, fed], *stored[None, fed].chunk(2, 2))
+        found = ReferenceAttention(cache, attention_metadata(cache, [span]))(
+            0, query[None, fed], *stored[None, fed].chunk(2, 2)
+        )
         for position in range(span.start, end):
             cut = min(position, clean_end) // PAGE * PAGE
             seen = torch.cat(
@@ -139,7 +142,7 @@ def test_a_full_cache_swaps_requests_out_and_back(precision, shared):
     engine, on_host = lm_with(precision, budget).engine(6), set()
     replies = submit(free, engine, prompts, **options)
     while engine.step():
-        on_host |= {reply for reply in replies if reply.block_table.host}
+        on_host |= {reply for reply in replies if reply.block_table.host_copies}
         assert allocated(engine.cache) <= budget
     assert on_host and replies[0] not in on_host and not engine.busy
     wanted = [(out.token_ids, out.forward_passes) for out in free.generate(prompts, **options)]
@@ -210,5 +213,5 @@ def test_pools_that_grow_in_place_give_the_same_replies(precision, monkeypatch):
     lm = language_model(model, diffusion_config(block_size=16), cache=CacheConfig(precision))
     prompts, options = [[1] * 5, [2] * 560, [3] * 70], {"seed": 0, "max_tokens": 300}
     wanted = lm.generate(prompts, refinement_steps=1, **options)
-    monkeypatch.setattr("mercury.engine.kv_cache.pool._WORTH_MAPPING", 1)
+    monkeypatch.setattr("mercury.engine.kv_cache.pool._MIN_MAPPED_BYTES", 1)
     assert lm.generate(prompts, refinement_steps=1, **options) == wanted

@@ -23,7 +23,7 @@ from helpers import (
 import mercury
 from mercury import MercuryError, registry
 from mercury.diffusion import schedules
-from mercury.engine.decoding.rules import RULES
+from mercury.engine.decoding import DECODERS
 from mercury.evaluation.tasks import task_from_dict
 from mercury.extend import Item, Refined, Schedule, register
 
@@ -32,7 +32,7 @@ EXAMPLES = ROOT / "examples/plugins"
 
 @pytest.fixture(autouse=True)
 def own_registries(monkeypatch):
-    for table in (RULES, schedules.SCHEDULES):
+    for table in (DECODERS, schedules.SCHEDULES):
         monkeypatch.setattr(table, "_entries", dict(table._entries))
 
 
@@ -158,4 +158,4 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
         (tmp_path / name / f"{name}.py").write_text("oops")
         monkeypatch.setenv("MERCURY_PLUGINS", str(tmp_path / name))
         with pytest.raises(MercuryError, match=f"{name}.py.*{message}"):
-            RULES.get("mine")
+            DECODERS.get("mine")

@@ -13,8 +13,9 @@ from helpers import ROOT, diffusion_config, document, language_model, python, ra
 from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
 from mercury.engine import graphs
+from mercury.engine.kv_cache.attention_metadata import attention_metadata
 from mercury.engine.kv_cache.block_manager import CacheConfig
-from mercury.engine.kv_cache.reference_attention import CachedAttention
+from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.kernels import dispatch
 from mercury.model.attention import block_sparse_attention, uncached_attention
 from mercury.model.config import MoEConfig
@@ -153,10 +154,12 @@ def test_block_sparse_attention_follows_the_one_rule():
 def test_a_decoding_pass_traces_without_a_graph_break(cache):
     lm = language_model(small(), diffusion_config(), cache=CacheConfig(cache))
     engine = lm.engine(2)
-    replies = [engine.submit(lm.request([1] * size, lm.options())) for size in (3, 70)]
-    spans = engine.scheduler.next_batch()
-    attend = CachedAttention(engine.cache, list(spans.values()))
-    tokens = np.concatenate([one.tokens[spans[one].start : spans[one].stop] for one in replies])
+    for size in (3, 70):
+        engine.submit(lm.request([1] * size, lm.options()))
+    batch = engine.scheduler.schedule()
+    metadata = attention_metadata(engine.cache, [one.span for one in batch])
+    attend = ReferenceAttention(engine.cache, metadata)
+    tokens = np.concatenate([one.sequence.tokens[one.span.start : one.span.stop] for one in batch])
     inputs = torch.tensor(tokens[None], device=DEVICE), attend.layout, None, torch.arange(4), attend
     traced = torch.compile(lm.model, fullgraph=True, backend="eager")
     torch.testing.assert_close(traced(*inputs), lm.model(*inputs))

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from helpers import diffusion_config, document, language_model, random_model
 
 from mercury.diffusion.layout import Row, make_batch
-from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
-from mercury.engine.kv_cache.reference_attention import CachedAttention
+from mercury.engine.kv_cache.attention_metadata import attention_metadata
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.kernels.norm import rms_norm
 
 
@@ -56,13 +57,19 @@ def test_cached_decoding_sees_what_training_saw(prompt_length, timed, moe):
     noisy = torch.where(batch.noised & (torch.rand(batch.tokens.shape) < 0.5), 23, batch.tokens)
     trained = model(noisy, batch.layout, torch.full(noisy.shape, 0.6))[batch.noised]
 
-    cache, table = KVCache(model.config, CacheConfig(), torch.device("cpu"), torch.float32), Table()
+    cache, table = (
+        KVCache(model.config, CacheConfig(), torch.device("cpu"), torch.float32),
+        BlockTable(),
+    )
     for index, block in enumerate(noisy[batch.noised].split(4)):
         start = prompt_length + 4 * index
         tokens = torch.cat([text[:start], block])
-        span = cache.reserve(table, Feed(tokens.numpy(), start))
-        cache.place()
-        attend, fed = CachedAttention(cache, [span]), tokens[None, span.start :]
+        span = cache.reserve(table, PassInput(tokens.numpy(), start))
+        cache.allocate()
+        attend, fed = (
+            ReferenceAttention(cache, attention_metadata(cache, [span])),
+            tokens[None, span.start :],
+        )
         decoded = model(fed, attend.layout, torch.full(fed.shape, 0.6), attend=attend)[0, -4:]
         torch.testing.assert_close(
             decoded, trained[4 * index : 4 * index + 4], atol=1e-4, rtol=1e-4

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from helpers import c_kernels, python
 
 import mercury
-from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
-from mercury.engine.kv_cache.kernel_attention import DirectPass
+from mercury.engine.kv_cache.attention_metadata import attention_metadata
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.kernel_attention import KernelAttention
 from mercury.kernels import dispatch, native
 from mercury.kernels.native import blas, build, loading
 from mercury.kernels.native.library import Library
@@ -117,14 +118,13 @@ def test_what_lies_between_the_products(kernels, threads, width):
 def attended(shape, dtype, x, passes):
     """Each pass maps sequences to the positions that they feed up to. Returns each one's result."""
     cache = KVCache(shape, CacheConfig(), torch.device("cpu"), dtype)
-    tables, outs = [Table() for _ in x], [[] for _ in x]
+    tables, outs = [BlockTable() for _ in x], [[] for _ in x]
     for ends in passes:
-        feeds = {n: Feed(np.full(end, n), end) for n, end in ends.items()}
+        feeds = {n: PassInput(np.full(end, n), end) for n, end in ends.items()}
         spans = [cache.reserve(tables[n], feed) for n, feed in feeds.items()]
-        cache.place()
+        cache.allocate()
         fed = [x[n][span.start : span.stop] for n, span in zip(ends, spans, strict=True)]
-        direct = DirectPass(cache, spans, shape)
-        attend = direct.attend(*map(torch.from_numpy, direct.arrays()[1]))
+        attend = KernelAttention(cache, attention_metadata(cache, spans), shape).attend_all()
         heads = [shape.heads, shape.kv_heads, shape.kv_heads]
         out = attend(0, *torch.cat(fed)[None].split(heads, 2))[0]
         for n, part in zip(ends, out.split(list(map(len, fed))), strict=True):

@@ -5,7 +5,6 @@ import json
 import random
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from helpers import c_kernels, diffusion_config, language_model, mercury_cli, random_model
@@ -13,16 +12,13 @@ from safetensors.torch import load_file
 
 import mercury
 from mercury.engine.graphs import CpuGraphs
-from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
-from mercury.engine.kv_cache.chunking import in_slices
-from mercury.engine.kv_cache.kernel_attention import DirectPass
 from mercury.engine.model_runner import graphs_of
 from mercury.kernels import native
 from mercury.kernels.native import build, recording
 from mercury.kernels.native.library import Library
 from mercury.kernels.native.workspace import Buffer, Workspace
 from mercury.model import rope
-from mercury.model.config import ModelConfig, MoEConfig
+from mercury.model.config import MoEConfig
 
 PRECISIONS = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "int8": {"quantize": "int8"}}
 PROMPTS = [[(7 * n + size) % 23 for n in range(size)] for size in (1, 60, 131, 300)]
@@ -58,14 +54,14 @@ def saved(folder, shape, objective):
 
 def hidden_states(lm, prompts, batch_size, **options):
     """What each request's passes predict from, in the order of its passes."""
-    engine, seen = lm.engine(batch_size), {}
+    seen = {}
 
-    def watch(group, prediction, _):
-        parts = prediction.hidden.split([len(slots.positions) for slots in group])
-        for slots, part in zip(group, parts, strict=True):
-            seen[slots.reply].append(part)
+    def observe(queries, prediction, _):
+        parts = prediction.hidden.split([len(query.positions) for query in queries])
+        for query, part in zip(queries, parts, strict=True):
+            seen[query.sequence].append(part)
 
-    engine.watch = watch
+    engine = lm.engine(batch_size, observe)
     for prompt in prompts:
         seen[
             engine.submit(lm.request(prompt, lm.options(temperature=0, max_tokens=9, **options)))
@@ -180,31 +176,6 @@ def test_buffers_that_are_alive_together_never_overlap(seed):
         taken = [byte for x in alive for byte in range(x.address, x.address + x.size)]
         assert len(taken) == len(set(taken))
     assert max(x.stop for x in buffers) < sum(x.size for x in buffers) / 2
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_slices_feed_every_token_in_order_and_after_all_that_it_sees(seed):
-    rng, shape = random.Random(seed), ModelConfig(9, 999, 1, heads=1)
-    cache, spans, most = KVCache(shape, CacheConfig(), torch.device("cpu"), torch.float32), [], 20
-    for number in range(rng.randint(1, 4)):
-        block, table = rng.choice([0, 1, 1, 4, 32]), Table()
-        stored, clean_end = sorted(
-            max(block, 1) * rng.randint(0, 150 // max(block, 1)) for _ in "ab"
-        )
-        tokens = np.full(clean_end + rng.randint(1, 25), number)
-        cache.reserve(table, Feed(tokens[: stored + 1], stored, block=block))
-        spans.append(cache.reserve(table, Feed(tokens, clean_end, block=block)))
-    cache.place()
-
-    def described(spans):
-        (_, position, block, clean), (target, limit, *_) = DirectPass(cache, spans, shape).arrays()
-        return np.stack([position, block, clean, target, limit], 1)
-
-    slices = list(in_slices(spans, most))
-    assert np.array_equal(np.concatenate(list(map(described, slices))), described(spans))
-    for part in slices:
-        assert all(described([span])[:, 4].max() <= span.stop for span in part)
-        assert len(described(part)) <= most or len(set(described(part)[:, 4])) == 1
 
 
 @pytest.mark.parametrize("sampler", ["verified", "entropy"])

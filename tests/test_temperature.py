@@ -32,8 +32,8 @@ def test_the_sampling_step_gets_the_users_temperature_times_the_schedule(schedul
     model = Scripted(4, lambda tokens, *_: chances.log().expand(len(tokens), 4))
     lm = language_model(model, fitted((0.1, -0.5, 0.3, -0.2), vocab=4, block_size=6))
     options = {"sampler": "confidence", "refinement_steps": 3, "max_tokens": 12}
-    engine, seen = lm.engine(2), []
-    engine.watch = lambda group, prediction, _: seen.append(prediction.settings.temperature)
+    seen = []
+    engine = lm.engine(2, lambda _, found, __: seen.append(found.sampling_params.temperature))
     for temperature, own in ((0.8, schedule), (0.5, "constant")):
         chosen = lm.options(temperature=temperature, temperature_schedule=own, **options)
         engine.submit(lm.request([0], chosen))
@@ -74,10 +74,8 @@ def test_the_fit_finds_the_least_divergence_that_enumeration_does():
     replies = torch.tensor(list(itertools.product(range(3), repeat=3)))
     ids = torch.nn.functional.pad(replies, (1, 0))
     log_p = lm.logits(ids)[:, :-1, :3].log_softmax(2).gather(2, replies[..., None]).sum((1, 2))
-    engine, seen = lm.engine(1), []
-    engine.watch = lambda group, prediction, _: seen.append(
-        prediction.head.logits(prediction.hidden)
-    )
+    seen = []
+    engine = lm.engine(1, lambda _, found, __: seen.append(found.head.logits(found.hidden)))
     engine.submit(lm.request([0], lm.options()))
     engine.step()
 

@@ -1,5 +1,6 @@
-"""A loaded model."""
+"""A loaded model, as `mercury.load` returns it."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -15,7 +16,7 @@ from mercury.api.logits import logits_of
 from mercury.api.outputs import Generation, Update, generation_of, update_of
 from mercury.api.prompts import Encoder, Prompt, is_many
 from mercury.checkpoint.export import Export, new_folder, save_export
-from mercury.engine.engine import Engine
+from mercury.engine.engine import Engine, Observer
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.engine.options import Options
 from mercury.engine.request import Request
@@ -28,16 +29,22 @@ from mercury.text.grammar import Grammars
 
 
 class LanguageModel:
-    """`generate`, `stream`, `logits` and `save` are public; the rest serves the framework."""
+    """A backbone with its tokenizer and its decoding defaults.
+
+    `generate`, `stream`, `logits`, `loss`, `save` and `model` are public. The rest serves the
+    framework.
+    """
 
     def __init__(self, export: Export, cache: CacheConfig | None = None) -> None:
-        self.config, self.model, self.tokenizer = export.config, export.model, export.tokenizer
+        self.config = export.config
+        self.model = export.model
+        self.tokenizer = export.tokenizer
         self.cache = cache or CacheConfig()
 
     def generate(
         self, prompt: Prompt | abc.Sequence[Prompt], *, batch_size: int = 32, **options: Any
     ) -> Any:
-        """A `Generation` for one prompt, or a list for a list. `seed` may be a list to match."""
+        """Return a `Generation`, or a list for a list of prompts. `seed` may then be a list."""
         many = is_many(prompt)
         prompts: Any = prompt if many else [prompt]
         seeds = options.pop("seed", None)
@@ -54,31 +61,32 @@ class LanguageModel:
         return results if many else results[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Update]:
-        """One `Update` per forward pass. Bad input raises here, not at the first update."""
+        """Yield an `Update` after each pass. Bad input raises here, not at the first update."""
         return self.follow(prompt, options)[1]
 
     def follow(
         self, prompt: Prompt, options: Mapping[str, Any]
     ) -> tuple[Sequence, Iterator[Update]]:
+        """Return a prompt's sequence, and the updates that fill it as they are read."""
         if is_many(prompt):
             raise MercuryError("stream takes one prompt, not a list of prompts")
         engine = self.engine(1)
-        reply = engine.submit(self.request(prompt, self.options(**options)))
+        sequence = engine.submit(self.request(prompt, self.options(**options)))
 
         def updates() -> Iterator[Update]:
             shown = ""
-            while engine.step():
-                update = update_of(reply, shown)
+            for _ in engine.drain():
+                update = update_of(sequence, shown)
                 shown = update.text
                 yield update
 
-        return reply, updates()
+        return sequence, updates()
 
     def logits(self, token_ids: Any, sigma: float | Tensor | None = None) -> Tensor:
-        """[B, T, V] for `token_ids` [B, T] or [T].
+        """Return [B, T, vocabulary] for `token_ids` [B, T] or [T].
 
         A model with a clean stream is read causally, or block-causally if it was trained so, and
-        through the compressed cache if there is one. A whole-sequence model is read at noise level
+        through the quantised cache if there is one. A whole-sequence model is read at noise level
         `sigma` (one, or one per row), and gives log-scores if it learnt free ones.
         """
         tokens = torch.atleast_2d(self._encoder.ids(token_ids)).to(self.model.device)
@@ -89,33 +97,38 @@ class LanguageModel:
         save_export(Export(self.config, self.model, self.tokenizer), new_folder(folder))
 
     def options(self, **chosen: Any) -> Options:
-        card, kv_cache = self.config, self.cache.kv_cache
-        return resolve_options(card.diffusion, card.defaults, chosen, kv_cache, bool(card.fill_in))
+        """Return the decoding options that are `chosen`, over this checkpoint's defaults."""
+        config, fills_in = self.config, self.config.fill_in is not None
+        kv_cache = self.cache.kv_cache
+        return resolve_options(config.diffusion, config.defaults, chosen, kv_cache, fills_in)
 
     def prefer(self, chosen: Mapping[str, Any]) -> None:
-        """Make these options the defaults, if they take effect."""
+        """Make these options the defaults. They are refused as `generate` would refuse them."""
         self.options(**chosen)
         self.config = dataclasses.replace(self.config, tuned={**self.config.tuned, **chosen})
 
-    def engine(self, batch_size: int) -> Engine:
+    def engine(self, batch_size: int, observer: Observer | None = None) -> Engine:
+        """Return a new engine, with an empty KV cache of its own."""
         size = check("batch_size", batch_size, Count)
-        return Engine(self.model, self.config.diffusion, self.cache, size)
+        return Engine(self.model, self.config.diffusion, self.cache, size, observer)
 
     def fingerprint(self) -> str:
-        """Of the tensors as they were loaded."""
+        """Return a SHA-256 of the model's tensors."""
         digest = hashlib.sha256()
         for tensor in self.model.state_dict().values():
             digest.update(unpacked(tensor).cpu().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def encode(self, prompt: Prompt, plain: bool = False) -> list[int]:
+        """Return a prompt's token ids. With `plain`, text is not wrapped in a chat."""
         return self._encoder.prompt(prompt, plain)
 
     def request(self, prompt: Prompt, options: Options, plain: bool = False) -> Request:
+        """Tokenise a prompt, and return what the engine needs to answer it."""
         encoder = self._encoder
-        # Decoded text has no special tokens, so those are looked for by id.
-        specials = (encoder.text().special_id(stop) for stop in options.stop)
-        ids, suffix = encoder.around(prompt, options.suffix, plain)
+        # Decoded text has no special tokens, so a stop string that is one is looked for by id.
+        specials = (encoder.require_tokenizer().special_id(stop) for stop in options.stop)
+        ids, suffix = encoder.prompt_and_suffix(prompt, options.suffix, plain)
         request = Request(
             ids,
             options,
@@ -128,24 +141,22 @@ class LanguageModel:
         return request
 
     def run(self, requests: abc.Sequence[Request], batch_size: int) -> Iterator[Generation]:
-        """The generations in order, each as soon as it and those before it are finished."""
+        """Yield the generations in order, each as soon as it and those before it are finished."""
         engine = self.engine(batch_size)
-        for reply in [engine.submit(request) for request in requests]:
-            while reply.finish_reason is None:
-                engine.step()
-            yield generation_of(reply)
+        # All are submitted first, so that one that cannot fit is refused before any work is done.
+        unread = collections.deque(engine.submit(request) for request in requests)
+        for _ in engine.drain():
+            while unread and unread[0].finish_reason:
+                yield generation_of(unread.popleft())
 
     def warm_up(self, options: Options) -> None:
         """Build and check the kernels, and compile any schema."""
-        list(
-            self.run(
-                [self.request([0], dataclasses.replace(options, max_tokens=2, suffix=None))], 1
-            )
-        )
+        request = self.request([0], dataclasses.replace(options, max_tokens=2, suffix=None))
+        list(self.run([request], 1))
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self._encoder.text(), self.model.config.vocab_size)
+        return Grammars(self._encoder.require_tokenizer(), self.model.config.vocab_size)
 
     @property
     def _encoder(self) -> Encoder:

@@ -5,13 +5,16 @@ from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import predicting_rows
-from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Table
+from mercury.engine.kv_cache.attention_metadata import attention_metadata
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
 from mercury.engine.kv_cache.quantisation import Precision
-from mercury.engine.kv_cache.reference_attention import CachedAttention
+from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.errors import MercuryError
 from mercury.model.attention import Layout
 from mercury.model.transformer import Transformer
 from mercury.schema import ByteSize, NonNegative, check
+
+_UNLIMITED = ByteSize(2**52)
 
 
 @torch.no_grad()
@@ -22,39 +25,55 @@ def logits_of(
     tokens: Tensor,
     sigma: float | Tensor | None,
 ) -> Tensor:
+    """Return [B, T, vocabulary] for `tokens` [B, T], as `LanguageModel.logits` describes."""
     config, block_size = model.config, diffusion.clean_block_size
     if tokens.ndim != 2 or tokens.shape[1] > config.context_length:
         raise MercuryError(f"token_ids must be [B, T] with T at most {config.context_length}")
-    causal = not diffusion.objective.whole_sequence
-    timed = config.time_conditioning and not config.time_is_zero
-    scores = not causal and diffusion.objective.scores == "free"
-    if sigma is None and not causal and (scores or timed):
+    reads_clean_stream = not diffusion.objective.whole_sequence
+    reads_sigma = config.time_conditioning and not config.time_is_zero
+    gives_scores = not reads_clean_stream and diffusion.objective.scores == "free"
+    if sigma is None and not reads_clean_stream and (gives_scores or reads_sigma):
         raise MercuryError("this model's output depends on the noise level: give sigma")
-    levels = torch.as_tensor(0.0 if sigma is None else sigma).reshape(-1, 1).double()
-    if len(levels) not in (1, len(tokens)):
-        raise MercuryError(f"sigma has {len(levels)} entries for {len(tokens)} rows")
-    check("sigma", levels.min().item(), NonNegative)
-    levels = levels.to(tokens.device).expand(tokens.shape)
-    if causal and kv_cache != "full":
+    levels = _noise_levels(sigma, tokens)
+    if reads_clean_stream and kv_cache != "full":
         parts = [_through_cache(model, kv_cache, block_size, row) for row in tokens]
         return model.head.logits(torch.cat(parts)).to(model.dtype)
+
     position = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape)
-    block = position - position % block_size
-    clean = torch.full_like(tokens, causal, dtype=torch.bool)
-    layout = Layout(torch.zeros_like(tokens), position, block * causal, clean)
+    zeros = torch.zeros_like(tokens)
+    layout = Layout(
+        document=zeros,
+        position=position,
+        block_start=position - position % block_size if reads_clean_stream else zeros,
+        is_clean=torch.full_like(tokens, reads_clean_stream, dtype=torch.bool),
+    )
     rows = predicting_rows(layout, torch.arange(tokens.numel(), device=tokens.device), diffusion)
     hidden = model(tokens, layout, levels, rows).unflatten(0, tokens.shape)
     logits = model.head.logits(hidden).to(model.dtype)
-    if scores:
+    if gives_scores:
         return diffusion.process(config.vocab_size).log_score(logits, tokens, levels)
     return logits
 
 
-def _through_cache(model: Transformer, kv_cache: Precision, block: int, tokens: Tensor) -> Tensor:
-    unlimited = CacheConfig(kv_cache, ByteSize(2**52))
-    cache = KVCache(model.config, unlimited, tokens.device, model.dtype)
-    span = cache.reserve(Table(), Feed(tokens.cpu().numpy(), len(tokens), False, block))
+def _noise_levels(sigma: float | Tensor | None, tokens: Tensor) -> Tensor:
+    """Return [B, T] from one noise level, or from one for each row."""
+    levels = torch.as_tensor(0.0 if sigma is None else sigma).reshape(-1, 1).double()
+    if len(levels) not in (1, len(tokens)):
+        raise MercuryError(f"sigma has {len(levels)} entries for {len(tokens)} rows")
+    check("sigma", levels.min().item(), NonNegative)
+    return levels.to(tokens.device).expand(tokens.shape)
+
+
+def _through_cache(
+    model: Transformer, kv_cache: Precision, block_size: int, tokens: Tensor
+) -> Tensor:
+    """Return the hidden states [1, T, width] of `tokens` [T], read through a quantised cache."""
+    cache = KVCache(model.config, CacheConfig(kv_cache, _UNLIMITED), tokens.device, model.dtype)
+    pass_input = PassInput(
+        tokens.cpu().numpy(), len(tokens), use_cache=False, clean_block_size=block_size
+    )
+    span = cache.reserve(BlockTable(), pass_input)
     assert span is not None
-    cache.place()
-    attend = CachedAttention(cache, [span])
+    cache.allocate()
+    attend = ReferenceAttention(cache, attention_metadata(cache, [span]))
     return model(tokens[None], attend.layout, attend=attend)

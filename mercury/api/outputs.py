@@ -1,4 +1,4 @@
-"""What a caller sees of a reply, during its passes and at the end."""
+"""What a caller sees of a sequence, during its passes and at the end."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ UNDECIDED = "░"
 
 @dataclass(frozen=True)
 class Generation:
+    """A finished reply."""
+
     text: str
     token_ids: list[int]  # the new tokens, without the end token
     finish_reason: str  # "stop" or "length"
@@ -26,32 +28,36 @@ class Update:
     result: Generation | None  # set on the last update
 
 
-def generation_of(reply: Sequence) -> Generation:
-    assert reply.finish_reason is not None
-    return Generation(reply.text(), reply.token_ids, reply.finish_reason, reply.forward_passes)
+def generation_of(sequence: Sequence) -> Generation:
+    """Return the reply of a finished sequence."""
+    assert sequence.finish_reason is not None
+    return Generation(
+        sequence.text(), sequence.token_ids, sequence.finish_reason, sequence.forward_passes
+    )
 
 
-def update_of(reply: Sequence, shown: str = "", drafts: bool = True) -> Update:
-    """`shown` is the last update's text."""
-    text = reply.text()
-    if reply.finish_reason:
-        return Update(text, text[len(shown) :], text, generation_of(reply))
+def update_of(sequence: Sequence, shown: str = "", drafts: bool = True) -> Update:
+    """Return the update after one whose text was `shown`. It shows masks only with `drafts`."""
+    text = sequence.text()
+    if sequence.finish_reason:
+        return Update(text, text[len(shown) :], text, generation_of(sequence))
     # Hold back half a character, and whatever may yet turn out to begin a stop string.
-    final = text.rstrip("\ufffd")
-    starts = (stop[:size] for stop in reply.options.stop for size in range(1, len(stop)))
-    final = final[: len(final) - max((len(s) for s in starts if final.endswith(s)), default=0)]
-    return Update(final, final[len(shown) :], _draft(reply) if drafts else final, None)
+    text = text.rstrip("\ufffd")
+    stop_prefixes = (stop[:size] for stop in sequence.options.stop for size in range(1, len(stop)))
+    held_back = max((len(prefix) for prefix in stop_prefixes if text.endswith(prefix)), default=0)
+    text = text[: len(text) - held_back]
+    return Update(text, text[len(shown) :], _draft(sequence) if drafts else text, None)
 
 
-def _draft(reply: Sequence) -> str:
-    decode = reply.request.decode
+def _draft(sequence: Sequence) -> str:
+    """Return the reply so far with its masks. Uniform noise is shown as the tokens that it is."""
+    decode = sequence.request.decode
     if decode is None:
         return ""
-    end = min(reply.block_end, reply.eos_position) if reply.block_passes else reply.block_start
-    runs = itertools.groupby(
-        range(reply.num_prompt_tokens, end), lambda at: reply.masks and reply.is_masked[at]
-    )
+    positions = range(sequence.num_prompt_tokens, min(sequence.preview_end, sequence.eos_position))
+    has_masks = sequence.mask_token_id is not None
+    runs = itertools.groupby(positions, lambda position: has_masks and sequence.is_masked[position])
     return "".join(
-        UNDECIDED * len(list(slots)) if hidden else decode(reply.tokens[list(slots)].tolist())
-        for hidden, slots in runs
+        UNDECIDED * len(list(run)) if is_masked else decode(sequence.tokens[list(run)].tolist())
+        for is_masked, run in runs
     )

@@ -15,33 +15,47 @@ Prompt = str | Sequence[Message] | Sequence[int]
 
 
 class Encoder(NamedTuple):
+    """Tokenises prompts as one checkpoint expects them."""
+
     config: CheckpointConfig
     tokenizer: Tokenizer | None
 
     def prompt(self, prompt: Any, plain: bool = False) -> list[int]:
-        """A `plain` text is continued, even by a model that would take it for a user's turn."""
+        """Return the ids of a prompt in any form.
+
+        A chat model takes text for a user's turn, unless `plain` asks it to continue the text.
+        """
         if isinstance(prompt, str):
             if self.config.chat and not plain:
-                return self.text().encode_chat([{"role": "user", "content": prompt}])
-            ids = self.text().encode(prompt)
-            return [self.text().start_id] * (self.config.start_token or not ids) + ids
+                return self.require_tokenizer().encode_chat([{"role": "user", "content": prompt}])
+            ids = self.require_tokenizer().encode(prompt)
+            needs_start = self.config.start_token or not ids  # a prompt is never empty
+            return [self.require_tokenizer().start_id, *ids] if needs_start else ids
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self.text().encode_chat(check_messages(prompt))
+            return self.require_tokenizer().encode_chat(check_messages(prompt))
         tensor = self.ids(prompt)
         if tensor.ndim != 1:
             raise MercuryError("a prompt is text, a list of chat messages or a list of token ids")
         return tensor.tolist()
 
-    def around(self, prompt: Any, suffix: object, plain: bool) -> tuple[list[int], list[int]]:
-        """What comes before the reply, and what after it."""
+    def prompt_and_suffix(
+        self, prompt: Any, suffix: object, plain: bool
+    ) -> tuple[list[int], list[int]]:
+        """Return the ids before the reply and the ids after it.
+
+        A model that was trained to fill in the middle reads the suffix before the reply too.
+        """
         if suffix is None or not self.config.fill_in:
-            return self.prompt(prompt, plain), self._part(suffix)
+            return self.prompt(prompt, plain), self._text_or_ids(suffix)
         if not isinstance(prompt, str) and len(prompt) and isinstance(prompt[0], Mapping):
             raise MercuryError("suffix goes with the text before a gap, and not with chat messages")
-        start = [self.text().start_id] * self.config.start_token
-        return start + self.config.fill_in.prompt(self._part(prompt), self._part(suffix)), []
+        start = [self.require_tokenizer().start_id] if self.config.start_token else []
+        return start + self.config.fill_in.prompt(
+            self._text_or_ids(prompt), self._text_or_ids(suffix)
+        ), []
 
     def ids(self, values: Any) -> Tensor:
+        """Return `values` as a tensor of token ids, or refuse them."""
         try:
             ids = torch.as_tensor(values)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -51,20 +65,22 @@ class Encoder(NamedTuple):
             raise MercuryError(f"token ids must be one or more whole numbers in [0, {size})")
         return ids.long()
 
-    def text(self) -> Tokenizer:
+    def require_tokenizer(self) -> Tokenizer:
+        """Return the tokenizer, which only text needs."""
         if self.tokenizer is None:
             raise MercuryError(
                 "text needs a tokenizer, and this model has none; name one as tokenizer="
             )
         return self.tokenizer
 
-    def _part(self, part: object) -> list[int]:
+    def _text_or_ids(self, part: object) -> list[int]:
         if isinstance(part, str):
-            return self.text().encode(part) if part else []
+            return self.require_tokenizer().encode(part) if part else []
         return [] if part is None else self.ids(part).flatten().tolist()
 
 
 def is_many(prompt: Any) -> bool:
+    """Return whether `prompt` is a list of prompts, and not one list of messages or of ids."""
     if isinstance(prompt, list | tuple):
         return not prompt or not isinstance(prompt[0], Mapping | numbers.Number)
     return getattr(prompt, "ndim", 1) == 2

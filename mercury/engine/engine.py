@@ -1,14 +1,21 @@
-"""The one generation loop: `submit`, `cancel`, `step`.
+"""The one generation loop.
 
-A step is one forward pass over whatever requests are running, each at its own block and its own
-step with its own options. They share the pass and nothing else.
+A step is one forward pass over the running sequences. Each is at its own place in its reply, with
+its own decoder and options, and they share nothing but the pass. A step has four stages:
+
+1. Schedule. Each decoder plans what the model must read and which positions it must predict, and
+   the scheduler reserves pages of the KV cache for as many sequences as fit.
+2. Run the model on all their tokens, laid end to end, for the hidden states that predict.
+3. Sample. A decoding rule draws a token for each predicted position, and says which are unmasked.
+4. Update. Each decoder takes its results, and commits the tokens that are final.
+
+The engine names no decoder, no rule and no model family.
 """
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,19 +23,22 @@ import torch
 from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
+from mercury.engine.decoding import new_decoder
+from mercury.engine.decoding.base import Decoder, DecodingSetup, Query, Result
 from mercury.engine.decoding.rules import Prediction, Refined, Rule
-from mercury.engine.inputs import noise_levels, rule_inputs
-from mercury.engine.kinds import new_reply
-from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache, Span
-from mercury.engine.model_runner import graphs_of, run_pass
+from mercury.engine.kv_cache.attention_metadata import attention_metadata
+from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache
+from mercury.engine.model_runner import ModelRunner
 from mercury.engine.request import Request
-from mercury.engine.scheduler import Scheduler
-from mercury.engine.sequence import Outcome, Sequence, Slots
+from mercury.engine.rule_inputs import noise_levels, rule_inputs
+from mercury.engine.scheduler import Scheduled, Scheduler
+from mercury.engine.sequence import Sequence
+from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
 from mercury.schema import ByteSize
 
-# Sees the slots of some replies, and what a pass makes of them, before the replies take it in.
-Watch = Callable[[list[Slots], Prediction, Refined], None]
+# It is shown the queries that share a rule, the rule's input and its output, before any update.
+Observer = Callable[[list[Query], Prediction, Refined], None]
 
 
 class Step(NamedTuple):
@@ -43,75 +53,89 @@ class Step(NamedTuple):
 
 
 class Engine:
+    """Answers requests with one model, at most `batch_size` at a time.
+
+    Offline callers use `drain`. A server calls `submit`, `cancel` and `step` itself.
+    """
+
     def __init__(
-        self, model: Transformer, diffusion: DiffusionConfig, cache: CacheConfig, batch_size: int
+        self,
+        model: Transformer,
+        diffusion: DiffusionConfig,
+        cache: CacheConfig,
+        batch_size: int,
+        observer: Observer | None = None,
     ) -> None:
-        self.model, self.diffusion = model, diffusion
-        self._cache_config, self._batch_size = cache, batch_size
-        self._graphs = graphs_of(model)
-        self.watch: Watch | None = None
+        self.model = model
+        self.diffusion = diffusion
+        self._cache_config = cache
+        self._batch_size = batch_size
+        self._observer = observer
+        self._runner = ModelRunner(model)
         self.reset()
 
     def reset(self) -> None:
-        """Forget every request, as after a pass that raised. The cache's budget stays."""
+        """Forget every request, as is needed after a pass that raised."""
         model = self.model
         self.cache = KVCache(model.config, self._cache_config, model.device, model.dtype)
         self.scheduler = Scheduler(self.cache, self._batch_size)
         if self.cache.budget < math.inf:
+            # A default budget is a share of the free memory, which may be less at the next reset.
             budget = ByteSize(self.cache.budget)
             self._cache_config = dataclasses.replace(self._cache_config, kv_budget=budget)
 
     @property
     def busy(self) -> bool:
+        """Whether any sequence is waiting or running."""
         return len(self.scheduler) > 0
 
-    def reply_to(self, request: Request) -> Sequence:
-        """It refuses what `submit` would, and changes nothing."""
-        reply = new_reply(request, self.model.config, self.diffusion, self.cache.packs)
-        self.scheduler.check(reply)
-        return reply
+    def reply_to(self, request: Request) -> None:
+        """Raise the error that `submit` would, and change nothing."""
+        self._prepare(request)
 
     def submit(self, request: Request) -> Sequence:
-        self.scheduler.add(reply := self.reply_to(request))
-        return reply
+        """Queue a request, and return the sequence that later steps will fill."""
+        sequence, decoder = self._prepare(request)
+        self.scheduler.add(sequence, decoder)
+        return sequence
 
-    def cancel(self, reply: Sequence) -> None:
-        if reply.finish_reason is None:
-            reply.finish_reason = "cancelled"
-            self.scheduler.remove(reply)
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence.finish_reason is None:
+            sequence.finish_reason = "cancelled"
+            self.scheduler.remove(sequence)
 
     @torch.inference_mode()
     def step(self, strict: bool = True) -> list[Sequence]:
-        """Run one pass, and return the replies that took part.
+        """Run one forward pass, and return the sequences that took part.
 
-        A reply that fails leaves with its `error`, which is raised if `strict`. The others go on.
+        A sequence that fails leaves with its `error` set, and the others go on. If `strict`, the
+        first such error is then raised.
         """
-        spans = self.scheduler.next_batch()
-        if not spans:
+        batch = self.scheduler.schedule()
+        if not batch:
             return []
-        by_rule: dict[Rule, list[Slots]] = {}
-        for reply, span in spans.items():
-            for slots in (own := reply.slots()):
-                by_rule.setdefault(slots.rule, []).append(slots)
-            reply.count(span, sum(len(slots.positions) for slots in own))
-        # The clean stream's come first, since what it finds may void a reply's other slots.
-        groups = sorted(by_rule.values(), key=lambda group: not group[0].rule.causal)
-        hidden = self._forward(spans, list(itertools.chain(*groups)))
-        sizes = [sum(len(slots.positions) for slots in group) for group in groups]
-        parts = hidden.split(sizes) if len(groups) > 1 else [hidden]
-        for group, part in zip(groups, parts, strict=True):
-            self._refine(group, part)
-        for reply in spans:
-            if reply.finish_reason:
-                self.scheduler.remove(reply)
-        for error in (reply.error for reply in spans if strict and reply.error):
-            raise error
-        return list(spans)
+        queries_by_rule: dict[Rule, list[Query]] = {}
+        for scheduled in batch:
+            for query in scheduled.plan.queries:
+                queries_by_rule.setdefault(query.rule, []).append(query)
+        groups = list(queries_by_rule.values())
+        results: dict[Query, Result] = {}
+        for group, hidden in zip(groups, self._run_model(batch, groups), strict=True):
+            results |= self._sample(group, hidden)
+        for scheduled in batch:
+            self._update(scheduled, results)
 
-    def drain(self, requests: Iterable[Request]) -> Iterator[Step]:
-        """Answer `requests`, and yield after every pass. This is the loop of every offline caller.
+        sequences = [scheduled.sequence for scheduled in batch]
+        errors = [sequence.error for sequence in sequences if sequence.error]
+        if strict and errors:
+            raise errors[0]
+        return sequences
 
-        A request is read only when the batch has room for it, so `requests` may be a long stream.
+    def drain(self, requests: Iterable[Request] = ()) -> Iterator[Step]:
+        """Answer what has been submitted and then `requests`, and yield after every pass.
+
+        This is the loop of every offline caller. A request is read only when the batch has room
+        for it, so `requests` may be a long stream.
         """
         pending = iter(requests)
         while True:
@@ -121,31 +145,65 @@ class Engine:
                 return
             yield Step(submitted, self.step())
 
-    def _forward(self, spans: dict[Sequence, Span], wanted: list[Slots]) -> Tensor:
-        """The hidden states that predict what is `wanted`, and no others."""
-        tokens, shift, offset = [], {}, 0
-        for reply, span in spans.items():
-            tokens.append(reply.tokens[span.start : span.stop])
-            shift[reply], offset = offset - span.start, offset + span.stop - span.start
-        select = [slots.positions + shift[slots.reply] - slots.lag for slots in wanted]
+    def _prepare(self, request: Request) -> tuple[Sequence, Decoder]:
+        decoder = new_decoder(request.options)
+        setup = DecodingSetup(self.model.config, self.diffusion, self.cache.quantises)
+        sequence = decoder.new_sequence(request, setup)
+        self.scheduler.check(sequence, decoder)
+        return sequence, decoder
+
+    def _run_model(self, batch: list[Scheduled], groups: list[list[Query]]) -> list[Tensor]:
+        """Return, for each group of queries, the hidden states [N, width] that predict it."""
+        index_of = {scheduled.sequence: index for index, scheduled in enumerate(batch)}
+        predicting = [
+            (index_of[query.sequence], query.predicted_from) for group in groups for query in group
+        ]
+        metadata = attention_metadata(self.cache, [one.span for one in batch], predicting)
+        tokens = []
+        for index, (sequence, _, plan, span) in enumerate(batch):
+            tokens.append(plan.input.tokens[span.start : span.stop])
+            predictions = sum(len(query.positions) for query in plan.queries)
+            sequence.count_pass(len(tokens[-1]), metadata.attention_pairs(index), predictions)
         sigma = None
         if self.model.config.time_conditioning:
-            levels = noise_levels(list(spans), self.diffusion.schedule)
-            sigma = np.repeat(levels, list(map(len, tokens)))
-        row, chosen = np.concatenate(tokens), np.concatenate(select)
-        return run_pass(
-            self.model, self._graphs, self.cache, list(spans.values()), row, chosen, sigma
-        )
+            levels = noise_levels([one.plan for one in batch], self.diffusion.schedule)
+            sigma = np.repeat(levels, [len(part) for part in tokens])
+        hidden = self._runner.run(self.cache, metadata, np.concatenate(tokens), sigma)
+        if len(groups) == 1:
+            return [hidden]
+        sizes = [sum(len(query.positions) for query in group) for group in groups]
+        return list(hidden.split(sizes))
 
-    def _refine(self, group: list[Slots], hidden: Tensor) -> None:
-        """Apply the rule that `group` shares."""
+    def _sample(self, group: list[Query], hidden: Tensor) -> dict[Query, Result]:
+        """Apply the rule that the queries of `group` share, to all of them at once."""
         draft, prediction = rule_inputs(group, hidden, self.model.head, self.diffusion)
-        refined = group[0].rule.refine(draft, prediction)
-        if self.watch is not None:
-            self.watch(group, prediction, refined)
-        parts = [part.numpy(force=True) for part in refined]
-        ends = itertools.accumulate(len(slots.positions) for slots in group)
-        for slots, end in zip(group, ends, strict=True):
-            rows = slice(end - len(slots.positions), end)
-            own = Outcome(slots.positions, *(part[rows] for part in parts))
-            slots.reply.take(slots, own, partial(prediction.rows, rows))
+        refined = group[0].rule(draft, prediction)
+        if self._observer is not None:
+            self._observer(group, prediction, refined)
+        tokens = refined.tokens.numpy(force=True)
+        unmasked = refined.settled.numpy(force=True)
+        confidence = refined.confidence.numpy(force=True)
+        results, start = {}, 0
+        for query in group:
+            rows = slice(start, start + len(query.positions))
+            results[query] = Result(
+                query, tokens[rows], unmasked[rows], confidence[rows], prediction, rows
+            )
+            start = rows.stop
+        return results
+
+    def _update(self, scheduled: Scheduled, results: dict[Query, Result]) -> None:
+        """Hand a decoder its results, and remove its sequence if that has finished or failed."""
+        sequence = scheduled.sequence
+        try:
+            for query in scheduled.plan.queries:
+                if not math.isfinite(sum(results[query].confidence.tolist())):
+                    raise MercuryError("the model's logits are not finite; try a wider dtype")
+                scheduled.decoder.update(sequence, results[query])
+                if sequence.finish_reason:
+                    break
+        except MercuryError as error:
+            sequence.finish_reason = "failed"
+            sequence.error = error
+        if sequence.finish_reason:
+            self.scheduler.remove(sequence)

@@ -1,7 +1,7 @@
 """Record a pass once and replay it, since issuing its operations costs more than running them.
 
 On a CPU the recording is a program of the C kernels, and on a GPU it is a CUDA graph. Either has
-fixed shapes, so sizes are rounded up to buckets. The CUDA graphs have never run on a GPU.
+fixed shapes, so sizes are rounded up to buckets.
 """
 
 import abc
@@ -20,15 +20,15 @@ from mercury.kernels.native.recording import RealRows
 from mercury.kernels.native.workspace import Workspace
 from mercury.model.devices import on_device
 
-Work = Callable[..., Tensor]
+Forward = Callable[..., Tensor]  # a pass, as a function of its input tensors
 
 _EAGER_RUNS = 2  # of a bucket before a CUDA graph is recorded, which costs several passes
-_MOST_GRAPHS = 256
+_MAX_GRAPHS = 256
 _RECORDING = threading.Lock()  # a process records one CUDA graph at a time
 
 
 def bucket(size: int) -> int:
-    """The next power of two up to 64, and above that at most a quarter more."""
+    """Round `size` up: to a power of two up to 64, and above that by at most a quarter."""
     power = 1 << (size - 1).bit_length()
     return power if power <= 64 else size + -size % (power // 8)
 
@@ -53,6 +53,8 @@ class Input(NamedTuple):
 
 
 class _Recorded(NamedTuple):
+    """One recorded pass."""
+
     load: Callable[[Sequence[Input]], None]  # puts new inputs where the recording reads them
     replay: Callable[[RealRows, int], Tensor]  # returns a copy of the first rows of its result
 
@@ -60,37 +62,41 @@ class _Recorded(NamedTuple):
 class Graphs(abc.ABC):
     """One model's recorded passes. They hold no cache, so all of its engines share them."""
 
-    max_tokens: int  # in a pass that is recorded
+    max_tokens: int  # the most rows of a pass that is recorded
 
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._recorded: dict[Hashable, _Recorded] = {}
-        self._recordings_left = _MOST_GRAPHS  # a recording that fails sets it to zero
+        self._recordings_left = _MAX_GRAPHS  # a recording that fails sets it to zero
 
     def __len__(self) -> int:
         return len(self._recorded)
 
     def run(
         self,
-        work: Work,
+        forward: Forward,
         variant: Hashable,
         inputs: Sequence[Input],
         real_rows: RealRows,
-        wanted: int,
+        num_results: int,
     ) -> Tensor:
-        """`work(*inputs)[:wanted]`. The work must follow from `variant` and the lengths alone."""
-        key = variant, *[one.length for one in inputs]
-        with self._turn:
+        """Return `forward(*inputs)[:num_results]`, by a replay if there is a recording.
+
+        The operations of `forward` must follow from `variant` and the padded lengths alone.
+        `real_rows` says how many rows of each padded length are not padding.
+        """
+        key = variant, *[item.length for item in inputs]
+        with self._lock:
             if recorded := self._recorded.get(key):
                 recorded.load(inputs)
-                return recorded.replay(real_rows, wanted)
-            return self._run_unrecorded(key, work, inputs, real_rows)[:wanted]
+                return recorded.replay(real_rows, num_results)
+            return self._run_unrecorded(key, forward, inputs, real_rows)[:num_results]
 
     @abc.abstractmethod
     def _run_unrecorded(
-        self, key: Hashable, work: Work, inputs: Sequence[Input], real_rows: RealRows
+        self, key: Hashable, forward: Forward, inputs: Sequence[Input], real_rows: RealRows
     ) -> Tensor:
-        """Run the pass, and record it under `key` if the time has come."""
+        """Run the pass, and record it under `key` once that is worth its cost."""
 
 
 class CpuGraphs(Graphs):
@@ -104,28 +110,28 @@ class CpuGraphs(Graphs):
         self._kernels, self._workspace = kernels, Workspace()
 
     def _run_unrecorded(
-        self, key: Hashable, work: Work, inputs: Sequence[Input], real_rows: RealRows
+        self, key: Hashable, forward: Forward, inputs: Sequence[Input], real_rows: RealRows
     ) -> Tensor:
         if not self._recordings_left:
-            return work(*(torch.from_numpy(one.array) for one in inputs))
-        arrays = [one.padded() for one in inputs]
+            return forward(*(torch.from_numpy(item.array) for item in inputs))
+        arrays = [item.padded() for item in inputs]
         tensors = [torch.from_numpy(array) for array in arrays]
         out, replay = recording.record(
-            lambda: work(*tensors), self._kernels, self._workspace, real_rows
+            lambda: forward(*tensors), self._kernels, self._workspace, real_rows
         )
 
         def load(new: Sequence[Input]) -> None:
-            for one, array in zip(new, arrays, strict=True):
-                one.write_to(array)
+            for item, array in zip(new, arrays, strict=True):
+                item.write_to(array)
 
         # Every bucket has the same steps, so one check serves. Running a pass again is harmless:
         # it writes the same keys to the same slots.
-        if replay and (self._recorded or _replays(lambda: replay(real_rows), out)):
-            result = replay.result.numpy()  # NumPy copies sooner than PyTorch from cold caches
+        if replay and (self._recorded or _replay_matches(lambda: replay(real_rows), out)):
+            result = replay.result.numpy()  # NumPy starts a small copy sooner than PyTorch
 
-            def replay_and_copy(real_rows: RealRows, wanted: int) -> Tensor:
+            def replay_and_copy(real_rows: RealRows, num_results: int) -> Tensor:
                 replay(real_rows)
-                return torch.from_numpy(result[:wanted].copy())
+                return torch.from_numpy(result[:num_results].copy())
 
             self._recorded[key] = _Recorded(load, replay_and_copy)
             self._recordings_left -= 1
@@ -134,11 +140,11 @@ class CpuGraphs(Graphs):
         return out
 
 
-def _replays(replay: Callable[[], Tensor], wanted: Tensor) -> bool:
+def _replay_matches(replay: Callable[[], Tensor], expected: Tensor) -> bool:
     def check() -> None:
-        require_close(replay().nan_to_num(), wanted.nan_to_num(), wanted.dtype)
+        require_close(replay().nan_to_num(), expected.nan_to_num(), expected.dtype)
 
-    return passes_check("a recorded pass", wanted.device, check)
+    return passes_check("a recorded pass", expected.device, check)
 
 
 class CudaGraphs(Graphs):
@@ -154,45 +160,52 @@ class CudaGraphs(Graphs):
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def _run_unrecorded(
-        self, key: Hashable, work: Work, inputs: Sequence[Input], real_rows: RealRows
+        self, key: Hashable, forward: Forward, inputs: Sequence[Input], real_rows: RealRows
     ) -> Tensor:
-        tensors = [on_device(one.padded(), self._device) for one in inputs]
-        out = work(*tensors)
+        tensors = [on_device(item.padded(), self._device) for item in inputs]
+        out = forward(*tensors)
         self._runs[key] += 1
         if self._runs[key] == _EAGER_RUNS and self._recordings_left:
-            self._keep(key, work, tensors, out)
+            self._keep(key, forward, tensors, out)
         return out
 
-    def _keep(self, key: Hashable, work: Work, tensors: list[Tensor], wanted: Tensor) -> None:
-        """Running a pass again is harmless: it writes the same keys to the same slots."""
+    def _keep(
+        self, key: Hashable, forward: Forward, tensors: list[Tensor], expected: Tensor
+    ) -> None:
+        """Record a CUDA graph, and keep it if its replay gives `expected`.
+
+        Running the pass again is harmless, since it writes the same keys to the same slots.
+        """
 
         def load(new: Sequence[Input]) -> None:
-            for one, tensor in zip(new, tensors, strict=True):
-                tensor.copy_(torch.from_numpy(one.padded()), non_blocking=True)
+            for item, tensor in zip(new, tensors, strict=True):
+                tensor.copy_(torch.from_numpy(item.padded()), non_blocking=True)
 
         def check() -> None:
-            if replay := self.record(lambda: work(*tensors)):
-                require_close(replay(), wanted, wanted.dtype)
+            if replay := self.record(lambda: forward(*tensors)):
+                require_close(replay(), expected, expected.dtype)
                 self._recorded[key] = _Recorded(load, lambda _, rows: replay()[:rows].clone())
 
-        self._recordings_left = (
-            self._recordings_left - 1 if passes_check("a CUDA graph", self._device, check) else 0
-        )
+        if passes_check("a CUDA graph", self._device, check):
+            self._recordings_left -= 1
+        else:
+            self._recordings_left = 0
 
-    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+        """Capture `forward` as a CUDA graph, and return a function that replays it."""
         if self._device.type != "cuda":
             return None
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
         capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-        # A recording that fails does not leave its stream, so that is entered apart.
+        # A recording that fails does not leave its stream, so the stream is entered separately.
         with (
             _RECORDING,
             torch.cuda.device(self._device),
             torch.cuda.stream(self._stream),
             capture,
         ):
-            out = work()
+            out = forward()
 
         def replay() -> Tensor:
             graph.replay()

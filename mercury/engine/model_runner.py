@@ -1,4 +1,11 @@
-"""One forward pass over the running sequences, by whichever path suits the device."""
+"""Runs the model for one pass, by the fastest path that is open to it.
+
+There are three, and they give the same result:
+
+- the reference, in which PyTorch gathers the cached keys and builds a mask;
+- a paged attention kernel, in C or Triton, which reads the cache where it lies;
+- a replay of a recorded pass that used the kernel, which skips the model's Python.
+"""
 
 import itertools
 import weakref
@@ -8,34 +15,122 @@ import torch
 from torch import Tensor
 
 from mercury.engine.graphs import CpuGraphs, CudaGraphs, Graphs, Input, bucket
-from mercury.engine.kv_cache.block_manager import KVCache, Span
-from mercury.engine.kv_cache.chunking import in_slices
-from mercury.engine.kv_cache.kernel_attention import DirectPass, reads_directly
-from mercury.engine.kv_cache.reference_attention import CachedAttention
+from mercury.engine.kv_cache.attention_metadata import AttentionMetadata
+from mercury.engine.kv_cache.block_manager import KVCache
+from mercury.engine.kv_cache.kernel_attention import KernelAttention, has_attention_kernel
+from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.kernels import native
 from mercury.kernels.dispatch import has_kernels
+from mercury.kernels.paging import Paging
 from mercury.model.attention import Layout
 from mercury.model.devices import on_device
 from mercury.model.rope import frequencies
 from mercury.model.transformer import Transformer
 
-# The list of pages is padded to at least this, so that a growing sequence keeps its bucket.
-_LEAST_PAGES = 1024
+# The list of pages is padded to at least this, so that a growing sequence keeps its recording.
+_MIN_PAGE_LIST_LENGTH = 1024
+_NO_SLOT = -1  # in `slot_mapping`, for a row of padding, whose keys are written nowhere
 
+# For each model, its recordings and the kernels and weights with which they were made.
 _GRAPHS: weakref.WeakKeyDictionary[Transformer, tuple[object, Graphs]] = weakref.WeakKeyDictionary()
 
 
+class ModelRunner:
+    """Turns the tokens and the `AttentionMetadata` of a pass into hidden states."""
+
+    def __init__(self, model: Transformer) -> None:
+        self._model = model
+        self._graphs = graphs_of(model)
+
+    def run(
+        self,
+        cache: KVCache,
+        metadata: AttentionMetadata,
+        tokens: np.ndarray,
+        sigma: np.ndarray | None,
+    ) -> Tensor:
+        """Return the hidden states [N, width] of `metadata.predicting_rows`.
+
+        `tokens` has an entry for each row of the pass, and so has `sigma` if the model takes it.
+        The pass writes the keys and values of all its rows to `cache`.
+        """
+        device, graphs = cache.device, self._graphs
+        inputs = {"tokens": tokens} if sigma is None else {"tokens": tokens, "sigma": sigma}
+        select = np.array(metadata.predicting_rows, np.int64)
+        uses_autocast = torch.is_autocast_enabled(device.type)
+        if uses_autocast or not has_attention_kernel(cache, self._model.config):
+            attend = ReferenceAttention(cache, metadata)
+            row = on_device(tokens[None], device)
+            levels = None if sigma is None else on_device(sigma[None], device)
+            return self._model(row, attend.layout, levels, on_device(select, device), attend)
+
+        attention = KernelAttention(cache, metadata, self._model.config)
+        if not isinstance(graphs, CpuGraphs) or len(tokens) <= graphs.max_tokens:
+            return self._run_rows(attention, slice(0, len(tokens)), inputs, select)
+        # On a CPU a long pass is no slower in chunks, and its activations then take little memory.
+        parts, indices = [], []
+        for rows in metadata.chunks(graphs.max_tokens):
+            indices.append(np.flatnonzero((rows.start <= select) & (select < rows.stop)))
+            of_chunk = {name: array[rows] for name, array in inputs.items()}
+            parts.append(
+                self._run_rows(attention, rows, of_chunk, select[indices[-1]] - rows.start)
+            )
+        return torch.cat(parts)[torch.from_numpy(np.concatenate(indices).argsort())]
+
+    def _run_rows(
+        self,
+        attention: KernelAttention,
+        rows: slice,
+        inputs: dict[str, np.ndarray],
+        select: np.ndarray,
+    ) -> Tensor:
+        """Run some rows of the pass through the attention kernel, as a replay where possible."""
+        arrays = {**inputs, **attention.arrays(rows), "select": select}
+
+        def forward(*tensors: Tensor) -> Tensor:
+            named = dict(zip(arrays, tensors, strict=True))
+            layout = Layout(*(named[field][None] for field in Layout._fields))
+            attend = attention.attend(Paging(*(named[field] for field in Paging._fields)))
+            sigma = named["sigma"][None] if "sigma" in named else None
+            return self._model(named["tokens"][None], layout, sigma, named["select"], attend)
+
+        graphs, num_rows = self._graphs, rows.stop - rows.start
+        if graphs is None or not attention.can_be_replayed or num_rows > graphs.max_tokens:
+            return forward(*(on_device(array, attention.device) for array in arrays.values()))
+
+        padded_rows = bucket(num_rows)
+        needs_half = 2 * max(len(select), 1) <= padded_rows
+        padded_select = padded_rows // 2 if needs_half else padded_rows
+        lengths = {
+            # An empty tile costs the C kernel nothing, but a GPU launches a program for it.
+            "tiles": padded_rows if isinstance(graphs, CpuGraphs) else bucket(len(arrays["tiles"])),
+            "pages": 1 << (max(len(arrays["pages"]), _MIN_PAGE_LIST_LENGTH) - 1).bit_length(),
+            "addresses": len(arrays["addresses"]),
+            "select": padded_select,
+        }
+        padded = [
+            Input(array, lengths.get(name, padded_rows), _NO_SLOT if name == "slot_mapping" else 0)
+            for name, array in arrays.items()
+        ]
+        # If both are padded to one length, the count of rows must win, since it is the greater.
+        real_rows = {padded_select: len(select), padded_rows: num_rows}
+        return graphs.run(forward, attention.precision, padded, real_rows, len(select))
+
+
 def graphs_of(model: Transformer) -> Graphs | None:
-    """The model's recordings. They hold the weights' addresses, so new ones follow any move."""
+    """Return the model's recorded passes, or None if its passes cannot be replayed.
+
+    Recordings hold the addresses of the weights, so they are made anew once a weight has moved.
+    """
     if not isinstance(model, Transformer) or any(map(_has_hooks, model.modules())):
-        return None  # a replay would skip the Python of a stand-in or a hook
+        return None  # a replay would skip the Python of a hook, or of another class of model
     kernels = None
     if has_kernels(model.device):
-        if model.config.moe:  # experts' products wait for the host on most GPUs
+        if model.config.moe:  # the experts' products wait for the host on most GPUs
             return None
     elif model.device.type != "cpu" or (kernels := native.kernels()) is None:
         return None
-    frequencies(model.config, model.device)  # now, or the first recording would compute them
+    frequencies(model.config, model.device)  # computed now, so that no recording includes that
     tensors = map(native.storage_of, itertools.chain(model.parameters(), model.buffers()))
     recorded_for = kernels, [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
     if model not in _GRAPHS or _GRAPHS[model][0] != recorded_for:
@@ -45,75 +140,3 @@ def graphs_of(model: Transformer) -> Graphs | None:
 
 def _has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def run_pass(
-    model: Transformer,
-    graphs: Graphs | None,
-    cache: KVCache,
-    spans: list[Span],
-    tokens: np.ndarray,
-    select: np.ndarray,
-    sigma: np.ndarray | None,
-) -> Tensor:
-    """The hidden states at `select`, of the spans' `tokens` laid end to end."""
-    device = cache.full.device
-    if torch.is_autocast_enabled(device.type) or not reads_directly(cache, model.config):
-        attend = CachedAttention(cache, spans)
-        row, chosen = on_device(tokens[None], device), on_device(select, device)
-        levels = None if sigma is None else on_device(sigma[None], device)
-        return model(row, attend.layout, levels, chosen, attend)
-    if not isinstance(graphs, CpuGraphs) or len(tokens) <= graphs.max_tokens:
-        return _run_directly(model, graphs, cache, spans, tokens, select, sigma)
-
-    # On a CPU a long pass is no slower in slices, and its activations then take little memory.
-    parts, places, start = [], [], 0
-    for part in in_slices(spans, graphs.max_tokens):
-        stop = start + sum(span.stop - span.start for span in part)
-        places.append(np.flatnonzero((start <= select) & (select < stop)))
-        levels_of_part = None if sigma is None else sigma[start:stop]
-        inputs = tokens[start:stop], select[places[-1]] - start, levels_of_part
-        parts.append(_run_directly(model, graphs, cache, part, *inputs))
-        start = stop
-    return torch.cat(parts)[torch.from_numpy(np.concatenate(places).argsort())]
-
-
-def _run_directly(
-    model: Transformer,
-    graphs: Graphs | None,
-    cache: KVCache,
-    spans: list[Span],
-    tokens: np.ndarray,
-    select: np.ndarray,
-    sigma: np.ndarray | None,
-) -> Tensor:
-    """As `run_pass`, through an attention kernel, and as a replay where that is possible."""
-
-    def work(*tensors: Tensor) -> Tensor:
-        row, *others = (x[None] for x in tensors[: len(per_token)])
-        levels = None if sigma is None else others.pop()
-        attend = direct.attend(*tensors[len(per_token) : -1])
-        return model(row, Layout(*others), levels, tensors[-1], attend)
-
-    direct = DirectPass(cache, spans, model.config)
-    layout, (target, limit, boundary, tiles, pages, addresses) = direct.arrays()
-    per_token = [tokens, *layout] if sigma is None else [tokens, *layout, sigma]
-    if graphs is None or not direct.repeatable or len(tokens) > graphs.max_tokens:
-        arrays = *per_token, target, limit, boundary, tiles, pages, addresses, select
-        return work(*(on_device(array, cache.full.device) for array in arrays))
-    size = bucket(len(tokens))
-    selected = size // 2 if 2 * max(len(select), 1) <= size else size
-    inputs = [
-        *[Input(array, size) for array in per_token],
-        Input(target, size, -1),
-        Input(limit, size),
-        Input(boundary, size),
-        # An empty tile costs the C kernel nothing, and a GPU a program.
-        Input(tiles, size if isinstance(graphs, CpuGraphs) else bucket(len(tiles))),
-        Input(pages, 1 << (max(len(pages), _LEAST_PAGES) - 1).bit_length()),
-        Input(addresses, len(addresses)),
-        Input(select, selected),
-    ]
-    # If both are padded to one length, the count of tokens stands, since it is the greater.
-    real_rows = {selected: len(select), size: len(tokens)}
-    return graphs.run(work, cache.precision, inputs, real_rows, len(select))

@@ -1,4 +1,4 @@
-"""What the engine is asked: token ids and resolved options."""
+"""What the engine is asked to answer: token ids and resolved options."""
 
 import hashlib
 import secrets
@@ -16,33 +16,40 @@ if TYPE_CHECKING:
 
 
 class PromptTooLongError(MercuryError):
-    pass
+    """The prompt leaves no room for a reply in the model's context."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt to answer. `LanguageModel.request` makes it, and the engine never changes it."""
+
     prompt: Sequence[int]
-    options: Options  # from `resolve_options`
-    suffix: Sequence[int] = ()
-    end_ids: Sequence[int] = ()
-    decode: Callable[[Sequence[int]], str] | None = None  # needed for stop strings
-    grammar: "LLMatcher | None" = None  # of `options.response_format`
+    options: Options  # as `resolve_options` returns them
+    suffix: Sequence[int] = ()  # tokens after the reply, which only a whole-sequence model reads
+    end_ids: Sequence[int] = ()  # the tokens that end a reply
+    decode: Callable[[Sequence[int]], str] | None = None  # the tokenizer's, if there is one
+    grammar: "LLMatcher | None" = None  # compiled from `options.response_format`
 
     @property
     def given(self) -> int:
-        """How many tokens it brings."""
+        """The number of tokens in the prompt and the suffix."""
         return len(self.prompt) + len(self.suffix)
 
-    def room(self, context: int) -> int:
-        """How many new tokens fit in `context`: at least one, or it is an error."""
-        if (taken := self.given) >= context:
+    def room(self, context_length: int) -> int:
+        """Return how many new tokens fit in the context, and refuse a prompt that leaves none."""
+        if self.given >= context_length:
             raise PromptTooLongError(
-                f"the prompt is too long: {taken} tokens leave no room in a context of {context}"
+                f"the prompt is too long: {self.given} tokens leave no room in a context of"
+                f" {context_length}"
             )
-        return context - taken
+        return context_length - self.given
 
     def seed(self) -> np.ndarray:
-        """The prompt is mixed in, or one seed would give every prompt of a file the same luck."""
+        """Return the int64 [1] from which all of this request's random numbers are derived.
+
+        The prompt is mixed in. Otherwise one seed would give every prompt of a file the same
+        random numbers, and their errors would be correlated.
+        """
         seed = self.options.seed
         if seed is None:
             seed = secrets.randbits(64) if self.options.temperature else 0

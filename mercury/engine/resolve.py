@@ -1,18 +1,25 @@
-"""Decoding options. Each takes effect on the model at hand or is refused."""
+"""Turn a user's decoding options and a checkpoint's defaults into the options of a request.
+
+An option that the user chose takes effect on the model at hand, or is refused by name. A default
+that does not suit the chosen sampler is dropped, since a checkpoint has one set for all samplers.
+"""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from mercury.diffusion.config import DiffusionConfig
-from mercury.engine.decoding.rules import LEAST_DRAFTING, RULES
-from mercury.engine.options import Options, decoding_options
+from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding.base import Sampler
+from mercury.engine.options import BUILT_IN_OPTIONS, CacheMode, Options, decoding_options
 from mercury.errors import MercuryError, unknown
-from mercury.schema import build, without_none
+from mercury.schema import build, options_of, without_none
 from mercury.text.grammar import check_format
 
-_CONVERT = "use sampler=autoregressive, or train one from this with experiment=convert"
-_BREAKS_JSON = {"stop": (), "ignore_eos": False, "revision": 0.0}
+_LOAD_OPTIONS = "kv_cache", "kv_budget", "quantize", "device", "dtype"
+# The options that could break a reply's JSON, each with the value that turns it off.
+_OFF_UNDER_GRAMMAR = {"stop": (), "ignore_eos": False, "revision": 0.0}
+_APPROXIMATE_CACHES = "prefix", "dual"
 
 
 def resolve_options(
@@ -22,90 +29,169 @@ def resolve_options(
     kv_cache: str = "full",
     fills_in: bool = False,
 ) -> Options:
-    """What the user has `chosen`, over a checkpoint's `defaults`. None is "not chosen"."""
-    for name in chosen:
-        if name in ("kv_cache", "kv_budget", "quantize", "device", "dtype"):
-            raise MercuryError(f"{name} is an option of mercury.load")
-        if name not in decoding_options():
-            raise unknown("option", name, decoding_options())
+    """Return what the user has `chosen`, over a checkpoint's `defaults`. None means not chosen.
+
+    `kv_cache` is the precision of the KV cache, and `fills_in` is whether the model was trained
+    to fill in the middle.
+    """
+    _check_names(chosen)
     chosen = without_none(chosen)
-    values = {"sampler": _default_sampler(diffusion), **defaults, **chosen}
-    if json_only := check_format(values.get("response_format")):  # other defaults give way to it
-        values |= {name: chosen.get(name, off) for name, off in _BREAKS_JSON.items()}
-    options = build(Options, {**values, "response_format": json_only})
-    if options.sampler not in RULES:
-        raise unknown("sampler", options.sampler, RULES)
-    rule = RULES[options.sampler]
-    canvas = diffusion.objective.whole_sequence and not rule.causal
-    has_suffix = not (
-        options.suffix is None or (isinstance(options.suffix, str) and not options.suffix)
+    options = _merge({"sampler": _default_sampler(diffusion), **defaults}, chosen)
+    sampler = DECODERS[options.sampler]
+    sampler.check_model(diffusion)
+    full_attention = diffusion.objective.whole_sequence and sampler.uses_noisy_stream
+
+    options = _resolve_schedule(options, chosen, sampler, diffusion)
+    options = _resolve_revision(options, chosen, sampler, diffusion.can_verify, kv_cache)
+    block_size = _block_size(options, chosen, sampler, diffusion, full_attention)
+    has_suffix = options.suffix is not None and not (
+        isinstance(options.suffix, str) and options.suffix == ""
     )
-    approximate = options.cache in ("prefix", "dual")
-    sampler = f"sampler={options.sampler}"
-    sequential = rule.sequential
-    drafting = 1 if options.sampler == "threshold" else LEAST_DRAFTING  # it alone can end early
-    revises = not (sequential or rule.ancestral) and diffusion.can_verify and kv_cache == "full"
-    refusals = {
-        f"{sampler} needs a model trained with the next-token loss": (
-            sequential and not diffusion.predicts_next_token
-        ),
-        f"{sampler} needs a model trained with score entropy; {_CONVERT}": (
-            not rule.causal and not diffusion.denoises
-        ),
-        f"{sampler} unmasks tokens, and uniform noise has no mask; use euler or analytic": (
-            diffusion.noise == "uniform" and not (rule.causal or rule.ancestral)
-        ),
-        f"{sampler} needs a model trained on blocks": rule.checks and canvas,
-        f"threshold has no effect with {sampler}": "threshold" in chosen
-        and not rule.uses_threshold,
-        f"temperature_schedule has no effect with {sampler}": (
-            chosen.get("temperature_schedule", "constant") != "constant" and sequential
-        ),
-        "temperature_schedule=learned needs a checkpoint that `mercury calibrate` has fitted": (
-            options.temperature_schedule == "learned" and diffusion.temperature_weights is None
-        ),
-        "revision needs a model with masked blocks and a next-token loss, kv_cache=full, and"
-        " sampler=threshold, confidence or entropy": chosen.get("revision") and not revises,
-        f"revision needs a pass to spare: with {sampler}, refinement_steps above {drafting}": (
-            chosen.get("revision") and options.refinement_steps <= drafting
-        ),
-        f"block_size has no effect with {sampler}": "block_size" in chosen and rule.causal,
-        "block_size cannot cut a whole-sequence model with uniform noise into blocks": (
-            "block_size" in chosen and canvas and diffusion.noise == "uniform"
-        ),
-        "suffix needs diffusion on a whole-sequence model, or one trained with data.fim_share": (
-            has_suffix and not (canvas or fills_in)
-        ),
-        "cache=exact is impossible for a whole-sequence model; use none, prefix or dual": (
-            chosen.get("cache") == "exact" and canvas
-        ),
-        f"kv_cache={kv_cache} needs cache=prefix or cache=dual on a whole-sequence model": (
-            kv_cache != "full" and canvas and not approximate
-        ),
-        f"cache={options.cache} is for whole-sequence models; this one has an exact cache": (
-            approximate and not canvas and "cache" in chosen
-        ),
-        "stop must not be empty text": "" in options.stop,
-        **{
-            f"{name} cannot go with response_format": json_only and getattr(options, name)
-            for name in _BREAKS_JSON
-        },
-    }
-    for message, refused in refusals.items():
-        if refused:
-            raise MercuryError(message)
-    if not revises:  # a checkpoint's defaults are for the samplers that they suit
-        options = dataclasses.replace(options, revision=0.0)
-    if sequential:
-        options = dataclasses.replace(options, temperature_schedule="constant")
-    if canvas:
-        return options if approximate else dataclasses.replace(options, cache="none")
-    size = 1 if rule.causal else options.block_size or diffusion.block_size
-    cache = options.cache if "cache" in chosen else "exact"
-    return dataclasses.replace(options, block_size=size, cache=cache)
+    if has_suffix and not (full_attention or fills_in):
+        raise MercuryError(
+            "suffix needs diffusion on a whole-sequence model, or one trained with data.fim_share"
+        )
+    cache = _cache_mode(options, chosen, kv_cache, full_attention)
+    _check_stops(options, sampler)
+    return dataclasses.replace(options, block_size=block_size, cache=cache)
+
+
+def _check_names(chosen: Mapping[str, Any]) -> None:
+    for name in chosen:
+        if name in _LOAD_OPTIONS:
+            raise MercuryError(f"{name} is an option of mercury.load")
+        if name not in BUILT_IN_OPTIONS and name not in decoding_options():
+            raise unknown("option", name, decoding_options())
 
 
 def _default_sampler(diffusion: DiffusionConfig) -> str:
     if not diffusion.denoises:
         return "autoregressive"
     return "threshold" if diffusion.noise == "absorbing" else "analytic"
+
+
+def _merge(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> Options:
+    """Return the options with their types checked, and the sampler's own options set apart."""
+    values = {**defaults, **chosen}
+    values["response_format"] = check_format(values.get("response_format"))
+    if values["response_format"]:
+        values |= {name: chosen.get(name, off) for name, off in _OFF_UNDER_GRAMMAR.items()}
+    built_in = {name: value for name, value in values.items() if name in BUILT_IN_OPTIONS}
+    options = build(Options, built_in)
+    if options.sampler not in DECODERS:
+        raise unknown("sampler", options.sampler, DECODERS)
+
+    sampler = DECODERS[options.sampler]
+    declared = options_of(sampler)
+    for name in values:
+        if name in built_in or name in declared:
+            continue
+        if name in chosen:
+            raise MercuryError(f"{name} has no effect with sampler={options.sampler}")
+        # A default may belong to the checkpoint's own sampler, whose plugin need not be here.
+        if name not in decoding_options() and defaults["sampler"] in DECODERS:
+            raise unknown("option", name, decoding_options())
+    if not declared:
+        return options
+    checked = build(sampler, {name: values[name] for name in declared if name in values})
+    sampler_options = {name: getattr(checked, name) for name in declared}
+    return dataclasses.replace(options, sampler_options=sampler_options)
+
+
+def _resolve_schedule(
+    options: Options, chosen: Mapping[str, Any], sampler: type[Sampler], diffusion: DiffusionConfig
+) -> Options:
+    """Check `threshold` and `temperature_schedule`, which shape the passes over a block."""
+    ignored = sampler.ignored_options()
+    if "threshold" in chosen and "threshold" in ignored:
+        raise MercuryError(f"threshold has no effect with sampler={sampler.name}")
+    has_no_schedule = "temperature_schedule" in ignored
+    if has_no_schedule and chosen.get("temperature_schedule", "constant") != "constant":
+        raise MercuryError(f"temperature_schedule has no effect with sampler={sampler.name}")
+    if options.temperature_schedule == "learned" and diffusion.temperature_weights is None:
+        raise MercuryError(
+            "temperature_schedule=learned needs a checkpoint that `mercury calibrate` has fitted"
+        )
+    if has_no_schedule and options.temperature_schedule != "constant":
+        return dataclasses.replace(options, temperature_schedule="constant")
+    return options
+
+
+def _resolve_revision(
+    options: Options,
+    chosen: Mapping[str, Any],
+    sampler: type[Sampler],
+    model_can_verify: bool,
+    kv_cache: str,
+) -> Options:
+    if not options.revision:
+        return options
+    is_possible = sampler.can_be_revised() and model_can_verify and kv_cache == "full"
+    if "revision" not in chosen:
+        return options if is_possible else dataclasses.replace(options, revision=0.0)
+    if not is_possible:
+        raise MercuryError(
+            "revision needs a model with masked blocks and a next-token loss, kv_cache=full, and"
+            " sampler=threshold, confidence or entropy"
+        )
+    if options.refinement_steps <= sampler.min_passes_before_review:
+        raise MercuryError(
+            f"revision needs a pass to spare: with sampler={sampler.name}, refinement_steps above"
+            f" {sampler.min_passes_before_review}"
+        )
+    return options
+
+
+def _block_size(
+    options: Options,
+    chosen: Mapping[str, Any],
+    sampler: type[Sampler],
+    diffusion: DiffusionConfig,
+    full_attention: bool,
+) -> int | None:
+    """Return the size of a block. None makes a whole-sequence model's canvas one block."""
+    if "block_size" in sampler.ignored_options():
+        if "block_size" in chosen:
+            raise MercuryError(f"block_size has no effect with sampler={sampler.name}")
+        return 1
+    if not full_attention:
+        return options.block_size or diffusion.block_size
+    if "block_size" in chosen and diffusion.noise == "uniform":
+        raise MercuryError(
+            "block_size cannot cut a whole-sequence model with uniform noise into blocks"
+        )
+    return options.block_size
+
+
+def _cache_mode(
+    options: Options, chosen: Mapping[str, Any], kv_cache: str, full_attention: bool
+) -> CacheMode:
+    """Return the option `cache`. Under full attention every key depends on every token."""
+    is_approximate = options.cache in _APPROXIMATE_CACHES
+    if not full_attention:
+        if is_approximate and "cache" in chosen:
+            raise MercuryError(
+                f"cache={options.cache} is for whole-sequence models; this one has an exact cache"
+            )
+        return options.cache if "cache" in chosen else "exact"
+    if chosen.get("cache") == "exact":
+        raise MercuryError(
+            "cache=exact is impossible for a whole-sequence model; use none, prefix or dual"
+        )
+    if kv_cache != "full" and not is_approximate:
+        raise MercuryError(
+            f"kv_cache={kv_cache} needs cache=prefix or cache=dual on a whole-sequence model"
+        )
+    return options.cache if is_approximate else "none"
+
+
+def _check_stops(options: Options, sampler: type[Sampler]) -> None:
+    if "" in options.stop:
+        raise MercuryError("stop must not be empty text")
+    if not options.response_format:
+        return
+    if not sampler.follows_grammar:
+        raise MercuryError(f"sampler={sampler.name} cannot follow a response_format")
+    for name in _OFF_UNDER_GRAMMAR:
+        if getattr(options, name):
+            raise MercuryError(f"{name} cannot go with response_format")

@@ -1,11 +1,11 @@
-"""Decoding rules: given one pass's prediction, what each slot holds next and which are settled.
+"""Decoding rules: from one pass's predictions, the token of each position and which to unmask.
 
-A rule maps tensors to tensors. Positions are ranked on the raw distribution, so temperature and
-top-p change which token is drawn and never the order in which positions are decided.
+A rule is a function from tensors to tensors, with no state. It runs on the model's device, once
+for all sequences of the batch that use it. Positions are ranked on the model's raw distribution,
+so temperature and top-p change which token is drawn, and never the order of unmasking.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,177 +13,160 @@ from torch import Tensor
 
 from mercury.diffusion.processes import Absorbing, Process, Uniform
 from mercury.diffusion.schedules import Step
+from mercury.engine import random_streams
 from mercury.kernels.sampling import Draw, SamplingParams, sample_logits
-from mercury.kernels.sampling.contract import split_seed, uniform
+from mercury.kernels.sampling.contract import uniform
 from mercury.kernels.sampling.dense import draw_tiled
 from mercury.model.head import Head
-from mercury.registry import Registry
-
-_MOST_DOUBT = 0.7  # nats: about an even chance
-
-
-class Draft(NamedTuple):
-    """The N undecided slots of some blocks, block after block. Each tensor is [N]."""
-
-    tokens: Tensor
-    block: Tensor  # which block the slot is in, from zero
-    passes_left: Tensor  # for that block, counting this one
-    threshold: Tensor
-    step: Step | None  # for timed rules
-    process: Process
-
-    def rank(self, merit: Tensor) -> tuple[Tensor, Tensor]:
-        """Each slot's place in its block, best first and then leftmost, and the block's count."""
-        order = merit.argsort(descending=True, stable=True)
-        order = order[self.block[order].argsort(stable=True)]
-        first, end = (torch.searchsorted(self.block, self.block, right=x) for x in (False, True))
-        return order.argsort() - first, end - first
-
-    def reveal(self, draw: Draw, chosen: Tensor) -> "Refined":
-        """Settle the `chosen` slots, and in a block's last pass all."""
-        settled = chosen | (self.passes_left == 1)
-        return Refined(torch.where(settled, draw.token, self.tokens), settled, draw.confidence)
-
-
-class Prediction(NamedTuple):
-    """Hidden states and the head, left unmultiplied so that the product can be fused."""
-
-    hidden: Tensor
-    head: Head
-    settings: SamplingParams
-
-    def draw(self) -> Draw:
-        return self.head.sample(self.hidden, self.settings)
-
-    def logits(self) -> Tensor:
-        """[N, V] in float32, with no chance for the mask."""
-        logits = self.head.logits(self.hidden).float()
-        if self.settings.banned is not None:
-            logits[:, self.settings.banned] = -torch.inf
-        return logits
-
-    def rows(self, rows: slice) -> "Prediction":
-        return Prediction(self.hidden[rows], self.head, self.settings.rows(rows))
 
 
 class Refined(NamedTuple):
-    """Each is [N]."""
+    """What a rule returns. Each tensor is [N]."""
 
-    tokens: Tensor
-    settled: Tensor
+    tokens: Tensor  # what each position holds next
+    settled: Tensor  # true where the position is now unmasked
     confidence: Tensor  # the greatest probability
 
 
-class Rule(NamedTuple):
-    refine: Callable[[Draft, Prediction], Refined]
-    causal: bool = False  # reads the clean stream, one token at a time
-    ancestral: bool = False  # walks the noise schedule in equal steps
-    checks: bool = False  # the clean stream checks what the noisy one drafts
-    uses_threshold: bool = False  # takes the option `threshold`
+class Draft(NamedTuple):
+    """The N positions that a pass predicts, block after block. Each tensor is [N]."""
 
-    @property
-    def sequential(self) -> bool:
-        """Whether its replies are the clean stream's."""
-        return self.causal or self.checks
+    tokens: Tensor  # what each position holds now
+    block: Tensor  # the index of its block among those in the batch, from zero
+    passes_left: Tensor  # for that block, counting this one
+    threshold: Tensor  # the request's option of that name
+    step: Step | None  # the noise levels of this step, for an ancestral sampler
+    process: Process
+
+    def rank(self, merit: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each position's rank in its block, and the number of positions in that block.
+
+        The position with the highest score `merit` [N] has rank 0, and ties go to the leftmost.
+        """
+        order = merit.argsort(descending=True, stable=True)
+        order = order[self.block[order].argsort(stable=True)]
+        block_first = torch.searchsorted(self.block, self.block)
+        block_end = torch.searchsorted(self.block, self.block, right=True)
+        return order.argsort() - block_first, block_end - block_first
+
+    def reveal(self, draw: Draw, chosen: Tensor) -> Refined:
+        """Unmask the `chosen` positions with the tokens of `draw`. A last pass unmasks all."""
+        unmasked = chosen | (self.passes_left == 1)
+        return Refined(torch.where(unmasked, draw.token, self.tokens), unmasked, draw.confidence)
 
 
-def _next_token(draft: Draft, prediction: Prediction) -> Refined:
+class Prediction(NamedTuple):
+    """The model's output for N positions.
+
+    It holds hidden states and not logits, so that the head can be fused with sampling.
+    """
+
+    hidden: Tensor  # [N, width]
+    head: Head  # which gives the mask token no probability
+    sampling_params: SamplingParams
+
+    def draw(self) -> Draw:
+        """Draw a token for each position, under its temperature and top-p."""
+        return self.head.sample(self.hidden, self.sampling_params)
+
+    def logits(self) -> Tensor:
+        """Return [N, vocabulary] in float32. The mask token's logit is -inf."""
+        return self.head.logits(self.hidden).float()
+
+    def rows(self, rows: slice) -> "Prediction":
+        return Prediction(self.hidden[rows], self.head, self.sampling_params.rows(rows))
+
+
+Rule = Callable[[Draft, Prediction], Refined]
+
+
+def draw_everywhere(draft: Draft, prediction: Prediction) -> Refined:
+    """Draw a token at every position, and leave it to the decoder which of them to keep."""
     draw = prediction.draw()
     return Refined(draw.token, torch.ones_like(draw.token, dtype=torch.bool), draw.confidence)
 
 
-def _verified(draft: Draft, prediction: Prediction) -> Refined:
-    """A drafted token holds if it is the one that the clean stream draws.
+def above_threshold(draft: Draft, prediction: Prediction) -> Refined:
+    """Unmask every position whose confidence reaches the threshold, as Fast-dLLM does.
 
-    So the reply is that stream's, token for token. Both streams use a position's one set of random
-    numbers, which makes them agree often where their distributions are close.
+    The most confident are unmasked in any case, at the pace that finishes the block in its passes.
+    Otherwise the last pass could be left to draw most of the block independently.
     """
-    assert isinstance(draft.process, Absorbing)
-    draw, mask = prediction.draw(), draft.process.mask_id
-    differs = draw.token != draft.tokens
-    settled = _sum_before(draft, differs) == 0
-    held = _sum_before(draft, differs & (draft.tokens != mask)) == 0
-    # The next draft ends with the token that makes it unlikely to hold in full.
-    doubt = _sum_before(draft, -draw.confidence.log() * ~settled)
-    tokens = torch.where(settled | held & (doubt < _MOST_DOUBT), draw.token, mask)
-    return Refined(tokens, settled, draw.confidence)
+    draw = prediction.draw()
+    rank, num_masked = draft.rank(draw.confidence)
+    at_least = (num_masked // draft.passes_left).clamp(min=1)
+    return draft.reveal(draw, (draw.confidence >= draft.threshold) | (rank < at_least))
 
 
-def _review(draft: Draft, prediction: Prediction) -> Refined:
-    """A token stands unless it is `threshold` times less likely than the best, or worse."""
-    hidden, head, _ = prediction
+def most_confident(draft: Draft, prediction: Prediction) -> Refined:
+    """Unmask an equal share in each pass, by confidence: LLaDA's low-confidence remasking."""
+    draw = prediction.draw()
+    return _equal_share(draft, draw, draw.confidence)
+
+
+def lowest_entropy(draft: Draft, prediction: Prediction) -> Refined:
+    """Unmask an equal share in each pass, where the entropy is lowest, as Dream does."""
+    draw = prediction.draw()
+    return _equal_share(draft, draw, -draw.entropy)
+
+
+def euler_step(draft: Draft, prediction: Prediction) -> Refined:
+    """Take one step of the reverse process by Euler's method."""
+    return _reverse_step(draft, prediction, analytic=False)
+
+
+def analytic_step(draft: Draft, prediction: Prediction) -> Refined:
+    """Take one step of the reverse process by Tweedie's formula: SEDD's analytic sampler."""
+    return _reverse_step(draft, prediction, analytic=True)
+
+
+def review(draft: Draft, prediction: Prediction) -> Refined:
+    """Accept a token whose probability is at least `threshold` times the best token's.
+
+    `settled` is true for those. Every other position gets a new draw. This serves `revision`.
+    """
+    hidden, head = prediction.hidden, prediction.head
     draw = prediction.draw()
     logit = head.token_logits(hidden, draft.tokens)
-    # Or the best could fall short of itself.
+    # This logit is rounded differently from the fused step's. Without a tolerance, the best token
+    # could seem less likely than itself.
     precision = head.weight.dtype if head.scale is None else hidden.dtype
-    rounding = 1e-3 + torch.finfo(precision).eps * logit.abs()
-    chance = (logit + rounding - draw.log_normaliser).exp()
-    stands = (chance >= draft.threshold * draw.confidence) | (draw.token == draft.tokens)
-    return Refined(torch.where(stands, draft.tokens, draw.token), stands, draw.confidence)
+    tolerance = 1e-3 + torch.finfo(precision).eps * logit.abs()
+    probability = (logit + tolerance - draw.log_normaliser).exp()
+    accepted = (probability >= draft.threshold * draw.confidence) | (draw.token == draft.tokens)
+    return Refined(torch.where(accepted, draft.tokens, draw.token), accepted, draw.confidence)
 
 
-def _sum_before(draft: Draft, values: Tensor) -> Tensor:
-    """Over the earlier slots of each slot's block."""
-    sums = values.double().cumsum(0) - values.double()
-    return sums - sums[torch.searchsorted(draft.block, draft.block)]
+def _equal_share(draft: Draft, draw: Draw, score: Tensor) -> Refined:
+    """Unmask the ceil(masked / passes left) positions of each block that score highest."""
+    rank, num_masked = draft.rank(score)
+    return draft.reveal(draw, rank * draft.passes_left < num_masked)
 
 
-def _threshold(draft: Draft, prediction: Prediction) -> Refined:
-    """Every slot that is sure enough, and never so few that the last pass is left with most."""
-    draw = prediction.draw()
-    rank, slots = draft.rank(draw.confidence)
-    least = (slots // draft.passes_left).clamp(min=1)
-    return draft.reveal(draw, (draw.confidence >= draft.threshold) | (rank < least))
-
-
-def _equal_share(merit: Callable[[Draw], Tensor], draft: Draft, prediction: Prediction) -> Refined:
-    draw = prediction.draw()
-    rank, slots = draft.rank(merit(draw))
-    return draft.reveal(draw, rank * draft.passes_left < slots)
-
-
-def _predictor(analytic: bool, draft: Draft, prediction: Prediction) -> Refined:
-    """One step of the reverse process: by Euler's method, or by Tweedie's formula."""
+def _reverse_step(draft: Draft, prediction: Prediction, analytic: bool) -> Refined:
     assert draft.step is not None
-    # A stream of random numbers apart from those that draw the token.
-    seed = split_seed(prediction.settings.seed.cpu().numpy(), 2**32)
+    params = prediction.sampling_params
+    seeds = random_streams.reverse_step_seeds(params.seed.cpu().numpy())
     if isinstance(draft.process, Absorbing):
         draw = prediction.draw()
-        chance = draft.process.unmask_chance(draw.log_normaliser, draft.step, analytic)
-        return draft.reveal(draw, torch.from_numpy(uniform(seed, 0)).to(chance.device) < chance)
+        probability = draft.process.unmask_chance(draw.log_normaliser, draft.step, analytic)
+        random_numbers = torch.from_numpy(uniform(seeds, 0)).to(probability.device)
+        return draft.reveal(draw, random_numbers < probability)
 
     assert isinstance(draft.process, Uniform)
     process, noisy, sigma = draft.process, draft.tokens, draft.step.sigma
-    logits, settings = prediction.logits(), prediction.settings
-    guess = sample_logits(process.posterior_logits(logits, noisy, sigma), settings)
-    # Temperature and top-p act on the clean token, so under them the step heads for a drawn one.
-    raw = ((settings.temperature == 1) & (settings.top_p == 1))[:, None]
+    logits = prediction.logits()
+    clean_draw = sample_logits(process.posterior_logits(logits, noisy, sigma), params)
+    # Temperature and top-p apply to the clean token. With either of them the step therefore moves
+    # towards a drawn clean token, and with neither it uses the model's scores as they are.
+    is_untempered = ((params.temperature == 1) & (params.top_p == 1))[:, None]
     log_score = torch.where(
-        raw,
+        is_untempered,
         process.log_score(logits, noisy, sigma),
-        process.log_score_given(guess.token, noisy, sigma),
+        process.log_score_given(clean_draw.token, noisy, sigma),
     )
     weights = process.step_weights(log_score, noisy, draft.step, analytic).clamp(min=0)
-    moved, _ = draw_tiled(weights[:, None], seed, 0)
-    last = draft.passes_left == 1
-    return Refined(torch.where(last, guess.token, moved), last, guess.confidence)
-
-
-# Under `revision`, drafting is given half of a block's passes. But below this many, a hastier
-# draft loses more than its review wins back.
-LEAST_DRAFTING = 4
-REVIEW = Rule(_review, causal=True)  # for `revision`, beside whichever rule drafts
-
-_BUILT_IN = {
-    "threshold": Rule(_threshold, uses_threshold=True),
-    "confidence": Rule(partial(_equal_share, lambda draw: draw.confidence)),
-    "entropy": Rule(partial(_equal_share, lambda draw: -draw.entropy)),
-    "euler": Rule(partial(_predictor, False), ancestral=True),
-    "analytic": Rule(partial(_predictor, True), ancestral=True),
-    "autoregressive": Rule(_next_token, causal=True),
-    "verified": Rule(_verified, checks=True),
-}
-RULES = Registry[Rule]("sampler")
-for _name, _rule in _BUILT_IN.items():
-    RULES.add(_name, _rule, __name__)
-DECODERS = RULES
+    next_noisy, _ = draw_tiled(weights[:, None], seeds, 0)
+    is_last_pass = draft.passes_left == 1
+    tokens = torch.where(is_last_pass, clean_draw.token, next_noisy)
+    return Refined(tokens, is_last_pass, clean_draw.confidence)

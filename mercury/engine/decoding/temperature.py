@@ -1,7 +1,10 @@
-"""Temperature schedules: the factor on a request's `temperature` in one pass over a block.
+"""Temperature schedules, which scale a request's `temperature` in each pass over a block.
 
-The learned one reads only what the previous pass left behind. So it is known before this pass's
-logits are, and the fused step applies it in its one sweep over the head.
+    linear:   factor = 1 - progress
+    learned:  factor = exp(weights . features), kept within [1/16, 2]
+
+The features depend only on what earlier passes left behind. So the temperature is known before
+this pass's logits are, and the fused sampling step applies it in its one sweep over the head.
 """
 
 import math
@@ -10,23 +13,31 @@ from typing import NamedTuple
 
 from mercury.engine.options import TemperatureSchedule
 
-LOG_RANGE = math.log(1 / 16), math.log(2)  # of a learned factor
+MIN_LOG_FACTOR = math.log(1 / 16)
+MAX_LOG_FACTOR = math.log(2)
 
 
-class Stage(NamedTuple):
-    """How far a block is. The log of the learned factor is linear in these."""
+class Features(NamedTuple):
+    """How far a block is from being finished. A checkpoint stores a weight for each field."""
 
-    one: float
-    progress: float  # the share of `refinement_steps` that is spent
-    doubt: float  # 1 - the open slots' mean confidence; 1 before any pass
-    crowding: float  # the log of the open slots for each pass that is left, from 0
-
-    def log_factor(self, weights: Sequence[float]) -> float:
-        return sum(w * x for w, x in zip(weights, self, strict=True))
+    constant: float  # always 1
+    progress: float  # the fraction of `refinement_steps` that is spent
+    uncertainty: float  # 1 - the mean confidence of the masked positions; 1 before any pass
+    log_tokens_per_pass: float  # the log of masked positions over passes left, and at least 0
 
 
-def factor(schedule: TemperatureSchedule, stage: Stage, weights: Sequence[float] | None) -> float:
-    if schedule != "learned":
-        return 1 - stage.progress * (schedule == "linear")
+def log_factor(features: Sequence[float], weights: Sequence[float]) -> float:
+    """Return the log of the learned factor, before it is kept within its range."""
+    return sum(weight * feature for weight, feature in zip(weights, features, strict=True))
+
+
+def temperature_factor(
+    schedule: TemperatureSchedule, features: Features, weights: Sequence[float] | None
+) -> float:
+    """Return the factor on the temperature. Only the learned schedule needs `weights`."""
+    if schedule == "constant":
+        return 1
+    if schedule == "linear":
+        return 1 - features.progress
     assert weights is not None
-    return math.exp(min(max(stage.log_factor(weights), LOG_RANGE[0]), LOG_RANGE[1]))
+    return math.exp(min(max(log_factor(features, weights), MIN_LOG_FACTOR), MAX_LOG_FACTOR))

@@ -1,8 +1,12 @@
-"""Which pages each sequence holds: sharing them, keeping within a budget, and swapping.
+"""The block manager, which knows what pages each sequence holds.
 
-A pass writes the keys of all that it feeds, clean or noisy, at their positions. Those of a noisy
-block are scratch: the next pass overwrites them, with the clean tokens' once the block is finished.
-A page is finished when all its tokens are clean, and only then can it be packed or shared.
+It keeps the cache within a budget, shares the pages of a common prefix (prefix caching), and swaps
+a preempted sequence to host memory and back.
+
+A pass writes the keys and values of every token that it computes, clean or noisy, at that token's
+position. Those of a noisy block are scratch. The next pass overwrites them, in the end with those
+of the block's clean tokens. A page is finished once all of its tokens are final, and only a
+finished page can be quantised or shared.
 """
 
 import hashlib
@@ -21,56 +25,90 @@ from mercury.model.config import ModelConfig
 from mercury.schema import ByteSize, Checked
 
 _SHARE_OF_FREE_GPU_MEMORY = 0.7  # the rest is for activations
-_TENSORS_OF_FORMAT = {"full": 1, "fp8": 3, "int4": 5}  # in the attention kernel's order
 
 
 @dataclass(frozen=True)
 class CacheConfig(Checked):
+    """The options of `mercury.load` that concern the KV cache."""
+
     kv_cache: Precision = "full"
-    kv_budget: ByteSize | None = None  # None: most of a GPU's free memory; no limit on a CPU
+    kv_budget: ByteSize | None = None  # None is most of a GPU's free memory, or no limit on a CPU
 
 
-@dataclass
-class Table:
-    """One sequence's cache."""
+class PassInput(NamedTuple):
+    """The tokens of one sequence that a pass reads, and in which stream.
 
-    length: int = 0  # clean tokens stored
-    pages: list[Page] = field(default_factory=list)  # empty while it is swapped out
-    keys: list[bytes] = field(default_factory=list)  # of its finished pages
-    host: dict[Pool, list[Tensor]] = field(default_factory=dict)
-    host_pages: int = 0
+        | final tokens | draft | noisy block |
 
+    The clean stream reads the first two parts, and the noisy stream the third. The pass computes
+    only the tokens whose keys are not cached yet, and afterwards the final ones are cached.
+    """
 
-class Feed(NamedTuple):
-    """What a sequence needs a pass to see."""
+    tokens: np.ndarray  # from the start of the prompt
+    num_final_tokens: int
+    num_draft_tokens: int = 0
+    use_cache: bool = True  # false keeps no keys for later passes
+    clean_block_size: int = 1  # 1 is causal; a block-causal model's clean tokens see their block
+    # The fields below serve whole-sequence models, which read all tokens in the noisy stream.
+    full_attention: bool = False
+    refresh_cache: bool = False  # drop the cached keys first
+    compute_end: int | None = None  # tokens from here on are not computed: their cached keys serve
 
-    tokens: np.ndarray
-    clean_end: int  # keys before this serve later passes; tokens from here on are one noisy block
-    keep: bool = True  # false stores nothing
-    block: int = 1  # of the clean tokens: 1 is causal, and 0 is full attention over all `tokens`
-    trial: int = 0  # tokens after `clean_end` that are read as clean, and may yet be replaced
-    # For the approximate caches of full attention.
-    fresh: bool = False  # what is stored is dropped first
-    stop: int | None = None  # tokens from here on are not fed: their stored keys serve
+    @property
+    def clean_end(self) -> int:
+        """The number of tokens that the clean stream reads."""
+        return 0 if self.full_attention else self.num_final_tokens + self.num_draft_tokens
 
 
 class Span(NamedTuple):
-    """A sequence's part in a pass. It feeds positions `start` to `stop`, and sees up to `end`."""
+    """The positions `start` to `stop` of one sequence, which a pass computes, and their pages."""
 
     start: int
     stop: int
-    clean_end: int
-    end: int
-    block: int
-    finished: list[Page]  # from the first page on, with those that this pass packs
-    written: list[Page | None]  # from `start` on; None is one that is fed whole and packed at once
+    clean_end: int  # the positions below this are in the clean stream
+    context_length: int  # the number of keys that a noisy token sees
+    clean_block_size: int
+    # The pages before the one that holds `start`, and then any that this pass quantises.
+    finished: list[Page]
+    # The full-precision pages from the one that holds `start` on. None stands for a page that is
+    # computed whole and quantised at once, and so needs no room in the full-precision pool.
+    written: list[Page | None]
+
+
+@dataclass
+class BlockTable:
+    """The pages of one sequence. Only `KVCache` changes its fields."""
+
+    num_cached_tokens: int = 0  # whose keys later passes may read
+    pages: list[Page] = field(default_factory=list)  # empty while it is swapped out
+    prefix_hashes: list[bytes] = field(default_factory=list)  # one for each finished page
+    num_clean_tokens: int = 0  # that the last pass read, with any draft
+    host_copies: dict[Pool, list[Tensor]] = field(default_factory=dict)  # while it is swapped out
+    num_host_pages: int = 0
+
+    def commit(self, num_tokens: int) -> None:
+        """Keep the keys that the last pass wrote for a draft, up to position `num_tokens`.
+
+        A decoder calls this for the drafted tokens that turned out to be final.
+        """
+        if self.pages:  # there are none if the sequence uses no cache
+            assert self.num_cached_tokens <= num_tokens <= self.num_clean_tokens
+            self.num_cached_tokens = num_tokens
 
 
 class KVCache:
+    """A pool of pages for each format in use, and the accounts of which sequence holds which.
+
+    Before each pass, `reserve` is called for every sequence in it, and then `allocate` once.
+    """
+
     def __init__(
         self, model: ModelConfig, config: CacheConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.precision, self.packs = config.kv_cache, config.kv_cache != "full"
+        self.device = device
+        self.dtype = dtype
+        self.precision = config.kv_cache
+        self.quantises = config.kv_cache != "full"
         self.budget: float = (
             _default_budget(device) if config.kv_budget is None else config.kv_budget
         )
@@ -79,134 +117,168 @@ class KVCache:
         self.pools = {name: Pool(FORMATS[name], model, device, dtype) for name in names}
         self.full = self.pools["full"]
         self._addresses: np.ndarray | None = None
-        self._spent: list[Page] = []  # needed by the coming pass and no later one
-        self._arriving: list[tuple[Pool, list[Page], list[Tensor]]] = []
+        self._to_free: list[Page] = []  # needed by the coming pass and by no later one
+        self._to_swap_in: list[tuple[Pool, list[Page], list[Tensor]]] = []
 
     @property
     def bytes_in_use(self) -> int:
         return sum(len(pool.held) * pool.page_bytes for pool in self.pools.values())
 
     def bytes_for(self, length: int) -> int:
-        """What a sequence holds when its last page is open."""
+        """Return what a sequence of `length` tokens holds while its last page is unfinished."""
         finished = range(pages_for(length) - 1)
-        return sum(self._pool(page).page_bytes for page in finished) + self.full.page_bytes
+        return sum(self._pool_of(index).page_bytes for index in finished) + self.full.page_bytes
 
-    def peak_bytes(self, length: int, open_tokens: int) -> int:
-        """A bound on any pass of such a sequence: a page that is being packed is held twice."""
-        return self.bytes_for(length) + self.packs * pages_for(open_tokens) * self.full.page_bytes
+    def peak_bytes(self, length: int, unquantised_tokens: int) -> int:
+        """Return a bound for any pass of such a sequence. A page being quantised is held twice."""
+        if not self.quantises:
+            return self.bytes_for(length)
+        return self.bytes_for(length) + pages_for(unquantised_tokens) * self.full.page_bytes
 
-    def reserve(self, table: Table, feed: Feed) -> Span | None:
-        """Hold the pages for a sequence's next pass, or change nothing if they do not fit."""
-        start, stored = self._stored(table, feed)
-        first, done, end = start // PAGE, feed.clean_end // PAGE, len(feed.tokens)
-        unborn = range(len(stored), pages_for(end))
-        written = stored[first:] + [
-            None if self.packs and index < done else Page(self.full) for index in unborn
+    def reserve(self, table: BlockTable, pass_input: PassInput) -> Span | None:
+        """Hold the pages for a sequence's next pass. Return None if they do not fit the budget."""
+        start, cached_pages = self._cached_prefix(table, pass_input)
+        length = len(pass_input.tokens)
+        first_page, num_finished = start // PAGE, pass_input.num_final_tokens // PAGE
+        written = cached_pages[first_page:] + [
+            None if self.quantises and index < num_finished else Page(self.full)
+            for index in range(len(cached_pages), pages_for(length))
         ]
-        finished, kept = stored[:first], list(filter(None, written))
-        spent: list[Page] = []
-        if self.packs:
-            finished += [Page(self._pool(index)) for index in range(first, done)]
-            spent = list(filter(None, written[: done - first]))
-        pages = finished + kept[len(spent) :]
+        finished = cached_pages[:first_page]
+        superseded: list[Page] = []  # full-precision pages whose quantised copy this pass makes
+        if self.quantises:
+            finished += [Page(self._pool_of(index)) for index in range(first_page, num_finished)]
+            superseded = [page for page in written[: num_finished - first_page] if page]
+        pages = finished + [page for page in written if page][len(superseded) :]
 
-        owned = set(table.pages)
-        new = [page for page in pages + spent if page not in owned]
-        extra = sum(page.pool.page_bytes for page in new if not page.users)
-        if extra and self.bytes_in_use + extra > self.budget:
+        held = set(table.pages)
+        to_hold = [page for page in pages + superseded if page not in held]
+        extra_bytes = sum(page.pool.page_bytes for page in to_hold if not page.ref_count)
+        if extra_bytes and self.bytes_in_use + extra_bytes > self.budget:
             return None
-        for page in new:
+        for page in to_hold:
             page.pool.hold(page)
-        for index in range(first if owned else 0, len(table.keys)):
-            pages[index].pool.name(pages[index], table.keys[index])
-        while table.host:
-            pool, copies = table.host.popitem()
-            self._arriving.append((pool, [page for page in stored if page.pool is pool], copies))
-        if feed.keep:
-            table.length, table.pages = feed.clean_end, pages
-        self._spent += spent if feed.keep else spent + pages
-        clean_end = feed.clean_end + feed.trial
-        return Span(start, feed.stop or end, clean_end, end, feed.block, finished, written)
+        for index in range(first_page if held else 0, len(table.prefix_hashes)):
+            pages[index].pool.share(pages[index], table.prefix_hashes[index])
+        while table.host_copies:
+            pool, copies = table.host_copies.popitem()
+            in_pool = [page for page in cached_pages if page.pool is pool]
+            self._to_swap_in.append((pool, in_pool, copies))
+        self._to_free += superseded
+        if pass_input.use_cache:
+            table.pages = pages
+            table.num_cached_tokens = pass_input.num_final_tokens
+            table.num_clean_tokens = pass_input.clean_end
+        else:
+            self._to_free += pages
+        return Span(
+            start=start,
+            stop=pass_input.compute_end or length,
+            clean_end=pass_input.clean_end,
+            context_length=length,
+            clean_block_size=pass_input.clean_block_size,
+            finished=finished,
+            written=written,
+        )
 
-    def place(self) -> None:
-        """Give what is reserved its memory. Slots then stay put until the next call."""
-        sizes = {pool: pool.wanted_capacity() for pool in self.pools.values()}
-        if sum(size * pool.page_bytes for pool, size in sizes.items()) > self.budget:
+    def allocate(self) -> None:
+        """Give the reserved pages their memory. No page changes its slot until the next call."""
+        capacities = {pool: pool.wanted_capacity() for pool in self.pools.values()}
+        if sum(size * pool.page_bytes for pool, size in capacities.items()) > self.budget:
             used = max(self.bytes_in_use, 1)
-            sizes = {pool: len(pool.held) * int(self.budget) // used for pool in sizes}
-        for pool in sorted(sizes, key=lambda pool: sizes[pool] - pool.capacity):
-            if sizes[pool] != pool.capacity:
+            capacities = {pool: len(pool.held) * int(self.budget) // used for pool in capacities}
+        # The pools that shrink go first, so that the sum never exceeds the budget.
+        for pool in sorted(capacities, key=lambda pool: capacities[pool] - pool.capacity):
+            if capacities[pool] != pool.capacity:
                 self._addresses = None
-            pool.place(sizes[pool])
-        while self._arriving:
-            pool, pages, copies = self._arriving.pop()
+            pool.allocate(capacities[pool])
+        while self._to_swap_in:
+            pool, pages, copies = self._to_swap_in.pop()
             pool.from_host(pages, copies)
-        while self._spent:
-            page = self._spent.pop()
+        # A freed page keeps its contents through the coming pass, since no slot is handed out.
+        while self._to_free:
+            page = self._to_free.pop()
             page.pool.drop(page)
 
     def addresses(self) -> np.ndarray:
-        """[layers, 9]: where each pool's tensors lie until the next `place`; zero for no pool."""
+        """Return [layers, 9]: the address of each tensor of each format, or 0 if it has no pool.
+
+        They are valid until the next `allocate`.
+        """
         if self._addresses is None:
             rows = [
                 [
                     self.pools[name].layers[layer][part].data_ptr() if name in self.pools else 0
-                    for name, parts in _TENSORS_OF_FORMAT.items()
-                    for part in range(parts)
+                    for name, page_format in FORMATS.items()
+                    for part in range(page_format.num_tensors)
                 ]
                 for layer in range(len(self.full.layers))
             ]
             self._addresses = np.array(rows, np.int64)
         return self._addresses
 
-    def swap_out(self, table: Table) -> None:
-        """Move a sequence to host memory, whole. Its next `reserve` brings it back."""
-        stored = table.pages
-        host = {
-            pool: pool.to_host([page for page in stored if page.pool is pool])
-            for pool in dict.fromkeys(page.pool for page in stored)
+    def swap_out(self, table: BlockTable) -> None:
+        """Move all of a sequence's pages to host memory. Its next `reserve` brings them back."""
+        pages = table.pages
+        copies = {
+            pool: pool.to_host([page for page in pages if page.pool is pool])
+            for pool in dict.fromkeys(page.pool for page in pages)
         }
         self.release(table)
-        table.host, table.host_pages = host, len(stored)
+        table.host_copies = copies
+        table.num_host_pages = len(pages)
 
-    def release(self, table: Table) -> None:
-        for page in reversed(table.pages):  # so that the start of a prefix is the last to go
+    def release(self, table: BlockTable) -> None:
+        """Give up a sequence's pages. Finished ones can still be shared until they are evicted."""
+        for page in reversed(table.pages):  # so that the start of a prefix is evicted last
             page.pool.drop(page)
-        table.pages, table.host = [], {}
+        table.pages = []
+        table.host_copies = {}
 
-    def _pool(self, index: int) -> Pool:
-        return self.pools[format_of(self.precision, index)]
+    def _pool_of(self, page_index: int) -> Pool:
+        """Return the pool that holds a sequence's `page_index`-th page once that is finished."""
+        return self.pools[format_of(self.precision, page_index)]
 
-    def _stored(self, table: Table, feed: Feed) -> tuple[int, list[Page]]:
-        """How many of a sequence's tokens need no pass, and the pages that have or await them."""
-        if feed.fresh:
+    def _cached_prefix(self, table: BlockTable, pass_input: PassInput) -> tuple[int, list[Page]]:
+        """Return how many of a sequence's tokens need no computing, and the pages that it has.
+
+        These are the pages that it holds, or that will be swapped in, or that it can share.
+        """
+        if pass_input.refresh_cache:
             self.release(table)
         # A page can be shared only if its keys depend on no token beyond it.
-        if feed.keep and feed.block and PAGE % feed.block == 0:
-            _extend_keys(table.keys, feed)
+        blocks_fit = not pass_input.full_attention and PAGE % pass_input.clean_block_size == 0
+        if pass_input.use_cache and blocks_fit:
+            _extend_hashes(table.prefix_hashes, pass_input)
         if table.pages:
-            return table.length, table.pages
-        found = [self._pool(index).by_key.get(key) for index, key in enumerate(table.keys)]
-        if table.host:
-            done = table.length // PAGE
-            own = itertools.zip_longest(range(done), found[:done])
-            pages = [page or Page(self._pool(index)) for index, page in own]
-            return table.length, pages + [Page(self.full) for _ in range(done, table.host_pages)]
-        # The last clean token is always fed, since its hidden state may be wanted.
-        pages = list(filter(None, itertools.takewhile(bool, found[: (feed.clean_end - 1) // PAGE])))
+            return table.num_cached_tokens, table.pages
+        shared = [
+            self._pool_of(index).by_hash.get(prefix_hash)
+            for index, prefix_hash in enumerate(table.prefix_hashes)
+        ]
+        if table.host_copies:
+            num_finished = table.num_cached_tokens // PAGE
+            found = itertools.zip_longest(range(num_finished), shared[:num_finished])
+            pages = [page or Page(self._pool_of(index)) for index, page in found]
+            pages += [Page(self.full) for _ in range(num_finished, table.num_host_pages)]
+            return table.num_cached_tokens, pages
+        # The last final token is always computed, since its hidden state may be wanted.
+        usable = shared[: (pass_input.num_final_tokens - 1) // PAGE]
+        pages = [page for page in itertools.takewhile(bool, usable) if page]
         return len(pages) * PAGE, pages
 
 
-def _extend_keys(keys: list[bytes], feed: Feed) -> None:
-    for index in range(len(keys), feed.clean_end // PAGE):
-        content = (keys[-1] if keys else bytes([feed.block])) + feed.tokens[
-            index * PAGE : (index + 1) * PAGE
-        ].tobytes()
-        keys.append(hashlib.blake2b(content, digest_size=16).digest())
+def _extend_hashes(hashes: list[bytes], pass_input: PassInput) -> None:
+    """Append a hash for each newly finished page. It covers all tokens up to the page's end."""
+    for index in range(len(hashes), pass_input.num_final_tokens // PAGE):
+        parent = hashes[-1] if hashes else bytes([pass_input.clean_block_size])
+        tokens = pass_input.tokens[index * PAGE : (index + 1) * PAGE]
+        hashes.append(hashlib.blake2b(parent + tokens.tobytes(), digest_size=16).digest())
 
 
 def _default_budget(device: torch.device) -> float:
     if device.type != "cuda":
         return math.inf
+    free, _ = torch.cuda.mem_get_info(device)
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return _SHARE_OF_FREE_GPU_MEMORY * (torch.cuda.mem_get_info(device)[0] + reusable)
+    return _SHARE_OF_FREE_GPU_MEMORY * (free + reusable)

@@ -1,4 +1,7 @@
-"""Attention for one pass through a kernel, which gathers nothing and builds no mask."""
+"""Attention over the paged cache through a kernel, in C or in Triton.
+
+A kernel reads each page where it lies, so nothing is gathered and no mask is built.
+"""
 
 import dataclasses
 import functools
@@ -7,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury.engine.kv_cache.block_manager import CacheConfig, Feed, KVCache, Span, Table
-from mercury.engine.kv_cache.pages import PassPages
+from mercury.engine.kv_cache.attention_metadata import AttentionMetadata, attention_metadata
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.pass_pages import PassPages
 from mercury.engine.kv_cache.quantisation import FP8_PAGES, PAGE
-from mercury.engine.kv_cache.reference_attention import CachedAttention
+from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.kernels import native
 from mercury.kernels.dispatch import has_kernels, require_close, trusted
 from mercury.kernels.paging import ROWS, Paging
@@ -19,115 +23,125 @@ from mercury.model.config import ModelConfig
 from mercury.model.devices import on_device
 
 
-class DirectPass:
-    """The tables that tell an attention kernel, and the model, where a pass's tokens belong."""
+class KernelAttention:
+    """Turns the metadata of one pass into the arrays that the model and the kernel read."""
 
-    def __init__(self, cache: KVCache, spans: list[Span], model: ModelConfig) -> None:
-        self._cache, self._spans, self._model = cache, spans, model
-        self._in_triton = has_kernels(cache.full.device)
-        # Only a pass that packs a page needs more than its tables.
-        packs_now = cache.packs and any(len(s.finished) > s.start // PAGE for s in spans)
-        self._pages = PassPages(cache, spans) if packs_now else None
-        # Then all that the pass does follows from `arrays`, whatever cache and spans they are from.
-        self.repeatable = not packs_now
+    def __init__(self, cache: KVCache, metadata: AttentionMetadata, model: ModelConfig) -> None:
+        self.device = cache.device
+        self.precision = cache.precision
+        self._cache = cache
+        self._metadata = metadata
+        self._model = model
+        self._uses_triton = has_kernels(cache.device)
+        # No kernel quantises a page, so a pass that finishes one writes its keys in PyTorch. Any
+        # other pass is described in full by `arrays`, and so a recording of it serves again.
+        quantises_now = cache.quantises and any(
+            len(span.finished) > span.start // PAGE for span in metadata.spans
+        )
+        self._pages = PassPages(cache, metadata) if quantises_now else None
+        self.can_be_replayed = not quantises_now
 
-    def arrays(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The fields of a `Layout`, and those of `Paging`.
-
-        They are built as lists. Between two passes the processor's caches are cold, and each
-        NumPy function that runs then costs more than a whole list for a few tokens.
-        """
-        group, packs = self._model.heads // self._model.kv_heads, self._cache.packs
-        per_token: list[list[int]] = [[] for _ in range(7)]
-        document, position, block, clean, target, limit, boundary = per_token
+    def arrays(self, rows: slice) -> dict[str, np.ndarray]:
+        """Return the fields of `Layout` and of `Paging` by name, for these rows of the pass."""
+        metadata = self._metadata
+        heads_per_kv_head = self._model.heads // self._model.kv_heads
         tiles, pages = [], list[int]()
-        for index, span in enumerate(self._spans):
-            first_row, fed = len(position) * group, range(span.start, span.stop)
-            first_packed = len(pages)
+        for index in metadata.sequences_in(rows):
+            span = metadata.spans[index]
+            # The two offsets locate the sequence's page 0 in its finished and its written pages.
+            finished_offset = len(pages)
             pages += [page.slot for page in span.finished]
-            listed = len(pages) - span.start // PAGE
-            pages += self._written_slots(index)
-            end_row = first_row + len(fed) * group
-            starts = range(first_row, end_row, ROWS) if self._in_triton else [first_row]
-            tiles += [(row, end_row, first_packed, listed) for row in starts]
+            written_offset = len(pages) - span.start // PAGE
+            pages += metadata.written_slots[index]
+            # A kernel counts one query for each row and each head that shares a head of keys.
+            first = (max(metadata.query_start[index], rows.start) - rows.start) * heads_per_kv_head
+            end = (min(metadata.query_start[index + 1], rows.stop) - rows.start) * heads_per_kv_head
+            starts = range(first, end, ROWS) if self._uses_triton else [first]
+            tiles += [(start, end, finished_offset, written_offset) for start in starts]
+        columns = {
+            "document": metadata.sequence_index[rows],
+            "position": metadata.positions[rows],
+            "block_start": metadata.block_start[rows],
+            "slot_mapping": metadata.slot_mapping[rows],
+            "visible_end": metadata.visible_end[rows],
+            "first_unquantised_page": metadata.first_unquantised_page[rows],
+        }
+        table = np.array(list(columns.values()), np.int64)  # one call of NumPy for all six
+        return {
+            **dict(zip(columns, table, strict=True)),
+            "is_clean": np.array(metadata.is_clean[rows], bool),
+            "tiles": np.array(tiles, np.int64),
+            "pages": np.array(pages, np.int64),
+            "addresses": self._cache.addresses(),
+        }
 
-            size, clean_end = span.block, span.clean_end if span.block else 0
-            clean_blocks = [at - at % size for at in range(span.start, min(span.stop, clean_end))]
-            noisy = len(fed) - len(clean_blocks)
-            blocks = clean_blocks + [clean_end] * noisy
-            document += [index] * len(fed)
-            position += fed
-            block += blocks
-            clean += [True] * len(clean_blocks) + [False] * noisy
-            target += [pages[listed + at // PAGE] * PAGE + at % PAGE for at in fed]
-            limit += [min(start + size, clean_end) for start in clean_blocks] + [span.end] * noisy
-            boundary += [max(x, span.start) // PAGE for x in blocks] if packs else [0] * len(fed)
-        columns = np.array(per_token, np.int64)
-        layout = [columns[0], columns[1], columns[2], np.array(clean, bool)]
-        tables = np.array(tiles, np.int64), np.array(pages, np.int64), self._cache.addresses()
-        return layout, [columns[4], columns[5], columns[6], *tables]
-
-    def _written_slots(self, index: int) -> list[int]:
-        span = self._spans[index]
-        if self._pages is None:
-            return [page.slot for page in span.written if page is not None]
-        first = len(span.finished)
-        return self._pages.table[index, first : first + len(span.written)].tolist()
-
-    def attend(self, *tensors: Tensor) -> Attend:
-        """From `arrays` on the device, which may be padded if the pass is `repeatable`."""
-        paging, dtype = Paging(*tensors), self._cache.full.dtype
-        if not self._in_triton:
+    def attend(self, paging: Paging) -> Attend:
+        """Return the model's `Attend`. `paging` may be padded if the pass can be replayed."""
+        dtype = self._cache.dtype
+        if not self._uses_triton:
             kernels = native.kernels()
             assert kernels is not None
             return functools.partial(kernels.paged_attention, paging, dtype)
 
         from mercury.kernels.paged_attention import paged_attention, write_keys
 
-        shape = self._model.kv_heads, PAGE, FP8_PAGES.get(self._cache.precision)
+        kv_heads, fp8_pages = self._model.kv_heads, FP8_PAGES.get(self.precision)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            fed, own = torch.cat([key, value], 2)[0].to(dtype), paging.addresses[layer]
+            keys_and_values = torch.cat([key, value], 2)[0].to(dtype)
+            addresses = paging.addresses[layer]
             if self._pages is None:
-                write_keys(fed, own, paging)
-            else:  # some pages have no slot, and lie in a tensor of this pass's own
-                pages = self._pages.write(layer, fed)
-                own = own.clone()
-                own[:1].fill_(pages.data_ptr())
-            return paged_attention(query[0].to(dtype), own, paging, *shape)[None].to(query.dtype)
+                write_keys(keys_and_values, addresses, paging)
+            else:
+                # With temporary pages, the full-precision pages are a tensor of this pass alone.
+                full_precision_pages = self._pages.write(layer, keys_and_values)
+                addresses = addresses.clone()
+                addresses[:1].fill_(full_precision_pages.data_ptr())
+            out = paged_attention(query[0].to(dtype), addresses, paging, kv_heads, PAGE, fp8_pages)
+            return out[None].to(query.dtype)
 
         return attend
 
+    def attend_all(self) -> Attend:
+        """Return the `Attend` of the whole pass, with no padding."""
+        arrays = self.arrays(slice(0, len(self._metadata.positions)))
+        return self.attend(Paging(*(on_device(arrays[x], self.device) for x in Paging._fields)))
 
-def reads_directly(cache: KVCache, model: ModelConfig) -> bool:
-    device, dtype = cache.full.device, cache.full.dtype
-    variant = model.heads, model.kv_heads, model.head_width, dtype, cache.precision
+
+def has_attention_kernel(cache: KVCache, model: ModelConfig) -> bool:
+    """Return whether a kernel serves this cache. On first use it is checked against PyTorch."""
+    variant = model.heads, model.kv_heads, model.head_width, cache.dtype, cache.precision
     in_c = (
-        not cache.packs
-        and dtype in native.FLOAT_DTYPES
+        not cache.quantises
+        and cache.dtype in native.FLOAT_DTYPES
         and model.head_width <= native.MAX_HEAD_WIDTH
         and native.kernels_for(weight=cache.full.layers[0][0]) is not None
     )
-    return trusted("paged attention", device, variant, lambda: _check(cache, model), in_c)
+    return trusted("paged attention", cache.device, variant, lambda: _check(cache, model), in_c)
 
 
 def _check(like: KVCache, model: ModelConfig) -> None:
-    """A prompt that fills pages of every format, and then a block alone."""
-    device, dtype, generator = like.full.device, like.full.dtype, torch.Generator().manual_seed(0)
-    clean = PAGE * (5 if like.precision == "adaptive" else 1) + 9
-    model = dataclasses.replace(model, layers=1, moe=None, context_length=clean + 7)
+    """Compare a prompt that fills pages of every format, and then a pass over its block alone."""
+    device, dtype, generator = like.device, like.dtype, torch.Generator().manual_seed(0)
+    prompt_length = PAGE * (5 if like.precision == "adaptive" else 1) + 9
+    block_size = 7
+    length = prompt_length + block_size
+    model = dataclasses.replace(model, layers=1, moe=None, context_length=length)
     ours, theirs = (KVCache(model, CacheConfig(like.precision), device, dtype) for _ in range(2))
-    tables = {ours: Table(), theirs: Table()}
-    for fed in (clean + 7, 7):
-        feed = Feed(np.arange(clean + 7), clean)
-        spans = {cache: list(filter(None, [cache.reserve(x, feed)])) for cache, x in tables.items()}
-        for cache in tables:
-            cache.place()
-        heads = [model.heads, model.kv_heads, model.kv_heads]
-        x = torch.randn(1, fed, sum(heads), model.head_width, generator=generator).to(device, dtype)
+    tables = {ours: BlockTable(), theirs: BlockTable()}
+
+    def next_pass(cache: KVCache) -> AttentionMetadata:
+        span = cache.reserve(tables[cache], PassInput(np.arange(length), prompt_length))
+        assert span is not None
+        cache.allocate()
+        return attention_metadata(cache, [span])
+
+    heads = [model.heads, model.kv_heads, model.kv_heads]
+    for num_rows in (length, block_size):
+        x = torch.randn(1, num_rows, sum(heads), model.head_width, generator=generator)
+        x = x.to(device, dtype)
         if not has_kernels(device):
-            x = x.float()  # as the C kernels' activations are
-        direct = DirectPass(ours, spans[ours], model)
-        attend = direct.attend(*(on_device(array, device) for array in direct.arrays()[1]))
-        reference = CachedAttention(theirs, spans[theirs])
-        require_close(attend(0, *x.split(heads, 2)), reference(0, *x.split(heads, 2)), dtype)
+            x = x.float()  # as the activations of the C kernels are
+        kernel = KernelAttention(ours, next_pass(ours), model).attend_all()
+        reference = ReferenceAttention(theirs, next_pass(theirs))
+        require_close(kernel(0, *x.split(heads, 2)), reference(0, *x.split(heads, 2)), dtype)

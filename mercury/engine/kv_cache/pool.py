@@ -12,87 +12,102 @@ from mercury.engine.kv_cache.quantisation import PAGE, Format
 from mercury.model.config import ModelConfig
 from mercury.model.devices import on_device, prefer_huge_pages
 
-# On a CPU, a tensor of this many bytes gets a mapping of its own, with room to grow in place. That
-# room is not resident until it is used. On the heap, every resize would leave a hole.
-_WORTH_MAPPING, _ROOM = 2**18, 4
+# On a CPU, a tensor of this many bytes gets a memory mapping of its own, with room to grow in
+# place. That room is not resident until it is used. On the heap, every resize would leave a hole.
+_MIN_MAPPED_BYTES = 2**18
+_MAPPING_GROWTH = 4
 
 
 @dataclass(eq=False)
 class Page:
+    """The keys and values of `PAGE` tokens in every layer. Sequences may share it."""
+
     pool: "Pool"
-    key: bytes | None = None  # a hash of all tokens up to its end, by which others find it
-    slot: int = -1  # none until `Pool.place`, which may also move it
-    users: int = 0
+    prefix_hash: bytes | None = None  # of all tokens up to its end, by which others find it
+    slot: int = -1  # its index in the pool's tensors, which `Pool.allocate` sets and may change
+    ref_count: int = 0
 
 
 class Pool:
-    """Holding a page is bookkeeping. Tensors change only in `place`, once before each pass."""
+    """The pages of one format, in tensors that grow and shrink with the need.
+
+    Holding or dropping a page only changes the accounts. The tensors change in `allocate`, once
+    before each pass.
+    """
 
     def __init__(
-        self, format: Format, config: ModelConfig, device: torch.device, dtype: torch.dtype
+        self, page_format: Format, config: ModelConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._format, self.device, self.dtype = format, device, dtype
+        self._format = page_format
+        self.device = device
+        self.dtype = dtype
         blank = torch.zeros(1, PAGE, 2 * config.kv_heads, config.head_width, dtype=dtype)
-        parts = format.pack(blank)
+        parts = page_format.quantise(blank)
         self.capacity = 0  # in pages
         self.page_bytes = config.layers * sum(part.nbytes for part in parts)
-        # A tensor per layer, so that resizing holds a second copy of one layer and not of all.
+        # Each layer has its own tensors, so a resize holds a second copy of one layer at a time.
         self.layers = [
             [part.new_zeros(0, *part.shape[1:], device=device) for part in parts]
             for _ in range(config.layers)
         ]
-        self.by_key: dict[bytes, Page] = {}
+        self.by_hash: dict[bytes, Page] = {}
+        # These two dictionaries serve as ordered sets.
         self.held: dict[Page, None] = {}
-        self._idle: dict[Page, None] = {}  # oldest first; kept while nothing needs their slots
-        self._unplaced: list[Page] = []
-        self._free: list[int] = []
+        # Pages that no sequence holds, kept for their prefix. The oldest is evicted first.
+        self._evictable: dict[Page, None] = {}
+        self._without_slot: list[Page] = []
+        self._free_slots: list[int] = []
         self._mappings: dict[tuple[int, int], mmap.mmap] = {}  # by layer and part
 
     def hold(self, page: Page) -> None:
-        page.users += 1
-        if page.users == 1:
+        page.ref_count += 1
+        if page.ref_count == 1:
             self.held[page] = None
-            self._idle.pop(page, None)
+            self._evictable.pop(page, None)
             if page.slot < 0:
-                self._unplaced.append(page)
+                self._without_slot.append(page)
 
-    def name(self, page: Page, key: bytes) -> None:
-        if self.by_key.setdefault(key, page) is page:
-            page.key = key
+    def share(self, page: Page, prefix_hash: bytes) -> None:
+        """Let other sequences find a finished page, unless one with its content is known."""
+        if self.by_hash.setdefault(prefix_hash, page) is page:
+            page.prefix_hash = prefix_hash
 
     def drop(self, page: Page) -> None:
-        page.users -= 1
-        if not page.users:
+        page.ref_count -= 1
+        if not page.ref_count:
             del self.held[page]
-            if page.key is None:
-                self._free.append(page.slot)
+            if page.prefix_hash is None:
+                self._free_slots.append(page.slot)
             else:
-                self._idle[page] = None
+                self._evictable[page] = None
 
     def wanted_capacity(self) -> int:
-        """The pages in use, with little slack: a resize copies no more than a pass reads."""
+        """Return the number of held pages, with a little slack.
+
+        Little is needed, since a resize copies no more memory than one pass reads.
+        """
         needed = len(self.held)
         fits = needed <= self.capacity <= needed + needed // 4
         return self.capacity if fits else needed + needed // 64
 
-    def place(self, capacity: int) -> None:
-        """Give every held page a slot among `capacity`."""
-        while len(self.held) + len(self._idle) > capacity:
-            page = next(iter(self._idle))
-            assert page.key is not None
-            del self._idle[page], self.by_key[page.key]
-            self._free.append(page.slot)
+    def allocate(self, capacity: int) -> None:
+        """Resize the pool to `capacity` pages, and give every held page a slot."""
+        while len(self.held) + len(self._evictable) > capacity:
+            page = next(iter(self._evictable))
+            assert page.prefix_hash is not None
+            del self._evictable[page], self.by_hash[page.prefix_hash]
+            self._free_slots.append(page.slot)
         if capacity > self.capacity:
             self._grow(capacity)
         elif capacity < self.capacity:
             self._shrink(capacity)
         self.capacity = capacity
-        for page in self._unplaced:
-            page.slot = self._free.pop()
-        self._unplaced.clear()
+        for page in self._without_slot:
+            page.slot = self._free_slots.pop()
+        self._without_slot.clear()
 
     def _grow(self, capacity: int) -> None:
-        self._free += range(self.capacity, capacity)
+        self._free_slots += range(self.capacity, capacity)
         for layer, parts in enumerate(self.layers):
             for index, old in enumerate(parts):
                 parts[index] = self._storage(old, capacity, (layer, index))
@@ -100,7 +115,7 @@ class Pool:
                     parts[index][: len(old)] = old
 
     def _shrink(self, capacity: int) -> None:
-        kept = [page for page in (*self.held, *self._idle) if page.slot >= 0]
+        kept = [page for page in (*self.held, *self._evictable) if page.slot >= 0]
         slots = self.slots(kept)
         self._mappings.clear()
         for layer, parts in enumerate(self.layers):
@@ -109,33 +124,39 @@ class Pool:
                 torch.index_select(old, 0, slots, out=parts[index][: len(kept)])
         for slot, page in enumerate(kept):
             page.slot = slot
-        self._free = list(range(len(kept), capacity))
+        self._free_slots = list(range(len(kept), capacity))
 
     def _storage(self, like: Tensor, capacity: int, name: tuple[int, int]) -> Tensor:
-        """Zeros, or the mapping of this `name` with what it holds."""
+        """Return a tensor for `capacity` pages: the mapping of this `name`, or else new zeros."""
         shape = torch.Size([capacity, *like.shape[1:]])
         size = shape.numel() * like.element_size()
-        if not like.is_cpu or size < _WORTH_MAPPING:
+        if not like.is_cpu or size < _MIN_MAPPED_BYTES:
             return like.new_zeros(shape)
         if len(self._mappings.get(name, b"")) < size:
-            self._mappings[name] = mmap.mmap(-1, _ROOM * size, mmap.MAP_PRIVATE)
+            self._mappings[name] = mmap.mmap(-1, _MAPPING_GROWTH * size, mmap.MAP_PRIVATE)
         prefer_huge_pages(self._mappings[name], size)
         flat = torch.frombuffer(self._mappings[name], dtype=like.dtype, count=shape.numel())
         return flat.view(shape)
 
     def slots(self, pages: Sequence[Page]) -> Tensor:
+        """Return the slots of `pages` as indices on the device."""
         return on_device(np.array([page.slot for page in pages], np.int64), self.device)
 
     def write(self, layer: int, slots: Tensor, pages: Tensor) -> None:
-        for stored, part in zip(self.layers[layer], self._format.pack(pages), strict=True):
+        """Store `pages` [N, PAGE, 2 * kv_heads, head_width] at `slots` [N], in this format."""
+        for stored, part in zip(self.layers[layer], self._format.quantise(pages), strict=True):
             stored.index_copy_(0, slots, part)
 
     def read(self, layer: int, slots: Tensor) -> Tensor:
+        """Return the pages at `slots` [N] in full precision."""
         parts = [stored.index_select(0, slots) for stored in self.layers[layer]]
-        return self._format.unpack(parts, self.dtype)
+        return self._format.dequantise(parts, self.dtype)
 
     def to_host(self, pages: Sequence[Page]) -> list[Tensor]:
-        """Copies that are queued and not waited for. `from_host` reads them later in the queue."""
+        """Return copies of `pages` in host memory.
+
+        Nothing waits for the copies, since `from_host` reads them later on the same stream.
+        """
         slots, copies = self.slots(pages), []
         for parts in self.layers:
             for stored in parts:

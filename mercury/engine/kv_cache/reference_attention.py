@@ -1,7 +1,7 @@
-"""Attention for one pass, whose sequences lie end to end in a single unpadded row.
+"""Attention over the paged cache in plain PyTorch. It is the reference for the kernels.
 
-A token reads the pages before its block's own from their packed form, even in the pass that packs
-them. So what it sees does not depend on how its sequence was cut into passes.
+Each layer gathers every sequence's pages into a padded batch, and calls PyTorch's attention with a
+mask. This runs on any device, and is used wherever no kernel is.
 """
 
 import itertools
@@ -11,109 +11,103 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury.engine.kv_cache.block_manager import KVCache, Span
-from mercury.engine.kv_cache.pages import PassPages
+from mercury.engine.kv_cache.attention_metadata import AttentionMetadata
+from mercury.engine.kv_cache.block_manager import KVCache
+from mercury.engine.kv_cache.pass_pages import PassPages
 from mercury.engine.kv_cache.quantisation import PAGE
-from mercury.model.attention import PADDING, Layout, as_bias, attention, visible
+from mercury.model.attention import Layout, as_bias, attention
 from mercury.model.devices import on_device
 
 
 class _Group(NamedTuple):
-    """Sequences that attend in one call, padded to the longest."""
+    """S sequences that attend in one call, padded to the longest."""
 
-    queries: Tensor  # [R, Tq], indices into the pass's tokens
-    pages: Tensor  # [R * pages]
-    bias: Tensor  # [R, 1, Tq, Tk]
-
-
-class Placement:
-    """Where the tokens of a pass belong. `row` and `position` have an entry for each."""
-
-    def __init__(self, spans: list[Span]) -> None:
-        self.start, stop, clean_end, self.end, self._block = np.array([s[:5] for s in spans]).T
-        self._clean_end = clean_end * (self._block > 0)
-        self.fed = stop - self.start
-        self.first = self.fed.cumsum() - self.fed  # where each sequence begins among the tokens
-        self.row = np.repeat(np.arange(len(spans)), self.fed)
-        self.position = np.arange(len(self.row)) + (self.start - self.first)[self.row]
-
-    def fields_at(self, row: np.ndarray, position: np.ndarray) -> list[np.ndarray]:
-        """Those of a `Layout`."""
-        size, clean_end = np.maximum(self._block[row], 1), self._clean_end[row]
-        block = np.where(position < clean_end, position - position % size, clean_end)
-        document = np.where(position < self.end[row], row, PADDING)
-        return [document, position, block, position < clean_end]
-
-    def own_page(self) -> np.ndarray:
-        _, _, block, _ = self.fields_at(self.row, self.position)
-        return np.maximum(block, self.start[self.row]) // PAGE
+    query_rows: Tensor  # [S, queries]: rows of the pass
+    pages: Tensor  # [S * pages]: indices into the tensor of `PassPages`
+    bias: Tensor  # [S, 1, queries, keys]
 
 
-class CachedAttention:
-    def __init__(self, cache: KVCache, spans: list[Span]) -> None:
-        self._cache, self._pages = cache, PassPages(cache, spans)
-        self._place = place = Placement(spans)
-        self._finished = np.array([len(span.finished) for span in spans])
-        fed, first, row = place.fed, place.first, place.row
-        self.layout = self._layout(row[None], place.position[None])
+class ReferenceAttention:
+    """The `Attend` of one pass. The model takes it together with its `layout`."""
 
-        self._own_page = place.own_page() if cache.packs else None
+    def __init__(self, cache: KVCache, metadata: AttentionMetadata) -> None:
+        self._cache = cache
+        self._metadata = metadata
+        self._pages = PassPages(cache, metadata)
+        self.layout = Layout(
+            document=self._tensor(np.array([metadata.sequence_index])),
+            position=self._tensor(np.array([metadata.positions])),
+            block_start=self._tensor(np.array([metadata.block_start])),
+            is_clean=self._tensor(np.array([metadata.is_clean])),
+        )
+
+        first_row, num_rows = np.array(metadata.query_start[:-1]), np.diff(metadata.query_start)
         self._groups: list[_Group] = []
-        padded_first, padded_size = np.empty_like(first), 0
-        for rows in _similar_lengths(fed, place.end):
-            width = fed[rows].max()
-            queries = first[rows, None] + np.minimum(np.arange(width), fed[rows, None] - 1)
-            self._groups.append(self._group(rows, queries))
-            padded_first[rows] = padded_size + np.arange(len(rows)) * width
-            padded_size += queries.size
-        is_grid = len(self._groups) == 1 and padded_size == len(row)
-        padded = np.arange(len(row)) + (padded_first - first)[row]
-        self._unpad = None if is_grid else self._tensor(padded)
+        padded_first_row, num_padded_rows = np.empty_like(first_row), 0
+        for sequences in _of_similar_length(metadata):
+            width = num_rows[sequences].max()
+            # A shorter sequence is padded with copies of its last row.
+            offsets = np.minimum(np.arange(width), num_rows[sequences, None] - 1)
+            self._groups.append(self._group(sequences, first_row[sequences, None] + offsets))
+            padded_first_row[sequences] = num_padded_rows + np.arange(len(sequences)) * width
+            num_padded_rows += offsets.size
+        # Where each row of the pass is among the groups' padded rows, unless those are the same.
+        self._padded_rows = None
+        if len(self._groups) > 1 or num_padded_rows > len(metadata.positions):
+            shift = (padded_first_row - first_row).repeat(num_rows)
+            self._padded_rows = self._tensor(np.arange(len(shift)) + shift)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        pages = self._pages.update(layer, torch.cat([key, value], 2)[0])
-        if self._unpad is None:
+        """Cache `key` and `value`, and attend. Each tensor is [1, rows, heads, head_width]."""
+        pages = self._pages.write_and_read(layer, torch.cat([key, value], 2)[0])
+        if self._padded_rows is None:
             (group,) = self._groups
-            rows = query[0].unflatten(0, group.queries.shape)
-            return _attend(pages, group, rows).reshape(query.shape)
-        parts = [_attend(pages, g, query[0, g.queries]).flatten(0, 1) for g in self._groups]
-        return torch.cat(parts).index_select(0, self._unpad)[None]
+            queries = query[0].unflatten(0, group.query_rows.shape)
+            return _attend(pages, group, queries).reshape(query.shape)
+        parts = [_attend(pages, g, query[0, g.query_rows]).flatten(0, 1) for g in self._groups]
+        return torch.cat(parts).index_select(0, self._padded_rows)[None]
 
-    def _group(self, rows: np.ndarray, queries: np.ndarray) -> _Group:
-        """A row's keys are its finished pages and then its written ones, which may overlap."""
-        row, place = rows[:, None], self._place
-        finished = self._finished[row] * PAGE
-        overlap = finished - place.start[row] // PAGE * PAGE
-        column = np.arange((place.end[row] + overlap).max())
-        is_finished = column < finished
-        key_position = column - overlap * ~is_finished
-        asking = self._layout(row, place.position[queries])
-        seen = visible(asking, self._layout(row, key_position))
-        if self._own_page is not None:
-            own_page = self._tensor(self._own_page[queries])
-            earlier = self._tensor(key_position // PAGE)[:, None] < own_page[..., None]
-            seen &= earlier == self._tensor(is_finished)[:, None]
-        pages = self._pages.table[rows, : column[-1] // PAGE + 1].ravel()
-        bias = as_bias(seen, self._cache.full.dtype)
-        return _Group(self._tensor(queries), self._tensor(pages), bias)
+    def _group(self, sequences: np.ndarray, query_rows: np.ndarray) -> _Group:
+        """Return the pages and the mask of some sequences.
 
-    def _layout(self, row: np.ndarray, position: np.ndarray) -> Layout:
-        return Layout(*map(self._tensor, self._place.fields_at(row, position)))
+        A sequence's keys are its finished pages followed by its written ones. A page that this
+        pass quantises is in both lists, and each query sees exactly one of the two copies.
+        """
+        metadata = self._metadata
+        spans = [metadata.spans[index] for index in sequences]
+        finished_keys = np.array([[len(span.finished) * PAGE] for span in spans])
+        repeated_keys = finished_keys - np.array([[span.start // PAGE * PAGE] for span in spans])
+        context_lengths = np.array([[span.context_length] for span in spans])
+        column = np.arange((context_lengths + repeated_keys).max())
+        is_finished = column < finished_keys
+        key_position = self._tensor(np.where(is_finished, column, column - repeated_keys))[:, None]
+
+        visible_end = self._tensor(np.array(metadata.visible_end)[query_rows])[..., None]
+        is_visible = key_position < visible_end
+        if self._cache.quantises:
+            first_unquantised = self._tensor(np.array(metadata.first_unquantised_page)[query_rows])
+            reads_quantised = key_position // PAGE < first_unquantised[..., None]
+            is_visible &= reads_quantised == self._tensor(is_finished)[:, None]
+        pages = self._pages.table[sequences, : column[-1] // PAGE + 1].ravel()
+        bias = as_bias(is_visible, self._cache.dtype)
+        return _Group(self._tensor(query_rows), self._tensor(pages), bias)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return on_device(array, self._cache.full.device)
+        return on_device(array, self._cache.device)
 
 
 def _attend(pages: Tensor, group: _Group, query: Tensor) -> Tensor:
-    stored = pages.index_select(0, group.pages).view(len(query), -1, *pages.shape[2:])
-    key, value = stored[:, : group.bias.shape[-1]].chunk(2, 2)
+    """Return the attention output [S, queries, heads, head_width] for `query` of that shape."""
+    gathered = pages.index_select(0, group.pages).view(len(query), -1, *pages.shape[2:])
+    key, value = gathered[:, : group.bias.shape[-1]].chunk(2, 2)
     return attention(query.to(key.dtype), key, value, group.bias).to(query.dtype)
 
 
-def _similar_lengths(fed: np.ndarray, seen: np.ndarray) -> list[np.ndarray]:
-    """Group rows by power of two, so that one long sequence does not pad every other."""
-    size = [
-        (int(a).bit_length(), int(b // 1024).bit_length()) for a, b in zip(fed, seen, strict=True)
+def _of_similar_length(metadata: AttentionMetadata) -> list[np.ndarray]:
+    """Group the sequences by powers of two, so that a long one does not pad all the others."""
+    sizes = [
+        ((span.stop - span.start).bit_length(), (span.context_length // 1024).bit_length())
+        for span in metadata.spans
     ]
-    order = sorted(range(len(size)), key=size.__getitem__)
-    return [np.array(list(rows)) for _, rows in itertools.groupby(order, size.__getitem__)]
+    order = sorted(range(len(sizes)), key=sizes.__getitem__)
+    return [np.array(list(group)) for _, group in itertools.groupby(order, sizes.__getitem__)]
