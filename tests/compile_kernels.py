@@ -22,40 +22,56 @@ def build(name, kernel, types, constants, num_warps, **options):
 
 
 def sampling():
-    shape = {"WIDTH": 4096, "TILE": fused.TILE, "DEPTH": fused.DEPTH}
+    shape = {"WIDTH": 4096, "VOCAB_TILE": fused.VOCAB_TILE, "DEPTH": fused.DEPTH}
     for dtype in ("fp32", "bf16", "fp16"):
         shape["ROWS"] = fused.ROWS[int(dtype[2:]) // 8]
         types = f"*{dtype} *{dtype} *fp32 *i64 *fp32 *i64 *i32 *fp32 *i32 i32 i32 i32 i32"
         build(f"tile.{dtype}", fused.tile_kernel, types, {**shape, "UPCAST": False}, fused.WARPS)
     types = "*fp32 *i32 *fp32 *fp32 *i64 *fp32 *i64 *i32 *fp32 i32 i32 i32"
-    build("reduce", fused.reduce_kernel, types, {"TILES": 2048}, 4)
+    build("reduce", fused.reduce_kernel, types, {"PADDED_TILES": 2048}, 4)
 
 
 def loss():
-    own = score_entropy
     for dtype, free in (("fp32", True), ("bf16", False)):
-        shape = {"FREE": free, "VOCAB": 50_258, "SPAN": own.SPAN}
+        shape = {"FREE_SCORES": free, "VOCAB": 50_258, "VOCAB_TILE": score_entropy.VOCAB_TILE}
         build(
-            f"masked.{dtype}", own.masked_kernel, f"*{dtype} *i64 *fp32 *fp32 i32", shape, own.WARPS
+            f"masked.{dtype}",
+            score_entropy.masked_kernel,
+            f"*{dtype} *i64 *fp32 *fp32 i32",
+            shape,
+            score_entropy.WARPS,
         )
         build(
-            f"uniform.{dtype}", own.uniform_kernel, f"*{dtype} *i64 *fp32 *fp32", shape, own.WARPS
+            f"uniform.{dtype}",
+            score_entropy.uniform_kernel,
+            f"*{dtype} *i64 *fp32 *fp32",
+            shape,
+            score_entropy.WARPS,
         )
 
 
 def attention():
-    own = paged_attention
-    build("write", own.write_kernel, "*bf16 *i64 *i64", {"SIZE": 384, "SPAN": 512}, 4)
+    build(
+        "write",
+        paged_attention.write_kernel,
+        "*bf16 *i64 *i64",
+        {"SIZE": 384, "PADDED_SIZE": 512},
+        4,
+    )
     for dtype, width, formats in (("fp32", 64, 3), ("bf16", 128, 3), ("fp16", 24, 1)):
-        shape = {"FORMATS": formats, "PAGE": 64, "HEADS": 3, "GROUP": 3, "WIDTH": width}
-        shape |= {"SPAN": triton.next_power_of_2(width), "ROWS": own.ROWS, "KEYS": own.KEYS}
+        shape = {"FORMATS": formats, "PAGE": 64, "KV_HEADS": 3, "GROUP": 3, "WIDTH": width}
+        shape |= {
+            "PADDED_WIDTH": triton.next_power_of_2(width),
+            "ROWS": paged_attention.ROWS,
+            "KEYS": paged_attention.KEYS,
+        }
         types = f"*{dtype} *{dtype} *i64 *i64 *i64 *i64 *i64 i32"
         build(
             f"attention.{dtype}",
-            own.attention_kernel,
+            paged_attention.attention_kernel,
             types,
             {**shape, "UPCAST": False},
-            **own.LAUNCH,
+            **paged_attention.LAUNCH,
         )
 
 

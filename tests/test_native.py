@@ -16,7 +16,7 @@ from mercury.engine.kv_cache.attention_metadata import attention_metadata
 from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
 from mercury.engine.kv_cache.kernel_attention import KernelAttention
 from mercury.kernels import dispatch, native
-from mercury.kernels.native import blas, build, loading
+from mercury.kernels.native import blas, build
 from mercury.kernels.native.library import Library
 from mercury.kernels.quantised import quantised
 from mercury.kernels.sampling import SamplingParams, sample_logits
@@ -25,7 +25,7 @@ from mercury.model.config import ModelConfig
 DTYPES = [torch.float32, torch.bfloat16, torch.int8]
 
 
-@pytest.fixture(params=dispatch.INSTRUCTION_SETS)
+@pytest.fixture(params=build.INSTRUCTION_SETS)
 def kernels(request, use_kernels):
     if request.param not in build.instruction_sets():
         pytest.skip(f"this machine cannot run {request.param}")
@@ -205,10 +205,10 @@ def test_the_blas_gets_large_matrices_if_it_is_measured_to_be_faster(monkeypatch
 
 def test_a_wrong_kernel_is_left_out_with_a_warning(monkeypatch):
     c_kernels()
-    monkeypatch.setattr(loading, "_LOADED", {})
+    monkeypatch.setattr(dispatch, "_C_KERNELS", {})
     monkeypatch.setattr(native.Kernels, "swiglu", lambda self, x: x.chunk(2, -1)[0])
     with pytest.warns(UserWarning, match="the C library failed its check"):
-        assert native.kernels() is None
+        assert dispatch.c_kernels() is None
 
 
 def test_a_broken_compiler_costs_a_warning_and_nothing_else(export, tmp_path):
@@ -224,10 +224,10 @@ def test_a_broken_compiler_costs_a_warning_and_nothing_else(export, tmp_path):
 
 
 def test_an_instruction_set_that_the_machine_lacks_is_refused(monkeypatch, use_kernels):
-    monkeypatch.setattr(loading, "_LOADED", {})
+    monkeypatch.setattr(dispatch, "_C_KERNELS", {})
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"neon": True})
     use_kernels("avx2")
     with pytest.raises(
         mercury.MercuryError, match="MERCURY_KERNELS=avx2 cannot run on this machine"
     ):
-        native.kernels()
+        dispatch.c_kernels()

@@ -96,7 +96,9 @@ def installed(*programs):
 @pytest.mark.parametrize("instruction_set", build.instruction_sets())
 def test_clang_builds_them(instruction_set):
     installed("clang")
-    check_everything(Kernels(Library(instruction_set, build.built(instruction_set, "clang"))))
+    check_everything(
+        Kernels(Library(instruction_set, build.compile_library(instruction_set, "clang")))
+    )
 
 
 @pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"])

@@ -1,69 +1,95 @@
-"""`x @ weight.T`, for one matrix or a stack of experts', in floating point, FP8 or int8.
+"""Matrix products and embedding lookups, for weights in floating point, FP8 or int8.
 
-FP8 weights meet FP8 activations on GPUs that multiply them, and are dequantised for each product
-elsewhere. So are int8 weights, except in the C kernel. The GPU paths have never run.
+A quantised weight is a tensor of codes with a `scale` for each row (see `quantised.py`). A GPU that
+multiplies FP8 quantises the activations to FP8 too, and the C kernels multiply int8 directly.
+Everywhere else the weight is dequantised for each product.
 
-Where the C kernels run a bfloat16 model, its activations are float32 from the embedding on.
+When the C kernels run a bfloat16 model, its activations are float32 from the embedding onwards. So
+a fallback to PyTorch may have to cast between the dtype of `x` and that of the weight.
 """
-
-import functools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mercury.kernels import native
-from mercury.kernels.quantised import FP8, dequantised, to_fp8
+from mercury.kernels.dispatch import c_kernels_for, multiplies_fp8
+from mercury.kernels.quantised import dequantised, to_fp8
+
+_GROUPED_MM_ALIGNMENT = 16  # `F.grouped_mm` needs each row to start at a multiple of this in bytes.
 
 
 def linear(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
-    """`weight` is [out, in], and holds codes if it has a `scale` [out]."""
-    if kernels := native.kernels_for(x, weight=weight):
+    """Return `x @ weight.T`, [..., outputs].
+
+    `x` is [..., inputs] and `weight` is [outputs, inputs]. A quantised one has a `scale` [outputs].
+    """
+    if kernels := c_kernels_for(x, weight=weight):
         if kernels.multiplies(weight):
             return kernels.linear(x, weight, scale)
         if scale is None:
             return F.linear(x.to(weight.dtype), weight).to(x.dtype)
-    if scale is None or not multiplies_fp8(weight):
-        return F.linear(x, dense(weight, scale, x.dtype))
-    codes, row_scale = to_fp8(x.flatten(0, -2))
-    out = torch._scaled_mm(
-        codes, weight.T, row_scale[:, None], scale[None], out_dtype=torch.bfloat16
-    )
-    return out.to(x.dtype).unflatten(0, x.shape[:-1])
+    if scale is not None and multiplies_fp8(weight):
+        x_codes, x_scale = to_fp8(x.flatten(0, -2))
+        out = torch._scaled_mm(
+            x_codes, weight.T, x_scale[:, None], scale[None], out_dtype=torch.bfloat16
+        )
+        return out.to(x.dtype).unflatten(0, x.shape[:-1])
+    return F.linear(x, dense(weight, scale, x.dtype))
 
 
 def grouped_linear(x: Tensor, weight: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
-    """The first `counts[0]` rows of `x` [N, in] by `weight[0]` [out, in], and so on."""
-    if kernels := native.kernels_for(x, weight=weight):
+    """Multiply each row of `x` [N, inputs] by its expert's matrix, and return [N, outputs].
+
+    The rows are sorted by expert, and `counts` [experts] says how many each has. `weight` is
+    [experts, outputs, inputs], and a quantised one has a `scale` [experts, outputs].
+    """
+    if kernels := c_kernels_for(x, weight=weight):
         if kernels.multiplies(weight):
             return kernels.linear(x, weight, scale, counts)
         if scale is None and weight.dtype != x.dtype:
             return grouped_linear(x.to(weight.dtype), weight, None, counts).to(x.dtype)
     weight = native.unpacked(weight)
     if scale is not None and multiplies_fp8(weight):
-        codes, row_scale = to_fp8(x)
-        ends = counts.cumsum(0, dtype=torch.int32)
-        return torch._scaled_grouped_mm(
-            codes, weight.mT, row_scale, scale, ends, out_dtype=torch.bfloat16
-        ).to(x.dtype)
-    if scale is not None:  # a pass over a few tokens needs a few experts
+        x_codes, x_scale = to_fp8(x)
+        group_ends = counts.cumsum(0, dtype=torch.int32)
+        out = torch._scaled_grouped_mm(
+            x_codes, weight.mT, x_scale, scale, group_ends, out_dtype=torch.bfloat16
+        )
+        return out.to(x.dtype)
+    if scale is not None:
+        # A pass over a few tokens uses few experts, so only those are dequantised.
         used = counts.nonzero()[:, 0]
         codes = weight.view(torch.uint8).index_select(0, used).view(weight.dtype)
-        weight, counts = dequantised(codes, scale[used], x.dtype), counts[used]
-    if torch.is_autocast_enabled(x.device.type):  # which `grouped_mm` ignores
+        weight = dequantised(codes, scale[used], x.dtype)
+        counts = counts[used]
+    return _grouped_mm(x, weight, counts)
+
+
+def _grouped_mm(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """Call `F.grouped_mm`, which ignores autocast and takes only aligned rows."""
+    if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight = x.to(dtype), weight.to(dtype)
-    ends, (_, outputs, inputs) = counts.cumsum(0, dtype=torch.int32), weight.shape
-    unit = 16 // x.element_size()  # rows must start on 16-byte boundaries
-    if outputs % unit == inputs % unit == 0:
-        return F.grouped_mm(x, weight.mT, offs=ends)
-    weight = F.pad(weight, (0, -inputs % unit, 0, -outputs % unit))
-    return F.grouped_mm(F.pad(x, (0, -inputs % unit)), weight.mT, offs=ends)[:, :outputs]
+        x = x.to(dtype)
+        weight = weight.to(dtype)
+    group_ends = counts.cumsum(0, dtype=torch.int32)
+    _, outputs, inputs = weight.shape
+    alignment = _GROUPED_MM_ALIGNMENT // x.element_size()
+    input_padding = -inputs % alignment
+    output_padding = -outputs % alignment
+    if input_padding == 0 and output_padding == 0:
+        return F.grouped_mm(x, weight.mT, offs=group_ends)
+    x = F.pad(x, (0, input_padding))
+    weight = F.pad(weight, (0, input_padding, 0, output_padding))
+    return F.grouped_mm(x, weight.mT, offs=group_ends)[:, :outputs]
 
 
 def lookup(weight: Tensor, scale: Tensor | None, ids: Tensor, dtype: torch.dtype) -> Tensor:
-    """The rows of `weight` at `ids`, as the activations of a model whose precision is `dtype`."""
-    kernels = native.kernels_for(weight=weight) if dtype in native.FLOAT_DTYPES else None
+    """Return the rows of the embedding `weight` [vocab_size, width] at `ids`, as [..., width].
+
+    `dtype` is the model's precision. The rows are float32 instead if the C kernels run the model.
+    """
+    kernels = c_kernels_for(weight=weight) if dtype in native.FLOAT_DTYPES else None
     if kernels and kernels.reads(weight):
         return kernels.lookup(weight, scale, ids.long())
     rows = F.embedding(ids, native.unpacked(weight))
@@ -73,26 +99,14 @@ def lookup(weight: Tensor, scale: Tensor | None, ids: Tensor, dtype: torch.dtype
 
 
 def add_bias(x: Tensor, bias: Tensor) -> Tensor:
-    kernels = native.kernels_for(x, weight=bias)
+    """Return `x` [..., width] plus `bias` [width], in the dtype of `x`."""
+    kernels = c_kernels_for(x, weight=bias)
     if kernels and bias.dtype in native.FLOAT_DTYPES:
         return kernels.add(x, bias)
     return x + bias.to(x.dtype)
 
 
 def dense(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`weight` as PyTorch multiplies it: unpacked, and dequantised to `dtype` if it has a scale."""
+    """Return `weight` as PyTorch multiplies it: unpacked, and dequantised to `dtype` if need be."""
     weight = native.unpacked(weight)
     return weight if scale is None else dequantised(weight, scale, dtype)
-
-
-def multiplies_fp8(weight: Tensor) -> bool:
-    """Ada, Hopper and Blackwell take one matrix with scales per row. Only Hopper takes a stack."""
-    if not weight.is_cuda or weight.dtype != FP8 or weight.shape[-1] % 16 or weight.shape[-2] % 16:
-        return False
-    capability = _capability(weight.device)
-    return capability >= (8, 9) if weight.ndim == 2 else capability == (9, 0)
-
-
-@functools.cache
-def _capability(device: torch.device) -> tuple[int, int]:
-    return (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)

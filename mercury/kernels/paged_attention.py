@@ -1,8 +1,8 @@
-"""Attention in Triton that reads the paged cache where it lies, and unpacks it in registers.
+"""Paged attention in Triton, which reads the KV cache in place and dequantises it in registers.
 
-A program walks all of its sequence's pages: a long context at batch 1 leaves most of a GPU idle.
-
-Checked under Triton's interpreter and compiled for sm_80 and sm_90. It has never run on a GPU.
+`paging.py` describes the tables that the kernels read. One program takes one query tile under one
+KV head through all the pages of its sequence, with an online softmax. The keys are not split among
+programs, so a long context at batch 1 leaves most of a GPU idle.
 """
 
 import torch
@@ -12,146 +12,177 @@ from torch import Tensor
 
 from mercury.kernels.paging import ROWS, Paging
 
-KEYS = 32  # at a time
-LAUNCH = {"num_warps": 8, "maxnreg": 255}  # left to itself, ptxas spills to save registers
-_LOWEST = tl.constexpr(-1e30)
+KEYS = 32  # A program reads this many keys at a time, which must divide the page size.
+# Without `maxnreg`, ptxas spills to memory in order to save registers.
+LAUNCH = {"num_warps": 8, "maxnreg": 255}
+
+_MIN_DOT_WIDTH = 16  # `tl.dot` takes nothing narrower.
+_LOWEST = tl.constexpr(-1e30)  # This stands for -inf, whose differences would be NaN.
 
 
 @triton.jit
-def _at(addresses: tl.tensor, index: tl.constexpr, kind: tl.constexpr) -> tl.tensor:
-    return tl.multiple_of(tl.load(addresses + index).to(tl.pointer_type(kind)), 16)
+def _pointer(addresses: tl.tensor, index: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Return a pointer to the pool tensor that has this `index` in `Paging.addresses`."""
+    return tl.multiple_of(tl.load(addresses + index).to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
 def write_kernel(
-    fed: tl.tensor, addresses: tl.tensor, target: tl.tensor, SIZE: tl.constexpr, SPAN: tl.constexpr
+    kv: tl.tensor,  # [T, SIZE]: a token's keys, and then its values
+    addresses: tl.tensor,
+    slot_mapping: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,  # the next power of two
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN)
-    slot = tl.load(target + token)
-    live = (column < SIZE) & (slot >= 0)
-    pool = _at(addresses, 0, fed.dtype.element_ty)
-    tl.store(pool + slot * SIZE + column, tl.load(fed + token * SIZE + column, live), live)
+    """Store one token's keys and values in the full-precision pool. The grid is [T]."""
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_SIZE)
+    slot = tl.load(slot_mapping + token)
+    mask = (column < SIZE) & (slot >= 0)
+    pool = _pointer(addresses, 0, kv.dtype.element_ty)
+    tl.store(pool + slot * SIZE + column, tl.load(kv + token * SIZE + column, mask), mask)
 
 
 @triton.jit
 def _from_fp8(codes: tl.tensor) -> tl.tensor:
-    """By bits, since an A100 has no such type. See `quantised.dequantised`."""
+    """Decode e4m3 by moving its bits, since an A100 has no FP8 type. See `quantised.py`."""
     wide = codes.to(tl.uint16)
     bits = ((wide & 0x7F) << 7 | (wide & 0x80) << 8).to(tl.uint16)
     return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
 
 
 @triton.jit
-def _read(
+def _load_kv(
     addresses: tl.tensor,
-    slot: tl.tensor,
-    within: tl.tensor,  # [KEYS, 1]
-    column: tl.tensor,  # [1, SPAN]
-    FORMAT: tl.constexpr,  # 0 is full precision, 1 is FP8, and 2 is int4
-    KIND: tl.constexpr,
+    page: tl.tensor,  # its index in its pool
+    offset: tl.tensor,  # [KEYS, 1]: the positions within the page
+    column: tl.tensor,  # [1, PADDED_WIDTH]
+    FORMAT: tl.constexpr,  # 0 for full precision, 1 for FP8, and 2 for int4
+    DTYPE: tl.constexpr,  # of the full-precision pool
     PAGE: tl.constexpr,
-    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Keys and values, as `cache/formats.py` lays them out."""
-    head, real = tl.program_id(1), column < WIDTH
-    token, channel = slot * PAGE + within, (slot * HEADS + head) * WIDTH + column
-    key_row = token * 2 * HEADS + head
-    value_row = key_row + HEADS
+    """Return keys and values [KEYS, PADDED_WIDTH] of this program's KV head, dequantised.
+
+    `engine/kv_cache/quantisation.py` defines the formats.
+    """
+    head, mask = tl.program_id(1), column < WIDTH
+    slot, channel = page * PAGE + offset, (page * KV_HEADS + head) * WIDTH + column
+    key_row = slot * 2 * KV_HEADS + head
+    value_row = key_row + KV_HEADS
     if FORMAT == 0:
-        pool = _at(addresses, 0, KIND)
-        key = tl.load(pool + key_row * WIDTH + column, real, 0.0)
-        value = tl.load(pool + value_row * WIDTH + column, real, 0.0)
+        pool = _pointer(addresses, 0, DTYPE)
+        key = tl.load(pool + key_row * WIDTH + column, mask, 0.0)
+        value = tl.load(pool + value_row * WIDTH + column, mask, 0.0)
     elif FORMAT == 1:
-        codes, scales = _at(addresses, 1, tl.uint8), _at(addresses, 2, tl.float32)
-        mean = tl.load(_at(addresses, 3, tl.bfloat16) + channel, real, 0.0).to(tl.float32)
-        key = _from_fp8(tl.load(codes + key_row * WIDTH + column, real, 0))
-        value = _from_fp8(tl.load(codes + value_row * WIDTH + column, real, 0))
+        # Each row has a scale, and the keys had the mean of each channel subtracted.
+        codes, scales = _pointer(addresses, 1, tl.uint8), _pointer(addresses, 2, tl.float32)
+        mean = tl.load(_pointer(addresses, 3, tl.bfloat16) + channel, mask, 0.0).to(tl.float32)
+        key = _from_fp8(tl.load(codes + key_row * WIDTH + column, mask, 0))
+        value = _from_fp8(tl.load(codes + value_row * WIDTH + column, mask, 0))
         key, value = key * tl.load(scales + key_row) + mean, value * tl.load(scales + value_row)
     else:
-        row = token * HEADS + head
-        both = tl.load(_at(addresses, 4, tl.uint8) + row * WIDTH + column, real, 0)
-        key_least = tl.load(_at(addresses, 5, tl.float16) + channel, real, 0.0).to(tl.float32)
-        key_step = tl.load(_at(addresses, 6, tl.float16) + channel, real, 0.0).to(tl.float32)
-        value_least = tl.load(_at(addresses, 7, tl.float16) + row).to(tl.float32)
-        value_step = tl.load(_at(addresses, 8, tl.float16) + row).to(tl.float32)
-        key = key_least + (both >> 4).to(tl.float32) * key_step
-        value = value_least + (both & 15).to(tl.float32) * value_step
+        # A byte holds a key's code in its high half, and a value's in its low half. Keys have a
+        # range for each channel, and values have one for each token.
+        row = slot * KV_HEADS + head
+        nibbles = tl.load(_pointer(addresses, 4, tl.uint8) + row * WIDTH + column, mask, 0)
+        key_min = tl.load(_pointer(addresses, 5, tl.float16) + channel, mask, 0.0).to(tl.float32)
+        key_step = tl.load(_pointer(addresses, 6, tl.float16) + channel, mask, 0.0).to(tl.float32)
+        value_min = tl.load(_pointer(addresses, 7, tl.float16) + row).to(tl.float32)
+        value_step = tl.load(_pointer(addresses, 8, tl.float16) + row).to(tl.float32)
+        key = key_min + (nibbles >> 4).to(tl.float32) * key_step
+        value = value_min + (nibbles & 15).to(tl.float32) * value_step
     return key, value
 
 
 @triton.jit(do_not_specialize=["fp8_pages"])
 def attention_kernel(
-    query: tl.tensor,
-    out: tl.tensor,
-    addresses: tl.tensor,
-    limits: tl.tensor,
-    boundaries: tl.tensor,
-    tiles: tl.tensor,
+    query: tl.tensor,  # [T, KV_HEADS * GROUP, WIDTH]
+    out: tl.tensor,  # the same shape
+    addresses: tl.tensor,  # These five are fields of `Paging`, with one layer's addresses.
+    visible_end: tl.tensor,
+    first_unquantised_page: tl.tensor,
+    query_tiles: tl.tensor,
     pages: tl.tensor,
     fp8_pages: tl.int32,
-    FORMATS: tl.constexpr,  # 1 if nothing is packed, and else 3
-    PAGE: tl.constexpr,
-    HEADS: tl.constexpr,  # of keys
-    GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SPAN: tl.constexpr,
+    FORMATS: tl.constexpr,  # 1 if no page is quantised, and otherwise 3
+    PAGE: tl.constexpr,  # the positions in a page
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # the query heads that share a KV head
+    WIDTH: tl.constexpr,  # of a head
+    PADDED_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    UPCAST: tl.constexpr,
+    UPCAST: tl.constexpr,  # whether to multiply in float32
 ) -> None:
-    tile = tiles + 4 * tl.program_id(0)
-    row, column = tl.load(tile) + tl.arange(0, ROWS), tl.arange(0, SPAN)[None, :]
-    live, token = row < tl.load(tile + 1), row // GROUP
-    place = ((token * HEADS + tl.program_id(1)) * GROUP + row % GROUP)[:, None] * WIDTH + column
-    q = tl.load(query + place, live[:, None] & (column < WIDTH), 0.0)
+    """Attend for one query tile under one KV head. The grid is [query tiles, KV_HEADS]."""
+    query_tile = query_tiles + 4 * tl.program_id(0)
+    row, column = tl.load(query_tile) + tl.arange(0, ROWS), tl.arange(0, PADDED_WIDTH)[None, :]
+    is_row, token = row < tl.load(query_tile + 1), row // GROUP
+    index = ((token * KV_HEADS + tl.program_id(1)) * GROUP + row % GROUP)[:, None] * WIDTH + column
+    q = tl.load(query + index, is_row[:, None] & (column < WIDTH), 0.0)
     if UPCAST:
         q = q.to(tl.float32)
-    limit = tl.load(limits + token, live, 0).to(tl.int32)
-    boundary = tl.load(boundaries + token, live, 0).to(tl.int32) * PAGE
+    row_end = tl.load(visible_end + token, is_row, 0).to(tl.int32)
+    quantised_end = tl.load(first_unquantised_page + token, is_row, 0).to(tl.int32) * PAGE
 
-    top, total = tl.full((ROWS,), _LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
-    mix = tl.zeros((ROWS, SPAN), tl.float32)
+    # The online softmax keeps each row's greatest score, and sums that are relative to it.
+    row_max, row_sum = tl.full((ROWS,), _LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    weighted_values = tl.zeros((ROWS, PADDED_WIDTH), tl.float32)
     for format in tl.static_range(FORMATS):
+        # A row reads the positions [low, high) in this format. FP8 covers [0, fp8_end), int4 covers
+        # [fp8_end, quantised_end), and full precision covers [quantised_end, row_end).
         if format == 0:
-            low, high, listed = boundary, limit, pages + tl.load(tile + 3)
+            low, high, block_table = quantised_end, row_end, pages + tl.load(query_tile + 3)
         else:
-            split, listed = tl.minimum(boundary, fp8_pages * PAGE), pages + tl.load(tile + 2)
-            low = split * (format - 1)
-            high = split if format == 1 else boundary
+            fp8_end, block_table = (
+                tl.minimum(quantised_end, fp8_pages * PAGE),
+                pages + tl.load(query_tile + 2),
+            )
+            low = fp8_end * (format - 1)
+            high = fp8_end if format == 1 else quantised_end
+        # The loop covers the ranges of all the rows, apart from those that are empty.
         start, end = (
             tl.min(tl.where(low < high, low, 2**30), 0),
             tl.max(tl.where(low < high, high, 0), 0),
         )
         while start < end:
-            position, slot = start + tl.arange(0, KEYS), tl.load(listed + start // PAGE)
-            key, value = _read(
-                *(addresses, slot, (position % PAGE)[:, None], column),
-                *(format, query.dtype.element_ty, PAGE, HEADS, WIDTH),
+            position, page = start + tl.arange(0, KEYS), tl.load(block_table + start // PAGE)
+            key, value = _load_kv(
+                *(addresses, page, (position % PAGE)[:, None], column),
+                *(format, query.dtype.element_ty, PAGE, KV_HEADS, WIDTH),
             )
-            seen = (position[None, :] >= low[:, None]) & (position[None, :] < high[:, None])
+            visible = (position[None, :] >= low[:, None]) & (position[None, :] < high[:, None])
             scores = tl.dot(q, tl.trans(key.to(q.dtype)), input_precision="ieee") * WIDTH**-0.5
-            scores = tl.where(seen, scores, _LOWEST)
-            higher = tl.maximum(top, tl.max(scores, 1))
-            weights, fade = (
-                tl.where(seen, tl.exp(scores - higher[:, None]), 0.0),
-                tl.exp(top - higher),
+            scores = tl.where(visible, scores, _LOWEST)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights, rescale = (
+                tl.where(visible, tl.exp(scores - new_max[:, None]), 0.0),
+                tl.exp(row_max - new_max),
             )
-            top, total = higher, total * fade + tl.sum(weights, 1)
-            mix = tl.dot(
-                weights.to(q.dtype), value.to(q.dtype), mix * fade[:, None], input_precision="ieee"
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+            weighted_values = tl.dot(
+                weights.to(q.dtype),
+                value.to(q.dtype),
+                weighted_values * rescale[:, None],
+                input_precision="ieee",
             )
             start += KEYS
-    mix = mix / tl.where(live, total, 1.0)[:, None]
-    tl.store(out + place, mix.to(out.dtype.element_ty), live[:, None] & (column < WIDTH))
+    weighted_values = weighted_values / tl.where(is_row, row_sum, 1.0)[:, None]
+    tl.store(
+        out + index, weighted_values.to(out.dtype.element_ty), is_row[:, None] & (column < WIDTH)
+    )
 
 
-def write_keys(fed: Tensor, addresses: Tensor, paging: Paging) -> None:
-    """Store `fed` [T, 2 * kv_heads, D]."""
-    size = fed[0].numel()
-    with torch.cuda.device_of(fed):
-        write_kernel[len(fed),](
-            fed, addresses, paging.slot_mapping, size, triton.next_power_of_2(size)
+def write_keys(kv: Tensor, addresses: Tensor, paging: Paging) -> None:
+    """Store a pass's keys and values `kv` [T, 2 * kv_heads, D] at `paging.slot_mapping`.
+
+    `addresses` [9] is one layer's row of `paging.addresses`.
+    """
+    size = kv[0].numel()
+    with torch.cuda.device_of(kv):
+        write_kernel[(len(kv),)](
+            kv, addresses, paging.slot_mapping, SIZE=size, PADDED_SIZE=triton.next_power_of_2(size)
         )
 
 
@@ -160,18 +191,36 @@ def paged_attention(
     addresses: Tensor,
     paging: Paging,
     kv_heads: int,
-    page: int,
+    page_size: int,
     fp8_pages: int | None,
 ) -> Tensor:
-    """For `query` [T, heads, D]. Packed pages below `fp8_pages` are FP8, and later ones int4."""
-    query, (_, heads, width) = query.contiguous(), query.shape
+    """Return attention's output [T, heads, D] for `query` [T, heads, D]. Padding gets zeros.
+
+    `addresses` [9] is one layer's row of `paging.addresses`. Of a sequence's quantised pages, the
+    first `fp8_pages` are FP8 and the others are int4. It is None if the cache quantises nothing.
+    """
+    query = query.contiguous()
+    _, heads, width = query.shape
     out = torch.zeros_like(query)
     with torch.cuda.device_of(query):
         attention_kernel[len(paging.tiles), kv_heads](
-            *(query, out, addresses, *paging[1:5], fp8_pages or 0, 1 if fp8_pages is None else 3),
-            *(page, kv_heads, heads // kv_heads, width, max(triton.next_power_of_2(width), 16)),
-            *(ROWS, KEYS),
-            UPCAST=query.is_cpu,  # the interpreter's bfloat16 dot is wrong
+            query=query,
+            out=out,
+            addresses=addresses,
+            visible_end=paging.visible_end,
+            first_unquantised_page=paging.first_unquantised_page,
+            query_tiles=paging.tiles,
+            pages=paging.pages,
+            fp8_pages=fp8_pages or 0,
+            FORMATS=1 if fp8_pages is None else 3,
+            PAGE=page_size,
+            KV_HEADS=kv_heads,
+            GROUP=heads // kv_heads,
+            WIDTH=width,
+            PADDED_WIDTH=max(triton.next_power_of_2(width), _MIN_DOT_WIDTH),
+            ROWS=ROWS,
+            KEYS=KEYS,
+            UPCAST=query.is_cpu,  # The interpreter's dot is wrong in bfloat16.
             **LAUNCH,
         )
     return out

@@ -1,24 +1,48 @@
-"""What the attention kernels are told of a pass.
+"""What a paged attention kernel, in C or in Triton, is told about one pass.
 
-In decoding every query sees a prefix of its sequence, so a mask is one number for each. The pools
-are reached through a table of addresses, so a recorded CUDA graph outlives their being resized.
+The pass's T tokens lie end to end, one sequence after another. In decoding every query sees a
+prefix of its sequence, so its attention mask is a single number.
+
+The KV cache has a pool of pages for each format: full precision, FP8 and int4. The kernels reach
+the pools through a table of addresses, so a recorded pass stays valid when a pool is resized.
+
+Under grouped-query attention, `group = heads // kv_heads` query heads share one KV head. The
+kernels stack those heads as query rows: row `token * group + i` is the i-th of them for `token`.
 """
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-# A row is a query with one of the heads that share a head of keys. Triton's tiles have this many,
-# and the C kernel takes all of a sequence's as one tile.
+# The query rows in one query tile of the Triton kernel. The C kernel takes all the rows of a
+# sequence as one query tile.
 ROWS = 16
 
 
 class Paging(NamedTuple):
-    """Where one pass's tokens write and what they read. All are int64."""
+    """Where the tokens of one pass store their keys and values, and which ones they read.
 
-    slot_mapping: Tensor  # [T]: the full-precision slot of its key, or -1
-    visible_end: Tensor  # [T]: it sees the positions below this
-    first_unquantised_page: Tensor  # [T]: it reads the pages below this in their packed form
-    tiles: Tensor  # [tiles, 4]: first row, end row, where its packed and its open pages are listed
-    pages: Tensor  # the slots of those pages
-    addresses: Tensor  # [layers, 9]: of the tensors of the full, the FP8 and the int4 pool
+    Every tensor is int64.
+
+    Attributes:
+        slot_mapping: [T]. Where a token's key and value go in the full-precision pool, as
+            `page * page_size + offset`. With -1 they are not stored.
+        visible_end: [T]. A token sees the positions of its sequence that are below this.
+        first_unquantised_page: [T]. A token reads the pages of its sequence that are below this
+            from the quantised pools, and the others from the full-precision pool.
+        tiles: [query tiles, 4]. For each query tile: its first query row, the end of its
+            sequence's query rows, and two offsets into `pages`. Page p of its sequence is
+            `pages[offset + p]`, with the first offset if it is read quantised, and otherwise with
+            the second.
+        pages: The block tables of all the sequences, end to end. An entry is an index into a pool.
+        addresses: [layers, 9]. The memory addresses of each layer's pools. 0 is the full-precision
+            pages. 1 to 3 are FP8's codes, scales and key means. 4 to 8 are int4's codes, key
+            minima, key steps, value minima and value steps.
+    """
+
+    slot_mapping: Tensor
+    visible_end: Tensor
+    first_unquantised_page: Tensor
+    tiles: Tensor
+    pages: Tensor
+    addresses: Tensor

@@ -1,10 +1,11 @@
-"""Score entropy and its gradient in Triton, for both kinds of noise.
+"""Score entropy and its gradient in Triton, for absorbing noise and for uniform noise.
 
-A program takes one row of logits and overwrites it with the gradient, so nothing else of the
-vocabulary's size exists. `head_loss` does the products around it with PyTorch's own kernels, and
-`diffusion/processes.py` has the definitions, which add the terms that hold no logit.
+One program takes one row of logits, a vocab tile at a time, and overwrites the row with its
+gradient. So no other tensor of the vocabulary's size is made. `head_loss.py` does the matmuls
+before and after these kernels. `diffusion/processes.py` defines the losses, and adds their terms
+that do not depend on the logits.
 
-Checked under Triton's interpreter and compiled for sm_80 and sm_90. It has never run on a GPU.
+With `FREE_SCORES`, the logits are log-scores of any scale. Otherwise they give a distribution.
 """
 
 import torch
@@ -12,143 +13,186 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SPAN, WARPS = 2048, 8
-_LOWEST, _EXP_LIMIT = tl.constexpr(-1e30), tl.constexpr(30.0)
+VOCAB_TILE = 2048
+WARPS = 8
+
+_NO_TOKEN = -1  # The kernels ban this id if no token is banned.
+_LOWEST = tl.constexpr(-1e30)  # This stands for -inf, whose differences would be NaN.
+_EXP_LIMIT = tl.constexpr(30.0)  # It must equal the limit in `diffusion/processes.py`.
 
 
 @triton.jit
-def _load(row: tl.tensor, ids: tl.tensor, banned: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    real = (ids < VOCAB) & (ids != banned)
-    return tl.where(real, tl.load(row + ids, ids < VOCAB, 0.0).to(tl.float32), _LOWEST)
-
-
-@triton.jit
-def _log_normaliser(
-    row: tl.tensor, banned: tl.tensor, VOCAB: tl.constexpr, SPAN: tl.constexpr
+def _load_logits(
+    row: tl.tensor, ids: tl.tensor, banned: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    top, total = tl.full((SPAN,), _LOWEST, tl.float32), tl.zeros((SPAN,), tl.float32)
-    for start in range(0, VOCAB, SPAN):
-        logits = _load(row, start + tl.arange(0, SPAN), banned, VOCAB)
-        higher = tl.maximum(top, logits)
-        top, total = higher, total * tl.exp(top - higher) + tl.exp(logits - higher)
-    highest = tl.max(top, 0)
-    return highest + tl.log(tl.sum(total * tl.exp(top - highest), 0))
+    """Return the logits of `ids` in float32, with `_LOWEST` for `banned` and past the end."""
+    allowed = (ids < VOCAB) & (ids != banned)
+    return tl.where(allowed, tl.load(row + ids, ids < VOCAB, 0.0).to(tl.float32), _LOWEST)
+
+
+@triton.jit
+def _logsumexp(
+    row: tl.tensor, banned: tl.tensor, VOCAB: tl.constexpr, VOCAB_TILE: tl.constexpr
+) -> tl.tensor:
+    """Return the logsumexp of a row. Each lane keeps a running maximum and a sum scaled to it."""
+    lane_max, lane_sum = (
+        tl.full((VOCAB_TILE,), _LOWEST, tl.float32),
+        tl.zeros((VOCAB_TILE,), tl.float32),
+    )
+    for start in range(0, VOCAB, VOCAB_TILE):
+        logits = _load_logits(row, start + tl.arange(0, VOCAB_TILE), banned, VOCAB)
+        new_max = tl.maximum(lane_max, logits)
+        lane_max, lane_sum = (
+            new_max,
+            lane_sum * tl.exp(lane_max - new_max) + tl.exp(logits - new_max),
+        )
+    row_max = tl.max(lane_max, 0)
+    return row_max + tl.log(tl.sum(lane_sum * tl.exp(lane_max - row_max), 0))
 
 
 @triton.jit
 def _tame_exp(x: tl.tensor) -> tl.tensor:
-    """The value and the slope."""
+    """Return exp(x), continued along its tangent beyond `_EXP_LIMIT`, and its derivative."""
     slope = tl.exp(tl.minimum(x, _EXP_LIMIT))
     return slope * (1 + tl.maximum(x - _EXP_LIMIT, 0.0)), slope
 
 
 @triton.jit(do_not_specialize=["banned"])
 def masked_kernel(
-    logits: tl.tensor,
-    targets: tl.tensor,
-    weights: tl.tensor,
-    losses: tl.tensor,
+    logits: tl.tensor,  # [N, VOCAB], overwritten with the gradient
+    targets: tl.tensor,  # [N]
+    weights: tl.tensor,  # [N]
+    losses: tl.tensor,  # [N], written
     banned: tl.int32,
-    FREE: tl.constexpr,
+    FREE_SCORES: tl.constexpr,
     VOCAB: tl.constexpr,
-    SPAN: tl.constexpr,
+    VOCAB_TILE: tl.constexpr,
 ) -> None:
+    """Compute one row of `masked_entropy`. The grid is [N]."""
     index = tl.program_id(0).to(tl.int64)
     row, target, weight = logits + index * VOCAB, tl.load(targets + index), tl.load(weights + index)
-    normaliser = _log_normaliser(row, banned, VOCAB, SPAN)
-    loss, pull = normaliser - tl.load(row + target).to(tl.float32), 1.0
-    if FREE:
-        log_scale = normaliser - tl.log(tl.full((), VOCAB - 1, tl.float32))
-        scale, pull = _tame_exp(log_scale)
+    log_normaliser = _logsumexp(row, banned, VOCAB, VOCAB_TILE)
+    # `grad_normaliser` is the derivative of the loss with respect to `log_normaliser`.
+    loss, grad_normaliser = log_normaliser - tl.load(row + target).to(tl.float32), 1.0
+    if FREE_SCORES:
+        log_scale = log_normaliser - tl.log(tl.full((), VOCAB - 1, tl.float32))
+        scale, grad_normaliser = _tame_exp(log_scale)
         loss += scale - 1 - log_scale
     tl.store(losses + index, loss)
-    tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
-    for start in range(0, VOCAB, SPAN):
-        ids = start + tl.arange(0, SPAN)
-        chance = tl.exp(_load(row, ids, banned, VOCAB) - normaliser)
-        grad = weight * (pull * chance - tl.where(ids == target, 1.0, 0.0))
+    tl.debug_barrier()  # Every thread must read the target's logit before one overwrites it.
+    for start in range(0, VOCAB, VOCAB_TILE):
+        ids = start + tl.arange(0, VOCAB_TILE)
+        probs = tl.exp(_load_logits(row, ids, banned, VOCAB) - log_normaliser)
+        grad = weight * (grad_normaliser * probs - tl.where(ids == target, 1.0, 0.0))
         tl.store(row + ids, grad.to(logits.dtype.element_ty), ids < VOCAB)
 
 
 @triton.jit
 def uniform_kernel(
-    logits: tl.tensor,
-    tokens: tl.tensor,  # [rows, 2]: the noisy one and the clean one
-    factors: tl.tensor,  # [rows, 4]: see `uniform_entropy`
-    losses: tl.tensor,
-    FREE: tl.constexpr,
+    logits: tl.tensor,  # [N, VOCAB], overwritten with the gradient
+    tokens: tl.tensor,  # [N, 2]
+    factors: tl.tensor,  # [N, 4]
+    losses: tl.tensor,  # [N], written
+    FREE_SCORES: tl.constexpr,
     VOCAB: tl.constexpr,
-    SPAN: tl.constexpr,
+    VOCAB_TILE: tl.constexpr,
 ) -> None:
+    """Compute one row of `uniform_entropy`, which describes the arguments. The grid is [N]."""
     index = tl.program_id(0).to(tl.int64)
-    row, own = logits + index * VOCAB, factors + 4 * index
+    row, row_factors = logits + index * VOCAB, factors + 4 * index
     noisy, clean = tl.load(tokens + 2 * index), tl.load(tokens + 2 * index + 1)
     weight, floor, ratio, excess = (
-        tl.load(own),
-        tl.load(own + 1),
-        tl.load(own + 2),
-        tl.load(own + 3),
+        tl.load(row_factors),
+        tl.load(row_factors + 1),
+        tl.load(row_factors + 2),
+        tl.load(row_factors + 3),
     )
-    if not FREE:
-        normaliser = _log_normaliser(row, -1, VOCAB, SPAN)
-        chance_here = tl.exp(tl.load(row + noisy).to(tl.float32) - normaliser)
-    loss, pulls = tl.zeros((SPAN,), tl.float32), tl.zeros((SPAN,), tl.float32)
-    through, shift, pull_here = tl.zeros((SPAN,), tl.float32), 0.0, 0.0
-    # The softmax's gradient needs sums over the whole row, so the second sweep is the one to write.
+    if not FREE_SCORES:
+        log_normaliser = _logsumexp(row, -1, VOCAB, VOCAB_TILE)
+        noisy_prob = tl.exp(tl.load(row + noisy).to(tl.float32) - log_normaliser)
+    # With g_y as the derivative of the loss with respect to the probability p_y, the derivative
+    # with respect to the logit is p_y (g_y - grad_mean), where grad_mean is the sum of p_y g_y.
+    # That needs sums over the whole row. So the first sweep sums, and the second writes.
+    loss, grad_sum = tl.zeros((VOCAB_TILE,), tl.float32), tl.zeros((VOCAB_TILE,), tl.float32)
+    others_mean, grad_mean, grad_noisy_prob = tl.zeros((VOCAB_TILE,), tl.float32), 0.0, 0.0
     for sweep in tl.static_range(2):
-        for start in range(0, VOCAB, SPAN):
-            ids = start + tl.arange(0, SPAN)
-            log_score, other = _load(row, ids, -1, VOCAB), (ids < VOCAB) & (ids != noisy)
-            if not FREE:
-                chance = tl.exp(log_score - normaliser)
-                log_score = tl.log((chance + floor) / (chance_here + floor))
-            log_score = tl.where(other, log_score, 0.0)
+        for start in range(0, VOCAB, VOCAB_TILE):
+            ids = start + tl.arange(0, VOCAB_TILE)
+            log_score, is_other = _load_logits(row, ids, -1, VOCAB), (ids < VOCAB) & (ids != noisy)
+            if not FREE_SCORES:
+                probs = tl.exp(log_score - log_normaliser)
+                log_score = tl.log((probs + floor) / (noisy_prob + floor))
+            log_score = tl.where(is_other, log_score, 0.0)
             score, slope = _tame_exp(log_score)
-            true = ratio + tl.where(ids == clean, excess, 0.0)
-            pull = tl.where(other, slope - true, 0.0)  # by the log-score
+            true_ratio = ratio + tl.where(ids == clean, excess, 0.0)
+            # This is the derivative with respect to the log-score, which free logits are.
+            grad = tl.where(is_other, slope - true_ratio, 0.0)
             if sweep == 0:
-                loss += tl.where(other, score - true * log_score, 0.0)
-                if not FREE:
-                    pulls += pull
-                    through += pull * chance / (chance + floor)
+                loss += tl.where(is_other, score - true_ratio * log_score, 0.0)
+                if not FREE_SCORES:
+                    grad_sum += grad
+                    others_mean += grad * probs / (probs + floor)
             else:
-                if not FREE:
-                    pull = chance * (tl.where(other, pull / (chance + floor), pull_here) - shift)
-                tl.store(row + ids, (weight * pull).to(logits.dtype.element_ty), ids < VOCAB)
+                if not FREE_SCORES:
+                    grad = probs * (
+                        tl.where(is_other, grad / (probs + floor), grad_noisy_prob) - grad_mean
+                    )
+                tl.store(row + ids, (weight * grad).to(logits.dtype.element_ty), ids < VOCAB)
         if sweep == 0:
-            if not FREE:
-                pull_here = -tl.sum(pulls, 0) / (chance_here + floor)
-                shift = tl.sum(through, 0) + chance_here * pull_here
-            tl.debug_barrier()
+            if not FREE_SCORES:
+                # The noisy token's probability is in the denominator of every score.
+                grad_noisy_prob = -tl.sum(grad_sum, 0) / (noisy_prob + floor)
+                grad_mean = tl.sum(others_mean, 0) + noisy_prob * grad_noisy_prob
+            tl.debug_barrier()  # Every thread must finish reading before one starts to write.
     tl.store(losses + index, tl.sum(loss, 0))
 
 
 def masked_entropy(
-    logits: Tensor, weight: Tensor, target: Tensor, banned: int | None, free: bool
+    logits: Tensor, weight: Tensor, target: Tensor, banned: int | None, free_scores: bool
 ) -> Tensor:
-    """Cross-entropy, plus Z - 1 - log Z if the scale is `free`.
+    """Return each row's cross-entropy [N] against `target` [N], with no probability on `banned`.
 
-    `logits` [N, V] become the gradient of the losses' sum, weighted by `weight`.
+    With `free_scores`, the loss also has Z - 1 - log Z, where Z = sum(exp(logits)) / (V - 1).
+    `logits` [N, V] are overwritten with the gradient of `sum(weight * losses)`.
     """
     losses = torch.empty(len(logits), device=logits.device)
     with torch.cuda.device_of(logits):
-        masked_kernel[len(logits),](
-            *(logits, target.contiguous(), weight.float().contiguous(), losses),
-            *(-1 if banned is None else banned, free, logits.shape[1], SPAN),
+        masked_kernel[(len(logits),)](
+            logits=logits,
+            targets=target.contiguous(),
+            weights=weight.float().contiguous(),
+            losses=losses,
+            banned=_NO_TOKEN if banned is None else banned,
+            FREE_SCORES=free_scores,
+            VOCAB=logits.shape[1],
+            VOCAB_TILE=VOCAB_TILE,
             num_warps=WARPS,
         )
     return losses
 
 
-def uniform_entropy(logits: Tensor, tokens: Tensor, factors: Tensor, free: bool) -> Tensor:
-    """The sum of s - a log s over all tokens but the noisy one. `logits` become its gradient.
+def uniform_entropy(logits: Tensor, tokens: Tensor, factors: Tensor, free_scores: bool) -> Tensor:
+    """Return each row's sum [N] of `s_y - a_y log s_y` over every token y but the noisy one.
 
-    A row of `factors` is its weight, the noise's floor under a probability, the true ratio a, and
-    how much more than that the clean token has.
+    With `free_scores`, the score s_y is exp(logits[y]). Otherwise it is
+    (p_y + floor) / (p_noisy + floor), where p = softmax(logits). The true ratio a_y is `ratio`,
+    plus `excess` at the clean token.
+
+    Args:
+        logits: [N, V]. They are overwritten with the gradient of `sum(weight * losses)`.
+        tokens: [N, 2]. Each row's noisy token and its clean token.
+        factors: [N, 4]. Each row's weight, floor, ratio and excess.
     """
     losses = torch.empty(len(logits), device=logits.device)
     with torch.cuda.device_of(logits):
-        uniform_kernel[len(logits),](
-            logits, tokens, factors.float(), losses, free, logits.shape[1], SPAN, num_warps=WARPS
+        uniform_kernel[(len(logits),)](
+            logits=logits,
+            tokens=tokens,
+            factors=factors.float(),
+            losses=losses,
+            FREE_SCORES=free_scores,
+            VOCAB=logits.shape[1],
+            VOCAB_TILE=VOCAB_TILE,
+            num_warps=WARPS,
         )
     return losses

@@ -1,20 +1,37 @@
 """C kernels for running a model on a CPU.
 
-The machine's own compiler builds them on first use, for the best instruction set that the processor
-has. Without a compiler, and wherever a gradient is wanted, PyTorch's operations serve.
+The machine's compiler builds them on first use, for the best instruction set that the processor
+has. `dispatch.c_kernels` returns them, or None where PyTorch's operations must serve.
+
+    build, loading         compile the C sources, and load the result
+    check, blas            compare a build with PyTorch: its results, and the speed of its matmul
+    library                call the kernels through ctypes
+    operations             the kernels as functions of tensors
+    packed                 a weight in the layout that the C matmul reads
+    recording, workspace   record a whole pass once, and replay it with no Python
+
+To read the C, start with `vectors.h`, `team.h` and `panels.h`.
 """
 
-from mercury.kernels.native.loading import kernels, kernels_for
+from typing import TYPE_CHECKING, Any
+
 from mercury.kernels.native.operations import FLOAT_DTYPES, MAX_HEAD_WIDTH, Kernels
 from mercury.kernels.native.packed import Packed, storage_of, unpacked
 
-__all__ = [
-    "FLOAT_DTYPES",
-    "MAX_HEAD_WIDTH",
-    "Kernels",
-    "Packed",
-    "kernels",
-    "kernels_for",
-    "storage_of",
-    "unpacked",
-]
+__all__ = ["FLOAT_DTYPES", "MAX_HEAD_WIDTH", "Kernels", "Packed", "storage_of", "unpacked"]
+
+# These two names now live in `dispatch`, which imports this package.
+if TYPE_CHECKING:
+    from mercury.kernels import dispatch
+
+    kernels = dispatch.c_kernels
+    kernels_for = dispatch.c_kernels_for
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in ("kernels", "kernels_for"):
+            raise AttributeError(name)
+        from mercury.kernels import dispatch
+
+        globals()[name] = getattr(dispatch, f"c_{name}")
+        return globals()[name]

@@ -1,9 +1,10 @@
-// Attention that reads full-precision pages where they lie. `kernels/paging.py` has the tables.
+// Paged attention that reads full-precision pages in place. `kernels/paging.py` has the tables.
 //
-// A row is a query with one of the heads that share a head of keys. A page's keys are transposed
-// into panels once for many rows, and scores and values are then products as in `panels.h`.
+// "Head" here means a KV head, and `group` query heads share each. A row is a query row: one token
+// under one of those query heads. A page's keys are transposed into panels once for many rows, and
+// the scores and the weighted values are then matmul tiles, as in `panels.h`.
 //
-// Each page gives a row a partial softmax of its own, and those are merged from the first page to
+// Each page gives each row a separate partial softmax, and those are merged from the first page to
 // the last. So the result has the same bits however the rows are grouped, and also when the pages
 // are shared out among the threads, as they are in a pass with few rows.
 
@@ -13,16 +14,17 @@
 #define PAGE 64
 #define MAX_JOB_ROWS 128
 
+// One row of `Paging.tiles`. For this kernel, a query tile is a whole sequence.
 typedef struct {
-    long start, stop;  // rows
-    long quantised_pages, pages;  // where those are listed; this kernel reads the second kind
+    long start, stop;  // its query rows
+    long quantised_pages, pages;  // offsets of its block tables; only the second is used here
 } Sequence;
 
 typedef struct {
-    const float *query, *key, *value;  // [tokens, heads * group or heads, width]
+    const float *query, *key, *value;  // [tokens, heads, width]; the query has heads * group
     float *out;
-    void *const *pool;  // the address of this layer's pages, [slots, PAGE, 2 * heads, width]
-    const int64_t *target, *limit, *pages;
+    void *const *pool;  // the address of this layer's pages, [pages, PAGE, 2 * heads, width]
+    const int64_t *slot_mapping, *visible_end, *pages;
     const Sequence *sequences;
     float *partials;
     long partials_size, tokens, sequence_count, heads, group, width, value_stride, pool_dtype;
@@ -33,59 +35,60 @@ typedef struct {
 INLINE long padded_width(const Attention *a) { return CEIL_DIV(a->width, PANEL) * PANEL; }
 INLINE long partial_size(const Attention *a) { return padded_width(a) + LANES; }
 
+// Store each token's keys and values at its slot in the pool.
 static void write_cache(const Attention *a, const Thread *thread) {
     const long size = a->heads * a->width;
     FOR_SHARE(token, a->tokens, thread)
-        for (long part = 0; part < 2 && a->target[token] >= 0; part++) {  // keys, then values
+        for (long part = 0; part < 2 && a->slot_mapping[token] >= 0; part++) {  // keys, then values
             const float *from = part ? a->value + token * a->value_stride : a->key + token * size;
-            const long place = (2 * a->target[token] + part) * size;
+            const long offset = (2 * a->slot_mapping[token] + part) * size;
             for (long i = 0; i < size; i += LANES) {
                 const Floats values = load_first(from + i, size - i);
                 if (a->pool_dtype == FLOAT32)
-                    store_first((float *)*a->pool + place + i, values, size - i);
-                else store_halves((uint16_t *)*a->pool + place + i, to_bfloat16(values), size - i);
+                    store_first((float *)*a->pool + offset + i, values, size - i);
+                else store_halves((uint16_t *)*a->pool + offset + i, to_bfloat16(values), size - i);
             }
         }
 }
 
-// Where a row's query and result lie.
-INLINE long place_of(const Attention *a, long row, long head) {
+// Return the offset of a row in `query` and in `out`.
+INLINE long offset_of(const Attention *a, long row, long head) {
     return ((row / a->group * a->heads + head) * a->group + row % a->group) * a->width;
 }
 
-// The number of positions that any of `rows` sees.
-static long reach_of(const Attention *a, Range rows) {
-    long reach = 0;
+// Return the number of positions that at least one of `rows` sees.
+static long num_keys_of(const Attention *a, Range rows) {
+    long num_keys = 0;
     for (long token = rows.start / a->group; token * a->group < rows.stop; token++)
-        reach = MAX(reach, a->limit[token]);
-    return reach;
+        num_keys = MAX(num_keys, a->visible_end[token]);
+    return num_keys;
 }
 
-// Some rows of one sequence, under some heads of keys.
+// A job is a unit of work for one thread: some rows of one sequence, under some heads.
 typedef struct {
     const int64_t *pages;
     Range rows, heads;
-    long reach, limit[MAX_JOB_ROWS];
-    float *queries;  // [heads, rows, padded_width], scaled
+    long num_keys, visible_end[MAX_JOB_ROWS];  // over all the rows, and for each
+    float *queries;  // [heads, rows, padded_width], divided by sqrt(width)
     // One head of the current page. Its keys are panels, [PAGE / PANEL, width, PANEL]. Its values
     // are [PAGE, value_stride], and lie in the pool itself or in `value_copy`.
     float *keys, *value_copy;
     const float *values;
     long value_stride;
-    Prefetch ahead;  // through the next page
+    Prefetch ahead;  // This walks through the next page.
 } Job;
 
 static void start_job(const Attention *a, Job *job, const Sequence *sequence, Range rows,
                       Range heads) {
     job->pages = a->pages + sequence->pages, job->rows = rows, job->heads = heads;
-    job->reach = reach_of(a, rows);
+    job->num_keys = num_keys_of(a, rows);
     const float scale = 1 / sqrtf(a->width);
     float *scaled = job->queries;
     for (long m = 0; m < length_of(rows); m++)
-        job->limit[m] = a->limit[(rows.start + m) / a->group];
+        job->visible_end[m] = a->visible_end[(rows.start + m) / a->group];
     for (long head = heads.start; head < heads.stop; head++)
         for (long row = rows.start; row < rows.stop; row++, scaled += padded_width(a)) {
-            const float *query = a->query + place_of(a, row, head);
+            const float *query = a->query + offset_of(a, row, head);
             for (long d = 0; d < a->width; d += LANES)
                 store(scaled + d, load_first(query + d, a->width - d) * scale);
         }
@@ -97,17 +100,17 @@ INLINE const char *keys_of(const Attention *a, const Job *job, long page, long h
     return (const char *)*a->pool + (job->pages[page] * PAGE * 2 * a->heads + head) * head_bytes(a);
 }
 
-// Bring these heads of a page into the cache. Memory is several times faster when it is read in
-// order than one head at a time.
+// Bring these heads of a page into the processor's cache. Memory is several times faster when it is
+// read in order than when it is read one head at a time.
 static void fetch_page(const Attention *a, Job *job, long page, Range heads) {
     const long bytes = length_of(heads) * head_bytes(a), stride = a->heads * head_bytes(a);
     const volatile char *part = keys_of(a, job, page, heads.start);
-    for (long i = 2 * MIN(PAGE, job->reach - page * PAGE); i--; part += stride)
+    for (long i = 2 * MIN(PAGE, job->num_keys - page * PAGE); i--; part += stride)
         for (long byte = 0; byte < bytes; byte += CACHE_LINE) (void)part[byte];
 
-    // If the job reads whole pages, the next one arrives during the products with this one.
-    const int has_next = (page + 1) * PAGE < job->reach && bytes == stride;
-    // The products' loops run PAGE * `loops` times for each head, and each time prefetch one step.
+    // If the job reads whole pages, the next one is prefetched during the matmuls with this one.
+    const int has_next = (page + 1) * PAGE < job->num_keys && bytes == stride;
+    // The matmuls' loops run PAGE * `loops` times for each head, and each time prefetch one step.
     const long loops = CEIL_DIV(length_of(job->rows), TILE_ROWS) * 2 * padded_width(a) / PANEL;
     job->ahead.address = keys_of(a, job, page + has_next, 0);
     job->ahead.step = has_next ? 2 * head_bytes(a) / loops : 0;
@@ -116,7 +119,7 @@ static void fetch_page(const Attention *a, Job *job, long page, Range heads) {
 // Make one head of a page the job's current keys and values.
 INLINE void read_head_as(const Attention *a, Job *job, long page, long head, const int dtype) {
     const long width = a->width, padded = padded_width(a), stride = 2 * a->heads * width;
-    const long count = MIN(PAGE, job->reach - page * PAGE);
+    const long count = MIN(PAGE, job->num_keys - page * PAGE);
     const void *keys = keys_of(a, job, page, head),
                *values = keys_of(a, job, page, a->heads + head);
     float *copy = job->value_copy;
@@ -130,8 +133,8 @@ INLINE void read_head_as(const Attention *a, Job *job, long page, long head, con
         make_panel(rows + k * row_stride, MIN(PANEL, count - k), width, row_stride,
                    (Floats *)(job->keys + k * width));
 
-    // Values that several tiles read are copied, since the pool's stride makes poor use of the
-    // cache.
+    // Values that several matmul tiles read are copied, since the pool's stride makes poor use of
+    // the processor's cache.
     const int in_place = dtype == FLOAT32 && width == padded && length_of(job->rows) <= TILE_ROWS;
     job->values = in_place ? values : copy, job->value_stride = in_place ? stride : padded;
     for (long k = 0; k < count && !in_place; k++)
@@ -161,8 +164,8 @@ INLINE void small_product(SmallProduct p, const int rows, Prefetch *next) {
     *next = ahead;
 }
 
-// The partial softmaxes of a tile of rows over the current keys. Row m sees `visible[m]` of them,
-// and `count` is the most that any sees.
+// Write the partial softmaxes of one matmul tile's rows over the current keys. Row m sees
+// `visible[m]` of the keys, and `count` is the most that any row sees.
 INLINE void attend_tile(const Attention *a, Job *job, const float *queries, const int *visible,
                         long count, const int rows, float *partials) {
     const long width = padded_width(a), size = partial_size(a);
@@ -173,18 +176,19 @@ INLINE void attend_tile(const Attention *a, Job *job, const float *queries, cons
         small_product(product, rows, &job->ahead);
     }
     for (long m = 0; m < rows; m++) {
-        Floats own[PAGE / LANES], highest = broadcast(-1e30f), total = {0};
+        Floats masked[PAGE / LANES], highest = broadcast(-1e30f), total = {0};
         UNROLLED(i, PAGE / LANES) {
-            own[i] = where(LANE_INDICES + i * LANES < visible[m], load(scores[m] + i * LANES),
+            masked[i] = where(LANE_INDICES + i * LANES < visible[m], load(scores[m] + i * LANES),
                            broadcast(-INFINITY));
-            highest = maximum(own[i], highest);
+            highest = maximum(masked[i], highest);
         }
-        const float top = max_of_lanes(highest);
+        const float max_score = max_of_lanes(highest);
         UNROLLED(i, PAGE / LANES) {
-            const Floats weight = softmax_weight(own[i] - top);
+            const Floats weight = softmax_weight(masked[i] - max_score);
             store(scores[m] + i * LANES, weight), total += weight;
         }
-        partials[m * size + width] = top, partials[m * size + width + 1] = sum_of_lanes(total);
+        partials[m * size + width] = max_score;
+        partials[m * size + width + 1] = sum_of_lanes(total);
     }
     for (long d = 0; d < width; d += PANEL) {
         const SmallProduct product = {
@@ -193,8 +197,8 @@ INLINE void attend_tile(const Attention *a, Job *job, const float *queries, cons
     }
 }
 
-// Write the partials [rows] of the job's rows under one head of a page. Those of rows that see
-// nothing of the page mean nothing.
+// Write a partial softmax for each of the job's rows, over one head of one page. For a row that
+// sees nothing of the page, it is meaningless and must not be merged.
 static void attend(const Attention *a, Job *job, long page, long head, float *partials) {
     const long all = length_of(job->rows), tiles = CEIL_DIV(all, TILE_ROWS);
     read_head(a, job, page, head);
@@ -204,7 +208,7 @@ static void attend(const Attention *a, Job *job, long page, long head, float *pa
             job->queries + ((head - job->heads.start) * all + first) * padded_width(a);
         int visible[TILE_ROWS], count = 0;
         for (long m = 0; m < rows; m++) {
-            visible[m] = MIN(PAGE, job->limit[first + m] - page * PAGE);
+            visible[m] = MIN(PAGE, job->visible_end[first + m] - page * PAGE);
             count = MAX(count, visible[m]);
         }
 #define ATTEND(n) \
@@ -230,8 +234,9 @@ static void merge(const Attention *a, float *state, const float *partial, long p
     state[width] = higher[width];
 }
 
+// Write a row's result: the weighted sum of its values, divided by its total weight.
 static void finish_row(const Attention *a, const float *state, long row, long head) {
-    float *out = a->out + place_of(a, row, head);
+    float *out = a->out + offset_of(a, row, head);
     for (long d = 0; d < a->width; d += LANES)
         store_first(out + d, load(state + d) / state[padded_width(a) + 1], a->width - d);
 }
@@ -240,12 +245,12 @@ static void finish_row(const Attention *a, const float *state, long row, long he
 static void run_job(const Attention *a, Job *job) {
     const long size = partial_size(a), rows = length_of(job->rows);
     _Alignas(Floats) float states[length_of(job->heads)][rows][size], partials[rows][size];
-    for (long page = 0; page * PAGE < job->reach; page++) {
+    for (long page = 0; page * PAGE < job->num_keys; page++) {
         fetch_page(a, job, page, job->heads);
         for (long i = 0; i < length_of(job->heads); i++) {
             attend(a, job, page, job->heads.start + i, partials[0]);
             for (long m = 0; m < rows; m++)
-                if (job->limit[m] > page * PAGE) merge(a, states[i][m], partials[m], page);
+                if (job->visible_end[m] > page * PAGE) merge(a, states[i][m], partials[m], page);
         }
     }
     for (long i = 0; i < length_of(job->heads); i++)
@@ -266,28 +271,29 @@ static void attend_by_rows(const Attention *a, Job *job, long all_rows, const Th
         const long head_parts = CEIL_DIV(a->heads, MAX(job_size / rows, 1));
         for (long part = row_parts * head_parts; part--;) {  // the last rows see the most keys
             if (number++ != claimed) continue;
-            const Range own = part_of(rows, part / head_parts, row_parts);
-            const Range placed = {sequence->start + own.start, sequence->start + own.stop};
-            start_job(a, job, sequence, placed, part_of(a->heads, part % head_parts, head_parts));
+            const Range local = part_of(rows, part / head_parts, row_parts);
+            const Range job_rows = {sequence->start + local.start, sequence->start + local.stop};
+            start_job(a, job, sequence, job_rows, part_of(a->heads, part % head_parts, head_parts));
             run_job(a, job);
             claimed = claim_job(thread);
         }
     }
 }
 
-// A part is one head of one page. This is how many of them hold about the first `keys` of all the
-// heads' keys, given that the last page may be short.
+// A part is one head of one page, and the parts are ordered by page. Return how many parts it takes
+// to hold about `keys` keys, given that those of the last page may be short.
 static long parts_before(const Job *job, long keys, long heads) {
-    const long full = (job->reach - 1) / PAGE * heads, last = (job->reach - 1) % PAGE + 1;
+    const long full = (job->num_keys - 1) / PAGE * heads, last = (job->num_keys - 1) % PAGE + 1;
     return keys <= full * PAGE ? (keys + PAGE / 2) / PAGE
                                : full + (keys - full * PAGE + last / 2) / last;
 }
 
-// The threads share out one sequence's pages, and then merge the partials [pages, heads, rows].
+// Split one sequence's pages among the threads, and then merge the partial softmaxes
+// [pages, heads, rows]. This keeps every thread busy when there are few rows.
 static void attend_by_pages(const Attention *a, Job *job, long rows, const Thread *thread) {
     const long size = partial_size(a), heads = a->heads;
     start_job(a, job, a->sequences, (Range){0, rows}, (Range){0, heads});
-    const Range keys = share_of(job->reach * heads, thread);
+    const Range keys = share_of(job->num_keys * heads, thread);
     const Range share = {parts_before(job, keys.start, heads), parts_before(job, keys.stop, heads)};
     for (long index = share.start; index < share.stop; index++) {
         const long page = index / heads, head = index % heads;
@@ -298,13 +304,13 @@ static void attend_by_pages(const Attention *a, Job *job, long rows, const Threa
     barrier(thread);
     _Alignas(Floats) float state[size];
     FOR_SHARE(index, heads * rows, thread) {
-        for (long page = 0; page * PAGE < job->limit[index % rows]; page++)
+        for (long page = 0; page * PAGE < job->visible_end[index % rows]; page++)
             merge(a, state, a->partials + (page * heads * rows + index) * size, page);
         finish_row(a, state, index % rows, index / rows);
     }
 }
 
-// Store this pass's keys and values, and attend. Tokens that no sequence has get zeros.
+// Store this pass's keys and values, and attend. Padding tokens get zeros.
 void attention(const Attention *a, const Thread *thread) {
     long all_rows = 0;
     for (long i = 0; i < a->sequence_count; i++) all_rows = MAX(all_rows, a->sequences[i].stop);
@@ -318,7 +324,8 @@ void attention(const Attention *a, const Thread *thread) {
     _Alignas(Floats) float queries[MAX_JOB_ROWS * width], keys[PAGE * width], values[PAGE * width];
     Job job = {.queries = queries, .keys = keys, .value_copy = values};
     const int one_sequence = a->sequences->stop == all_rows;
-    const long partials = a->heads * all_rows * CEIL_DIV(reach_of(a, (Range){0, all_rows}), PAGE);
+    const long partials =
+        a->heads * all_rows * CEIL_DIV(num_keys_of(a, (Range){0, all_rows}), PAGE);
     const int fits =
         all_rows * a->heads <= MAX_JOB_ROWS && partials * partial_size(a) <= a->partials_size;
     if (thread->count > 1 && one_sequence && fits) attend_by_pages(a, &job, all_rows, thread);

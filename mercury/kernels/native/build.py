@@ -11,16 +11,27 @@ from pathlib import Path
 import torch
 
 from mercury.atomic import made_once
-from mercury.kernels.dispatch import INSTRUCTION_SETS
 
 SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 FLAGS = "-std=gnu11 -O2 -fno-strict-aliasing -fno-math-errno -ffp-contract=fast -fPIC".split()
 
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# The builds, best first, each with the compiler's names for the processor features that it uses.
+INSTRUCTION_SETS = {
+    "avx512_bf16": (*_AVX512, "avx512vnni", "avx512bf16"),
+    "avx512_vnni": (*_AVX512, "avx512vnni"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": (),
+}
+
 
 def instruction_sets() -> list[str]:
-    """The builds that this machine can run, best first. The kernels need Linux or macOS."""
+    """Return the builds that this machine can run, best first. They need Linux or macOS."""
     if sys.platform not in ("linux", "darwin"):
         return []
+    # PyTorch spells the features differently from the compiler.
     present = {
         "fma" if name == "fma3" else name.replace("_", "")
         for name, value in torch.cpu.get_capabilities().items()
@@ -30,23 +41,29 @@ def instruction_sets() -> list[str]:
 
 
 def find_compiler() -> str | None:
+    """Return the path of `$CC`, or of `cc` if that is not set, or None if it is not installed."""
     return shutil.which(os.environ.get("CC") or "cc")
 
 
-def built(instruction_set: str, compiler: str) -> Path:
-    """The shared library, which is compiled unless the cache has it. A failure is an OSError."""
-    flags = [*FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set]), "-shared"]
+def compile_library(instruction_set: str, compiler: str) -> Path:
+    """Return the path of the shared library, which is compiled unless the cache has it.
+
+    A failure of the compiler is raised as an OSError.
+    """
+    feature_flags = [f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set]]
+    flags = [*FLAGS, *feature_flags, "-shared"]
 
     def compile_to(path: Path) -> None:
         files = [str(source) for source in SOURCES if source.suffix == ".c"]
         command = [compiler, *flags, *files, "-o", str(path), "-lm"]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            errors = [line for line in done.stderr.splitlines() if "error" in line]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode != 0:
+            errors = [line for line in result.stderr.splitlines() if "error" in line]
             raise OSError(errors[0] if errors else f"{compiler} failed")
 
-    # A home folder may serve several kinds of machine.
-    origin = compiler, flags, sys.platform, platform.machine(), platform.libc_ver()
-    digest = hashlib.sha256(repr([*origin, *map(Path.read_bytes, SOURCES)]).encode()).hexdigest()
+    # The file's name depends on the platform too, since machines may share a home folder.
+    toolchain = [compiler, flags, sys.platform, platform.machine(), platform.libc_ver()]
+    contents = [source.read_bytes() for source in SOURCES]
+    digest = hashlib.sha256(repr([*toolchain, *contents]).encode()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mercury")
     return made_once(folder / f"kernels-{instruction_set}-{digest[:16]}.so", compile_to)

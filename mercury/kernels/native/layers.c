@@ -1,4 +1,5 @@
-// What lies between a layer's products. Activations are float32, a row for each token.
+// The operations between a layer's matmuls: RMSNorm, RoPE, SwiGLU and addition. Activations are
+// float32, with a row for each token.
 
 #include "team.h"
 
@@ -10,6 +11,7 @@ typedef struct {
     double eps;
 } Norm;
 
+// out = x / sqrt(mean(x^2) + eps) * weight, over each head.
 void rms_norm(const Norm *a, const Thread *thread) {
     const long width = a->width;
     FOR_SHARE(row, a->tokens * a->heads, thread) {
@@ -36,7 +38,7 @@ typedef struct {
     double gain;
 } Angles;
 
-// RoPE's table [tokens, 2, pairs]: the cosine and the sine of each pair's angle.
+// Write RoPE's table [tokens, 2, pairs]: `gain` times the cosine and the sine of each pair's angle.
 void rope_table(const Angles *a, const Thread *thread) {
     FOR_SHARE(token, a->tokens, thread)
         for (long i = 0; i < a->pairs; i++) {
@@ -52,7 +54,7 @@ typedef struct {
     long tokens, heads, width, token_stride, pairs;  // x is [tokens, heads, width]
 } Rotation;
 
-// Dimension i is paired with i + pairs. Those from 2 * pairs on are not rotated.
+// Apply RoPE. Dimension i is paired with i + pairs, and those from 2 * pairs on are not rotated.
 void rotate(const Rotation *a, const Thread *thread) {
     const long pairs = a->pairs, width = a->width;
     FOR_SHARE(token, a->tokens, thread)
@@ -78,6 +80,7 @@ typedef struct {
     long rows, width;
 } Gate;
 
+// out = silu(gate) * value, where silu(gate) = gate / (1 + exp(-gate)).
 void swiglu(const Gate *a, const Thread *thread) {
     const long width = a->width;
     const Floats floor = broadcast(EXP_FLOOR);
@@ -85,8 +88,8 @@ void swiglu(const Gate *a, const Thread *thread) {
         for (long i = 0; i < width; i += LANES) {
             const Floats gate = load_first(a->x + 2 * row * width + i, width - i);
             const Floats value = load_first(a->x + (2 * row + 1) * width + i, width - i);
-            const Floats odds = bounded_exp(minimum(maximum(-gate, floor), -floor));
-            store_first(a->out + row * width + i, gate / (1 + odds) * value, width - i);
+            const Floats exp_minus_gate = bounded_exp(minimum(maximum(-gate, floor), -floor));
+            store_first(a->out + row * width + i, gate / (1 + exp_minus_gate) * value, width - i);
         }
 }
 
@@ -94,9 +97,10 @@ typedef struct {
     const float *x;
     const void *y;
     float *out;
-    long y_dtype, rows, width, y_stride;  // a stride of zero adds one row to all
+    long y_dtype, rows, width, y_stride;  // with a stride of zero, one row is added to every row
 } Sum;
 
+// out = x + y.
 void add(const Sum *a, const Thread *thread) {
     const long width = a->width;
     FOR_SHARE(row, a->rows, thread)

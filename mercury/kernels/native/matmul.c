@@ -11,8 +11,8 @@
 
 // 512 products of an int8 and an int16 cannot overflow 32 bits.
 #define INT8_WORDS_PER_SUM 128
-// What can stay in a core's cache: a block of activations, or weights that are fetched early.
-#define BLOCK_BYTES (512 * 1024)
+// This much can stay in a core's cache: a chunk of activations, or weights that are prefetched.
+#define CACHE_BYTES (512 * 1024)
 
 const long panel_rows = PANEL;
 
@@ -22,10 +22,12 @@ typedef struct {
     long dtype, packed, outputs, words;
 } Weight;
 
-// A row of activations in the form that its product reads:
-// - for float32 weights, as it is;
-// - for bfloat16, rounded to bfloat16, and stored as float32 unless the processor multiplies those;
-// - for int8, int16 codes in the order 0, 2, 1, 3 of every four, and then their float32 scale.
+// `prepare_activations` puts each row of activations into the form that the matmul reads:
+// - For float32 weights, the row is used as it is, and needs no preparing.
+// - For bfloat16, it is rounded to bfloat16. It is stored as float32, unless the processor has a
+//   bfloat16 dot product.
+// - For int8, it becomes int16 codes, in the order 0, 2, 1, 3 within every four, and then their
+//   float32 scale.
 typedef struct {
     const float *x;
     uint32_t *out;
@@ -34,15 +36,15 @@ typedef struct {
 
 #define SWAP_MIDDLE(i, n) ((i) % 4 == 1 ? (i) + 1 : (i) % 4 == 2 ? (i) - 1 : (i))
 
-// Activations have outliers that 8 bits would flatten, so they get 16.
+// Activations have outliers, beside which 8 bits would round the other values away. So they get 16.
 static void quantise_row(const float *x, uint32_t *out, long inputs) {
-    Floats largest = broadcast(1e-30f), poison = {0};
+    Floats largest = broadcast(1e-30f), nan_flag = {0};
     for (long k = 0; k < inputs; k += LANES) {
         const Floats values = load_first(x + k, inputs - k);
         largest = maximum((Floats)((Words)values & 0x7fffffff), largest);
-        poison += values * 0;  // NaN if any value is not finite
+        nan_flag += values * 0;  // This becomes NaN if any value is not finite.
     }
-    const float top = max_of_lanes(largest), scale = top / 32767 + sum_of_lanes(poison);
+    const float top = max_of_lanes(largest), scale = top / 32767 + sum_of_lanes(nan_flag);
     for (long k = 0; k < inputs; k += LANES) {
         const Floats codes = load_first(x + k, inputs - k) * (32767 / top) + ROUNDING_OFFSET;
         store_halves((uint16_t *)out + k, (Words)SHUFFLE(codes, codes, SWAP_MIDDLE, 0), inputs - k);
@@ -69,6 +71,7 @@ void prepare_activations(const Prepare *a, const Thread *thread) {
     }
 }
 
+// Compute one matmul tile against a bfloat16 panel, each of whose words holds two inputs.
 INLINE void bfloat16_tile(Floats sums[][2], const uint32_t *x, long x_stride, const int rows,
                           const uint32_t *panel, long words, Prefetch *ahead) {
     for (long k = 0; k < words; k++, panel += PANEL) {
@@ -93,8 +96,8 @@ INLINE void bfloat16_tile(Floats sums[][2], const uint32_t *x, long x_stride, co
     }
 }
 
-// In each lane, sum + w[odd] * codes[0] + w[2 + odd] * codes[1], for its four int8 weights `w`
-// and a pair of int16 `codes`.
+// Return sum + w[odd] * codes[0] + w[2 + odd] * codes[1] in each lane, where `w` is the lane's four
+// int8 weights and `codes` is a pair of int16 activations.
 INLINE Ints add_int8_pairs(Ints sum, Words w, const int odd, uint32_t codes) {
 #if defined(__AVX512F__)
     const __m512i pairs = _mm512_srai_epi16(odd ? (__m512i)w : _mm512_slli_epi16((__m512i)w, 8), 8);
@@ -103,7 +106,7 @@ INLINE Ints add_int8_pairs(Ints sum, Words w, const int odd, uint32_t codes) {
 #else
     sum += (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi32(codes));
 #endif
-    __asm__("" : "+v"(sum));  // or GCC copies every sum to another register in each turn
+    __asm__("" : "+v"(sum));  // Without this, GCC copies every sum in each iteration.
     return sum;
 #elif defined(__AVX2__)
     const __m256i pairs = _mm256_srai_epi16(odd ? (__m256i)w : _mm256_slli_epi16((__m256i)w, 8), 8);
@@ -116,7 +119,8 @@ INLINE Ints add_int8_pairs(Ints sum, Words w, const int odd, uint32_t codes) {
 #endif
 }
 
-// The sums are exact integers, so every instruction set gives the same result.
+// Compute one matmul tile against an int8 panel. The sums are exact integers, so every instruction
+// set gives the same result.
 INLINE void int8_tile(Floats sums[][2], const uint32_t *x, long x_stride, const int rows,
                       const uint32_t *panel, long words, Prefetch *ahead) {
     for (long start = 0; start < words; start += INT8_WORDS_PER_SUM) {
@@ -137,16 +141,16 @@ INLINE void int8_tile(Floats sums[][2], const uint32_t *x, long x_stride, const 
     }
 }
 
-// Some rows of activations against one panel.
+// The operands of one matmul tile: some rows of activations, and one panel.
 typedef struct {
     const uint32_t *x, *panel;
     const float *scale;
     float *out;
     long x_stride, out_stride, words;
     Prefetch ahead;
-} Tile;
+} MatmulTile;
 
-INLINE void multiply_tile(Tile *t, const int dtype, const int rows) {
+INLINE void multiply_tile(MatmulTile *t, const int dtype, const int rows) {
     Floats sums[TILE_ROWS][2];
     Prefetch ahead = t->ahead;
     UNROLLED(m, rows) sums[m][0] = sums[m][1] = (Floats){0};
@@ -167,7 +171,7 @@ INLINE void multiply_tile(Tile *t, const int dtype, const int rows) {
     t->ahead = ahead;
 }
 
-static void multiply(Tile *tile, long dtype, long rows) {
+static void multiply(MatmulTile *tile, long dtype, long rows) {
 #define AS_FLOAT32(n) multiply_tile(tile, FLOAT32, n)
 #define AS_BFLOAT16(n) multiply_tile(tile, BFLOAT16, n)
 #define AS_INT8(n) multiply_tile(tile, INT8, n)
@@ -179,7 +183,7 @@ static void multiply(Tile *tile, long dtype, long rows) {
 typedef struct {
     const uint32_t *x;  // prepared activations, `x_stride` words apart
     float *out;
-    const int64_t *counts;  // of each expert's rows, which lie end to end; null for one matrix
+    const int64_t *counts;  // how many rows each expert has, in order; null for one matrix
     long rows, real_rows;  // rows from `real_rows` on are padding, and their result is zero
     long x_stride, experts;
     Weight weight;
@@ -189,36 +193,36 @@ INLINE const uint32_t *panel_at(const Weight *w, long expert, long index) {
     return (const uint32_t *)w->values + (expert * w->outputs + index * PANEL) * w->words;
 }
 
-// Rows `block` of the activations against panel `index` of one expert's matrix. The `next` panel
-// arrives from memory meanwhile.
-static void multiply_panel(const Product *a, long expert, long index, Range block, const void *next,
+// Multiply the rows `chunk` of the activations by panel `index` of one expert's matrix, while the
+// `next` panel is prefetched.
+static void multiply_panel(const Product *a, long expert, long index, Range chunk, const void *next,
                            Floats *scratch) {
     const Weight *w = &a->weight;
     const long first = expert * w->outputs + index * PANEL;
-    const long outputs = MIN(PANEL, w->outputs - index * PANEL), rows = length_of(block);
+    const long outputs = MIN(PANEL, w->outputs - index * PANEL), rows = length_of(chunk);
     const long tiles = CEIL_DIV(rows, TILE_ROWS);
     const uint32_t *stored = panel_at(w, expert, index);
-    Tile tile = {.panel = stored, .x_stride = a->x_stride, .words = w->words};
+    MatmulTile tile = {.panel = stored, .x_stride = a->x_stride, .words = w->words};
     tile.ahead = (Prefetch){next, CEIL_DIV(4 * PANEL, tiles)};
-    // For one row of floats, the processor's own prefetching is faster than ours.
+    // For one row of floats, the processor's prefetcher is faster than explicit prefetching.
     if (rows == 1 && w->packed && w->dtype != INT8)
         tile.ahead = (Prefetch){(const char *)stored, 0};
     if (!w->packed || outputs < PANEL) {
         make_panel(stored, outputs, w->words, w->words, scratch);
         tile.panel = (const uint32_t *)scratch;
     }
-    // A tile always has a whole panel's outputs, so a last, narrower one goes through copies.
+    // A tile always has PANEL outputs, so a last panel that has fewer goes through padded copies.
     float scale[PANEL] = {0}, ragged[TILE_ROWS][PANEL];
     if (w->scale) tile.scale = w->scale + first;
     if (w->scale && outputs < PANEL) tile.scale = memcpy(scale, tile.scale, 4 * outputs);
     tile.out_stride = outputs == PANEL ? w->outputs : PANEL;
     for (long i = 0; i < tiles; i++) {
-        const Range own = part_of(rows, i, tiles);
-        const long start = block.start + own.start;
+        const Range tile_rows = part_of(rows, i, tiles);
+        const long start = chunk.start + tile_rows.start;
         float *out = a->out + start * w->outputs + index * PANEL;
         tile.x = a->x + start * a->x_stride, tile.out = outputs == PANEL ? out : ragged[0];
-        multiply(&tile, w->dtype, length_of(own));
-        for (long m = 0; outputs < PANEL && m < length_of(own); m++)
+        multiply(&tile, w->dtype, length_of(tile_rows));
+        for (long m = 0; outputs < PANEL && m < length_of(tile_rows); m++)
             memcpy(out + m * w->outputs, ragged[m], 4 * outputs);
     }
 }
@@ -233,7 +237,7 @@ INLINE Range panels_of(const Weight *w, const Thread *thread) {
     return share_of(CEIL_DIV(w->outputs, PANEL), thread);
 }
 
-// The start of this thread's part of the next product's weight, or nothing if that is not known.
+// Return the start of this thread's share of the next matmul's weight, or nothing if it is unknown.
 static Bytes next_share(const Thread *thread) {
     const Product *next = thread->next_call;
     if (!next || next->counts) return (Bytes){0};
@@ -241,27 +245,28 @@ static Bytes next_share(const Thread *thread) {
     const Range share = panels_of(w, thread);
     const long rows = MIN(share.stop * PANEL, w->outputs) - share.start * PANEL;
     const char *start = (const char *)panel_at(w, 0, share.start);
-    return (Bytes){start, start + MIN(4 * rows * w->words, BLOCK_BYTES)};
+    return (Bytes){start, start + MIN(4 * rows * w->words, CACHE_BYTES)};
 }
 
+// out = x @ weight.T. The threads split the panels, and each takes the rows a chunk at a time.
 void product(const Product *a, const Thread *thread) {
     const Weight *w = &a->weight;
-    const long block_rows = MAX(BLOCK_BYTES / 4 / a->x_stride / TILE_ROWS, 8) * TILE_ROWS;
+    const long chunk_rows = MAX(CACHE_BYTES / 4 / a->x_stride / TILE_ROWS, 8) * TILE_ROWS;
     Floats *scratch = w->packed && w->outputs % PANEL == 0 ? 0 : new_panel(w);
     const Bytes upcoming = next_share(thread);
-    *thread->wanted = upcoming;
+    *thread->upcoming = upcoming;
     Thread rotated = *thread;
     for (long expert = 0, start = 0; expert < a->experts; expert++) {
         const long rows = a->counts ? a->counts[expert] : a->real_rows;
-        const long blocks = CEIL_DIV(rows, block_rows);
-        for (long i = 0; i < blocks; i++) {
-            const Range part = part_of(rows, i, blocks), share = panels_of(w, &rotated);
-            const Range block = {start + part.start, start + part.stop};
+        const long chunks = CEIL_DIV(rows, chunk_rows);
+        for (long i = 0; i < chunks; i++) {
+            const Range part = part_of(rows, i, chunks), share = panels_of(w, &rotated);
+            const Range chunk = {start + part.start, start + part.stop};
             for (long index = share.start; index < share.stop; index++) {
-                const int moves_on = index + 1 == share.stop && upcoming.start;
+                const int is_last = index + 1 == share.stop && upcoming.start;
                 const void *next =
-                    moves_on ? (const void *)upcoming.start : panel_at(w, expert, index + 1);
-                multiply_panel(a, expert, index, block, next, scratch);
+                    is_last ? (const void *)upcoming.start : panel_at(w, expert, index + 1);
+                multiply_panel(a, expert, index, chunk, next, scratch);
             }
         }
         // A small expert may have fewer panels than there are threads, so the shares rotate.
@@ -299,7 +304,7 @@ typedef struct {
     Weight weight;
 } Lookup;
 
-// The weight's rows at `ids`, as float32. An id that it lacks gives NaN.
+// Write the weight's rows at `ids` as float32. An id that is out of range gives NaN.
 void lookup(const Lookup *a, const Thread *thread) {
     const Weight *w = &a->weight;
     const long per_word = w->dtype == FLOAT32 ? 1 : w->dtype == BFLOAT16 ? 2 : 4;

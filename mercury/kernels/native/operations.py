@@ -1,12 +1,15 @@
 """The C kernels as operations on tensors.
 
-Activations are float32, whatever the weights are stored as. Every result for a row has the same
-bits in any batch and on any number of threads.
+Activations are float32, whatever the dtype of the weights. A row's result has the same bits in any
+batch and on any number of threads.
+
+Each method lists a kernel's arguments in the order of a C struct, which a comment names.
 """
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,24 +18,33 @@ from mercury.kernels.native.library import Call, Library, RealRowCount
 from mercury.kernels.native.packed import Packed, storage_of
 from mercury.kernels.paging import Paging
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2}  # as in vectors.h
-FLOAT_DTYPES = (torch.float32, torch.bfloat16)  # of norms, biases and the cache
-MAX_HEAD_WIDTH = 512  # attention keeps a page on each thread's stack
+# The dtypes in which a norm's weight, a bias or the KV cache may be stored.
+FLOAT_DTYPES = (torch.float32, torch.bfloat16)
+# Attention keeps one head of a page on each thread's stack, which limits the width of a head.
+MAX_HEAD_WIDTH = 512
 
-# Below these amounts of work, one thread is done sooner than a team has met at a barrier.
+_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2}  # vectors.h has this enum.
+_WORD_BYTES = 4  # The matmul reads a weight as 32-bit words.
+_WORDS_PER_CACHE_LINE = 16
+_VOCAB_TILE = 128  # sampling.c has this constant.
+
+# Below these amounts of work, one thread is done before a team could meet at a barrier.
 _PARALLEL_WEIGHT_BYTES = 2**17
 _PARALLEL_VALUES = 2**12
-_SMALL_MATRIX = 2**18  # values; for fewer, calling the BLAS costs more than it can gain
-_ATTENTION_PARTIALS = 2**19  # floats of room for attention that is shared out by pages
+_PARALLEL_LOGITS = 2**15
+# For a matrix with fewer values than this, calling the BLAS costs more than it can gain.
+_SMALL_MATRIX = 2**18
+# The floats of scratch memory in which attention keeps partial softmaxes, if threads split pages.
+_ATTENTION_PARTIALS = 2**19
 
 Interceptor = Callable[[Sequence[Call]], Sequence[Call]]
 
 
-class _Intercepting(threading.local):
+class _ThreadState(threading.local):
     interceptor: Interceptor | None = None
 
 
-_THREAD = _Intercepting()
+_THREAD = _ThreadState()
 
 
 @contextlib.contextmanager
@@ -46,107 +58,144 @@ def intercepted(interceptor: Interceptor) -> Iterator[None]:
 
 
 class Kernels:
-    """The operations of one build of the C library."""
+    """The operations of one build of the C library.
+
+    `left_to_blas` has the dtypes in which PyTorch's BLAS is faster for large matrices.
+    """
 
     def __init__(self, library: Library) -> None:
         self.library = library
-        # The dtypes in which PyTorch's BLAS is the faster at large matrices. See `blas.py`.
         self.left_to_blas: frozenset[torch.dtype] = frozenset()
 
     def reads(self, weight: Tensor) -> bool:
-        """Whether `lookup` takes this weight: its rows must be whole 32-bit words."""
+        """Return whether the kernels can read this weight, whose rows must be whole words."""
         if isinstance(weight, Packed):
             return weight.panel_rows == self.library.panel_rows
-        whole_words = weight.shape[-1] * weight.element_size() % 4 == 0
-        return weight.dtype in DTYPES and whole_words and weight.is_contiguous()
+        has_whole_words = weight.shape[-1] * weight.element_size() % _WORD_BYTES == 0
+        return weight.dtype in _DTYPE_CODES and has_whole_words and weight.is_contiguous()
 
     def multiplies(self, weight: Tensor) -> bool:
-        """Whether `linear` and `pack` take this weight, and are the faster choice for it."""
+        """Return whether `linear` and `pack` take this weight, and are the faster choice for it."""
         if weight.dtype in self.left_to_blas and weight.shape[-2:].numel() >= _SMALL_MATRIX:
+            # The BLAS would have to unpack a packed weight for every product.
             return isinstance(weight, Packed) and self.reads(weight)
         return self.reads(weight)
 
     def pack(self, weight: Tensor) -> Packed:
-        """Reorder `weight` [..., outputs, inputs] in place. Only the result is then meaningful."""
-        self._launch(Call("pack", True, (weight.shape[:-2].numel(), *_fields(weight, None))))
+        """Pack `weight` [..., outputs, inputs] in place. From then on, use only the result."""
+        num_experts = weight.shape[:-2].numel()
+        arguments = (num_experts, *_weight_fields(weight, None))  # struct Pack
+        self._launch(Call("pack", True, arguments))
         return Packed(weight, self.library.panel_rows)
 
     def linear(
         self, x: Tensor, weight: Tensor, scale: Tensor | None = None, counts: Tensor | None = None
     ) -> Tensor:
-        """`x @ weight.T`, where an int8 `weight` [outputs, inputs] has a `scale` [outputs].
+        """Return `x @ weight.T`. An int8 `weight` [outputs, inputs] has a `scale` [outputs].
 
-        With `counts` [experts], weight and scale have a first dimension of experts, and the first
-        `counts[0]` rows of `x` go to the first.
+        With `counts` [experts], `weight` and `scale` have a first dimension of experts. The rows of
+        `x` are then sorted by expert, and `counts` says how many each expert has.
         """
-        *experts, outputs, inputs = weight.shape
-        assert x.shape[-1] == inputs and experts == ([] if counts is None else [len(counts)])
-        x, rows = x.contiguous(), x.numel() // inputs
-        out, real_rows = (
-            x.new_empty((*x.shape[:-1], outputs)),
-            rows if experts else RealRowCount(rows),
-        )
-        calls, stride, dtype = [], inputs, weight.dtype
+        *expert_dims, outputs, inputs = weight.shape
+        assert x.shape[-1] == inputs
+        assert expert_dims == ([] if counts is None else [len(counts)])
+        num_experts = expert_dims[0] if expert_dims else 1
+        x = x.contiguous()
+        rows = x.numel() // inputs
+        # Sorting by expert mixes padding in with the real rows, so it cannot be skipped there.
+        real_rows = rows if expert_dims else RealRowCount(rows)
+        out = x.new_empty((*x.shape[:-1], outputs))
+
+        calls = []
+        dtype = weight.dtype
+        prepared = x
+        stride = inputs
         if dtype != torch.float32:
-            # Rows start on cache lines, and an int8 product's have room for their scale.
-            stride = (inputs // 2 if dtype == torch.int8 else inputs) // 16 * 16 + 16
-            given, x = x, x.new_empty(rows, stride)
-            arguments = given, x, DTYPES[dtype], real_rows, inputs, stride
-            calls.append(Call("prepare_activations", given.numel() > _PARALLEL_VALUES, arguments))
-        sizes = rows, real_rows, stride, sum(experts) or 1
+            # The activations are converted first: see `Prepare` in matmul.c. Each row starts on a
+            # cache line, and has at least one spare word, in which int8 keeps the row's scale.
+            words = inputs // 2 if dtype == torch.int8 else inputs
+            stride = (words // _WORDS_PER_CACHE_LINE + 1) * _WORDS_PER_CACHE_LINE
+            prepared = x.new_empty(rows, stride)
+            prepare = (x, prepared, _DTYPE_CODES[dtype], real_rows, inputs, stride)
+            calls.append(Call("prepare_activations", x.numel() > _PARALLEL_VALUES, prepare))
+        sizes = (rows, real_rows, stride, num_experts)
+        arguments = (
+            prepared,
+            out,
+            counts,
+            *sizes,
+            *_weight_fields(weight, scale),
+        )  # struct Product
         parallel = rows * outputs * inputs * weight.element_size() > _PARALLEL_WEIGHT_BYTES
-        product = Call("product", parallel, (x, out, counts, *sizes, *_fields(weight, scale)))
-        self._launch(*calls, product)
+        calls.append(Call("product", parallel, arguments))
+        self._launch(*calls)
         return out
 
     def lookup(self, weight: Tensor, scale: Tensor | None, ids: Tensor) -> Tensor:
-        """`weight[ids]` as float32, for int64 `ids`."""
+        """Return `weight[ids]` as float32, for int64 `ids`."""
         ids = ids.contiguous()
         out = ids.new_empty((*ids.shape, weight.shape[1]), dtype=torch.float32)
-        arguments = ids, out, ids.numel(), *_fields(weight, scale)
+        arguments = (ids, out, ids.numel(), *_weight_fields(weight, scale))  # struct Lookup
         self._launch(Call("lookup", out.numel() > _PARALLEL_VALUES, arguments))
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        """`x + y`, where `y` is float32 or bfloat16, and has the shape of `x` or of one row."""
-        x, y, width = x.contiguous(), y.contiguous(), x.shape[-1]
+        """Return `x + y`. `y` is float32 or bfloat16, and has the shape of `x` or of one row."""
+        x = x.contiguous()
+        y = y.contiguous()
+        width = x.shape[-1]
         assert y.shape in (x.shape, (width,))
-        out, stride = x.new_empty(x.shape), width if y.shape == x.shape else 0
-        arguments = x, y, out, DTYPES[y.dtype], x.numel() // width, width, stride
+        rows = x.numel() // width
+        y_stride = width if y.shape == x.shape else 0
+        out = x.new_empty(x.shape)
+        arguments = (x, y, out, _DTYPE_CODES[y.dtype], rows, width, y_stride)  # struct Sum
         self._launch(Call("add", x.numel() > _PARALLEL_VALUES, arguments))
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last dimension of `x`. `weight` is float32 or bfloat16."""
-        x, layout = _as_heads(x)
+        x, layout = _head_layout(x)
         assert weight.shape == x.shape[-1:]
         out = x.new_empty(x.shape)
-        arguments = x, weight.contiguous(), out, DTYPES[weight.dtype], *layout, float(eps)
+        weight_dtype = _DTYPE_CODES[weight.dtype]
+        arguments = (x, weight.contiguous(), out, weight_dtype, *layout, float(eps))  # struct Norm
         self._launch(Call("rms_norm", x.numel() > _PARALLEL_VALUES, arguments))
         return out
 
     def rope_table(self, position: Tensor, frequency: Tensor, gain: float) -> Tensor:
-        """[..., 2, pairs]: the cosine and the sine of int64 `position` [...] at each frequency."""
-        position, pairs = position.contiguous(), len(frequency)
+        """Return `gain` times the cosine and the sine of each RoPE angle, as [..., 2, pairs].
+
+        An angle is an int64 `position` [...] times a `frequency` [pairs].
+        """
+        position = position.contiguous()
+        pairs = len(frequency)
         out = frequency.new_empty((*position.shape, 2, pairs))
-        arguments = position, frequency, out, position.numel(), pairs, float(gain)
+        arguments = (
+            position,
+            frequency,
+            out,
+            position.numel(),
+            pairs,
+            float(gain),
+        )  # struct Angles
         self._launch(Call("rope_table", position.numel() > 1, arguments))
         return out
 
     def rotate(self, x: Tensor, table: Tensor) -> Tensor:
-        """RoPE on `x` [B, T, heads, width], by a `rope_table` [B, T, 2, pairs]."""
+        """Apply RoPE to `x` [B, T, heads, width], given a `rope_table` [B, T, 2, pairs]."""
         assert x.ndim == 4 and x.shape[:2] == table.shape[:2]
-        x, layout = _as_heads(x)
+        x, layout = _head_layout(x)
         out = x.new_empty(x.shape)
-        arguments = x, table, out, *layout, table.shape[-1]
+        arguments = (x, table, out, *layout, table.shape[-1])  # struct Rotation
         self._launch(Call("rotate", x.numel() > _PARALLEL_VALUES, arguments))
         return out
 
     def swiglu(self, x: Tensor) -> Tensor:
-        """`silu(gate) * value`, where a row of `x` is the gates and then the values."""
-        x, width = x.contiguous(), x.shape[-1] // 2
+        """Return `silu(gate) * value`, where a row of `x` holds the gates and then the values."""
+        x = x.contiguous()
+        width = x.shape[-1] // 2
         out = x.new_empty((*x.shape[:-1], width))
-        arguments = x, out, out.numel() // width, width
+        arguments = (x, out, out.numel() // width, width)  # struct Gate
         self._launch(Call("swiglu", x.numel() > _PARALLEL_VALUES, arguments))
         return out
 
@@ -159,62 +208,109 @@ class Kernels:
         key: Tensor,
         value: Tensor,
     ) -> Tensor:
-        """Store `key` and `value` [1, T, kv_heads, D] in pages of `dtype`, and attend to the pages.
+        """Store `key` and `value` in the KV cache, and return attention's output [1, T, heads, D].
 
-        `paging.tiles` must have one tile for each sequence.
+        `query` is [1, T, heads, D], and `key` and `value` are [1, T, kv_heads, D]. The cache holds
+        `dtype`, and has no quantised page. `paging.tiles` has one query tile for each sequence.
         """
-        query, key = query.contiguous(), key.contiguous()
-        value, (tokens, heads, width, value_stride) = _as_heads(value)
-        assert tokens == len(paging.slot_mapping) and width <= MAX_HEAD_WIDTH
+        query = query.contiguous()
+        key = key.contiguous()
+        value, layout = _head_layout(value)
+        assert layout.tokens == len(paging.slot_mapping) and layout.width <= MAX_HEAD_WIDTH
         assert query.dtype == key.dtype == value.dtype == torch.float32
-        out, partials = query.new_empty(query.shape), query.new_empty(_ATTENTION_PARTIALS)
-        tables = (
+        out = query.new_empty(query.shape)
+        partials = query.new_empty(_ATTENTION_PARTIALS)
+        group = query.shape[2] // layout.heads
+        arguments = (  # struct Attention
+            query,
+            key,
+            value,
+            out,
             paging.addresses[layer],
             paging.slot_mapping,
             paging.visible_end,
             paging.pages,
             paging.tiles,
+            partials,
+            _ATTENTION_PARTIALS,
+            layout.tokens,
+            len(paging.tiles),
+            layout.heads,
+            group,
+            layout.width,
+            layout.token_stride,
+            _DTYPE_CODES[dtype],
         )
-        sizes = len(partials), tokens, len(paging.tiles), heads, query.shape[2] // heads, width
-        arguments = query, key, value, out, *tables, partials, *sizes, value_stride, DTYPES[dtype]
         self._launch(Call("attention", True, arguments))
         return out
 
     def sample(
         self, logits: Tensor, temperature: Tensor, top_p: Tensor, seed: Tensor, banned: int | None
-    ) -> list[Tensor]:
-        """The fields of a `Draw` from `logits` [N, V], which are overwritten. 128 divides V."""
-        rows, size = logits.shape
-        given = [x.contiguous() for x in (logits, temperature, top_p, seed)]
-        found = [seed.new_empty(rows), *(logits.new_empty(rows) for _ in range(3))]
-        sizes = [rows, size // 128, -1 if banned is None else banned]
-        arguments: list[Tensor | int] = [*given, *found, *sizes]
-        self._launch(Call("sample", rows > 1 and rows * size > 8 * _PARALLEL_VALUES, arguments))
-        return found
+    ) -> dict[str, Tensor]:
+        """Draw a token from each row of `logits` [N, V], and return the fields of a `Draw`.
+
+        V must be a whole number of vocab tiles, and `logits` are overwritten.
+        """
+        rows, vocab_size = logits.shape
+        token = seed.new_empty(rows)
+        confidence = logits.new_empty(rows)
+        entropy = logits.new_empty(rows)
+        log_normaliser = logits.new_empty(rows)
+        arguments = (  # struct Sampling
+            logits.contiguous(),
+            temperature.contiguous(),
+            top_p.contiguous(),
+            seed.contiguous(),
+            token,
+            confidence,
+            entropy,
+            log_normaliser,
+            rows,
+            vocab_size // _VOCAB_TILE,
+            -1 if banned is None else banned,
+        )
+        self._launch(Call("sample", rows > 1 and rows * vocab_size > _PARALLEL_LOGITS, arguments))
+        return {
+            "token": token,
+            "confidence": confidence,
+            "entropy": entropy,
+            "log_normaliser": log_normaliser,
+        }
 
     def _launch(self, *calls: Call) -> None:
         interceptor = _THREAD.interceptor
         self.library.run(self.library.encode(interceptor(calls) if interceptor else calls))
 
 
-def _fields(weight: Tensor, scale: Tensor | None) -> tuple[Tensor | int | None, ...]:
-    """The arguments that describe a weight to C: the fields of `Weight` in matmul.c."""
+def _weight_fields(weight: Tensor, scale: Tensor | None) -> tuple[Tensor | int | None, ...]:
+    """Return the fields of the struct `Weight` in matmul.c."""
     if scale is not None and not (scale.dtype == torch.float32 and scale.is_contiguous()):
         scale = scale.float().contiguous()
     outputs, inputs = weight.shape[-2:]
-    layout = isinstance(weight, Packed), outputs, inputs * weight.element_size() // 4
-    return storage_of(weight), scale, DTYPES[weight.dtype], *layout
+    words = inputs * weight.element_size() // _WORD_BYTES
+    is_packed = isinstance(weight, Packed)
+    return storage_of(weight), scale, _DTYPE_CODES[weight.dtype], is_packed, outputs, words
 
 
-def _as_heads(x: Tensor) -> tuple[Tensor, tuple[int, int, int, int]]:
-    """`x`, with its count of tokens, its heads, their width, and the stride between its tokens.
+class _HeadLayout(NamedTuple):
+    """How a tensor [tokens, heads, width] lies in memory, in the order of the C structs' fields."""
 
-    Heads [1, T, heads, width] that are cut from a fused projection are read where they lie.
+    tokens: int
+    heads: int
+    width: int
+    token_stride: int
+
+
+def _head_layout(x: Tensor) -> tuple[Tensor, _HeadLayout]:
+    """Return `x` in memory that C can read, and its layout.
+
+    `x` is [B, T, heads, width], or any other shape [..., width] that counts as one head. Heads that
+    are a slice of a fused projection are not copied, if B is 1.
     """
     width = x.shape[-1]
     if x.ndim != 4:
-        return x.contiguous(), (x.numel() // width, 1, width, width)
-    rows, tokens, heads, _ = x.shape
-    if rows == 1 and x.stride()[2:] == (width, 1):
-        return x, (tokens, heads, width, x.stride(1))
-    return x.contiguous(), (rows * tokens, heads, width, heads * width)
+        return x.contiguous(), _HeadLayout(x.numel() // width, 1, width, width)
+    batch_size, tokens, heads, _ = x.shape
+    if batch_size == 1 and x.stride()[2:] == (width, 1):
+        return x, _HeadLayout(tokens, heads, width, x.stride(1))
+    return x.contiguous(), _HeadLayout(batch_size * tokens, heads, width, heads * width)

@@ -1,9 +1,12 @@
-// The innermost loop of every product, and the layout of the weights that it reads.
+// The innermost loop of every matmul, and the packed layout of the weights that it reads.
 //
 // A matrix [outputs, inputs] is seen as 32-bit words, each of which holds one float32, two
 // bfloat16 or four int8 inputs. A panel is PANEL consecutive rows of it, transposed: word k of all
 // of its rows, then word k + 1. Each lane of a vector therefore sums one output from its first
 // input to its last, in an order that does not depend on how many rows of activations there are.
+//
+// A matmul tile is up to TILE_ROWS rows of activations times one panel. Its sums, two vectors for
+// each row, stay in registers. "Tile" alone, in these C sources, is a matmul tile.
 
 #pragma once
 
@@ -20,7 +23,7 @@
 #define TILE_ROWS 6
 #endif
 
-// A call of `function(rows)` in which `rows` is a constant, so that the sums stay in registers.
+// Call `function(rows)` with `rows` as a compile-time constant, so that the sums stay in registers.
 #define CASE_ROWS(function, n) \
     case n: \
         if (n <= TILE_ROWS) function(MIN(n, TILE_ROWS)); \
@@ -37,7 +40,7 @@
         CASE_ROWS(function, 8) \
     }
 
-// Memory to fetch into the second-level cache during a loop, `step` bytes further in each turn.
+// Memory to prefetch into the L2 cache during a loop. Each iteration advances by `step` bytes.
 typedef struct {
     const char *address;
     long step;
@@ -54,7 +57,7 @@ typedef struct {
             rows[(i + n) % LANES] = SHUFFLE(a, b, HIGH_BLOCKS, n); \
         }
 
-// Transpose a matrix [rows, words] into a panel. The rows that it lacks are zero.
+// Transpose a matrix [rows, words] into a panel. If it has fewer than PANEL rows, zeros follow.
 static void make_panel(const void *matrix, long rows, long words, long stride, Floats *panel) {
     for (long k = 0; k < words; k += LANES)
         for (long half = 0; half < 2; half++) {
@@ -83,7 +86,8 @@ INLINE void prefetch_next(Prefetch *ahead) {
     ahead->address += ahead->step;
 }
 
-// sums[m] += x[m] @ panel, for a float32 panel whose `words` inputs are `panel_stride` apart.
+// Compute one matmul tile in float32: sums[m] += x[m] @ panel. The panel has `words` inputs, which
+// are `panel_stride` floats apart.
 INLINE void float32_tile(Floats sums[][2], const float *x, long x_stride, const int rows,
                          const void *panel, long panel_stride, long words, Prefetch *ahead) {
     const float *weights = panel;

@@ -1,4 +1,4 @@
-// Vectors of the widest size that the build's instruction set has, as the compiler's own types.
+// SIMD vectors, as wide as the build's instruction set allows, through the compiler's vector types.
 // Nothing here names an instruction, so the same source builds for x86, Arm and others.
 
 #pragma once
@@ -64,8 +64,8 @@ INLINE Floats load(const void *from) {
 
 INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
 
-// The first `count` lanes, and zeros after them. A row's ragged end goes through the same
-// arithmetic as the rest of it.
+// Load the first `count` lanes, and put zeros after them. So the end of a row that does not fill a
+// vector goes through the same arithmetic as the rest of the row.
 INLINE Floats load_first(const void *from, long count) {
     if (count >= LANES) return load(from);
     Floats x = {0};
@@ -79,6 +79,7 @@ INLINE void store_first(void *to, Floats x, long count) {
     if (count > 0) memcpy(to, &copy, 4 * count);
 }
 
+// Store the low 16 bits of each of the first `count` lanes.
 INLINE void store_halves(uint16_t *to, Words x, long count) {
     const Halves halves = __builtin_convertvector(x, Halves);
     if (count >= LANES) memcpy(to, &halves, sizeof halves);
@@ -91,7 +92,7 @@ INLINE Words to_bfloat16(Floats x) {
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16 | (is_nan & 0x7fc0);
 }
 
-// As `load_first`, from element `index` of a float32 or bfloat16 array.
+// This is `load_first` from element `index` of a float32 or bfloat16 array.
 INLINE Floats load_as_float(const void *array, long dtype, long index, long count) {
     if (dtype == FLOAT32) return load_first((const float *)array + index, count);
     Halves halves = {0};
@@ -127,7 +128,7 @@ INLINE float max_of_lanes(Floats x) {
 // The exponential of anything lower counts as zero.
 #define EXP_FLOOR -80.0f
 
-// exp(x) for |x| <= -EXP_FLOOR, as 2^n times the Taylor series of the remainder.
+// Return exp(x) for |x| <= -EXP_FLOOR. With x = n ln 2 + r, it is 2^n times a Taylor series in r.
 INLINE Floats bounded_exp(Floats x) {
     const Floats rounded = x * 1.44269504f + ROUNDING_OFFSET, n = rounded - ROUNDING_OFFSET;
     const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
@@ -135,7 +136,7 @@ INLINE Floats bounded_exp(Floats x) {
     return (Floats)((Words)((p * r + 1) * r + 1) + ((Words)rounded << 23));
 }
 
-// exp(x) for x <= 0. It is exactly zero from EXP_FLOOR down, and NaN for NaN.
+// Return exp(x) for x <= 0. It is exactly zero from EXP_FLOOR down, and NaN for NaN.
 INLINE Floats softmax_weight(Floats x) {
     return where(x > EXP_FLOOR, bounded_exp(x), (Floats)(x != x));
 }

@@ -1,4 +1,4 @@
-"""The sampling step as its definition: float64, with a sort. Tests hold the others to it."""
+"""The definition of the sampling step, with a sort in float64. Tests hold every back end to it."""
 
 import torch
 from torch import Tensor
@@ -6,21 +6,25 @@ from torch import Tensor
 from mercury.kernels.sampling.contract import MIN_TEMPERATURE, Draw, SamplingParams
 
 
-def reference(logits: Tensor, settings: SamplingParams) -> tuple[Draw, Tensor]:
-    """The greedy draw, and the [N, V] distribution that a sampled token must follow."""
+def reference(logits: Tensor, params: SamplingParams) -> tuple[Draw, Tensor]:
+    """Return the greedy draw from `logits` [N, V], and the distribution [N, V] of a sampled one."""
     logits = logits.to(torch.float64, copy=True)
-    if settings.banned is not None:
-        logits[:, settings.banned] = -torch.inf
-    raw = logits.softmax(1)
+    if params.banned is not None:
+        logits[:, params.banned] = -torch.inf
+    probs = logits.softmax(1)
     greedy = Draw(
-        logits.argmax(1), raw.amax(1), torch.special.entr(raw).sum(1), logits.logsumexp(1)
+        token=logits.argmax(1),
+        confidence=probs.amax(1),
+        entropy=torch.special.entr(probs).sum(1),
+        log_normaliser=logits.logsumexp(1),
     )
 
-    temperature = settings.temperature[:, None].double()
+    temperature = params.temperature[:, None].double()
+    top_p = params.top_p[:, None].double()
     tempered = (logits / temperature.clamp(min=MIN_TEMPERATURE)).softmax(1)
     ranked, order = tempered.sort(dim=1, descending=True, stable=True)
-    top_p = settings.top_p[:, None].double()
-    outside = (ranked.cumsum(1) - ranked >= top_p) & (top_p < 1) | (temperature < MIN_TEMPERATURE)
-    outside[:, 0] = False
-    kept = tempered.scatter(1, order, ranked * ~outside)
-    return greedy, kept / kept.sum(1, keepdim=True)
+    mass_above = ranked.cumsum(1) - ranked
+    dropped = ((mass_above >= top_p) & (top_p < 1)) | (temperature < MIN_TEMPERATURE)
+    dropped[:, 0] = False  # The likeliest token is always kept.
+    nucleus = tempered.scatter(1, order, ranked.masked_fill(dropped, 0.0))
+    return greedy, nucleus / nucleus.sum(1, keepdim=True)
