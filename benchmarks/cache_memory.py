@@ -24,12 +24,12 @@ ROWS = [
 
 
 def held(lm: LanguageModel) -> tuple[int, int]:
-    """The bytes of the weights, and of the cache at the last pass."""
+    """Return the bytes of the weights, and of the cache at the last pass."""
     prompt = np.random.default_rng(0).integers(VOCAB - 1, size=LENGTH - NEW)
     engine = lm.engine(1)
     engine.submit(lm.request(prompt.tolist(), lm.options(max_tokens=NEW, refinement_steps=2)))
-    while engine.busy:
-        engine.step()
+    for _ in engine.drain():
+        pass
     cache = [x for pool in engine.cache.pools.values() for parts in pool.layers for x in parts]
     weights, pages = (
         sum(tensor.untyped_storage().nbytes() for tensor in tensors)
@@ -43,15 +43,15 @@ def compare(folder: str) -> None:
     LanguageModel(Export(CheckpointConfig(config, diffusion), Transformer(config), None)).save(
         folder
     )
-    first = None
+    baseline = None  # the first row's cache and batch
     for storage, precision in ROWS:
         weights, cache = held(load(folder, "cpu", "bfloat16", quantize=storage, kv_cache=precision))
         batch = (BUDGET - weights) // cache
-        first = first or (cache, batch)
+        baseline = baseline or (cache, batch)
         print(
             f"quantize={storage:5} kv_cache={precision:9} weights {weights / 1e6:.0f} MB"
-            f"   cache {cache / 1e6:5.2f} MB ({cache / first[0]:.3f}x)"
-            f"   batch in {BUDGET / 1e9:.0f} GB {batch} ({batch / first[1]:.2f}x)"
+            f"   cache {cache / 1e6:5.2f} MB ({cache / baseline[0]:.3f}x)"
+            f"   batch in {BUDGET / 1e9:.0f} GB {batch} ({batch / baseline[1]:.2f}x)"
         )
 
 

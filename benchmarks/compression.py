@@ -1,8 +1,8 @@
-"""Next-token accuracy on a text with a compressed cache or quantised weights, against neither.
+"""Next-token accuracy on a text with a quantised cache or quantised weights, against neither.
 
     python benchmarks/compression.py HuggingFaceTB/SmolLM2-135M-Instruct wiki.test.raw
 
-Every token reads the pages before its own from the packed cache, as it would in decoding.
+Every token reads the pages before its own from the quantised cache, as it would in decoding.
 """
 
 import argparse
@@ -25,7 +25,8 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--windows", type=int, default=16, help="spread evenly over the text")
     parser.add_argument("--only", help="one value of quantize, beside the first row")
-    arguments, first = parser.parse_args(), None
+    arguments = parser.parse_args()
+    baseline = None  # the first row's accuracy
     for quantize, kv_cache in [
         ROWS[0],
         *(row for row in ROWS[1:] if arguments.only in (None, row[0])),
@@ -41,10 +42,10 @@ def main() -> None:
             hits.append(logits.argmax(1) == ids[1:])
             nats.append(torch.nn.functional.cross_entropy(logits, ids[1:]))
         accuracy = torch.cat(hits).float().mean().item()
-        first = first or accuracy
+        baseline = baseline or accuracy
         print(
             f"quantize={quantize:5} kv_cache={kv_cache:9} accuracy {accuracy:.2%}"
-            f" ({accuracy / first:.1%} kept)   {torch.stack(nats).mean():.3f} nats per token"
+            f" ({accuracy / baseline:.1%} kept)   {torch.stack(nats).mean():.3f} nats per token"
         )
 
 

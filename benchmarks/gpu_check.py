@@ -30,7 +30,8 @@ from mercury.kernels.sampling import SamplingParams, sample_tokens
 from mercury.model.config import ModelConfig
 
 GPU = torch.cuda.is_available()
-DEVICE, HALF = torch.device("cuda", 0) if GPU else torch.device("cpu"), torch.bfloat16
+DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
+HALF = torch.bfloat16
 SMOL = ModelConfig(49_152, 4096, 30, 576, 9, 3, 64, 1536, qk_norm=False)
 SHAPE = SMOL if GPU else ModelConfig(40, 512, 1, 16, 2, 1, 16, 16)
 BATCHES, PROMPT, LENGTH, BLOCK = ((1, 32), 128, 128, 32) if GPU else ((1,), 3, 2, 2)
@@ -38,6 +39,7 @@ ON_GPU_ALONE = {"block-sparse attention"} if GPU else set()
 DEADLINE = time.monotonic() + 420
 
 Work = Callable[[], Any]
+# A name, the work to time, and whether its results with and without the kernels agree.
 Case = tuple[str, Work, Callable[[Any, Any], bool]]
 
 
@@ -46,8 +48,9 @@ def sampling() -> Iterator[Case]:
     for batch in BATCHES:
         hidden = torch.randn(batch * BLOCK, SHAPE.width).to(DEVICE, HALF)
         seed = torch.arange(len(hidden), device=DEVICE)
-        settings = SamplingParams(seed * 0 + 0.7, seed * 0 + 0.95, seed, None, 0.95)
-        work = functools.partial(sample_tokens, hidden, head, settings)
+        ones = torch.ones(len(hidden), device=DEVICE)
+        params = SamplingParams(0.7 * ones, 0.95 * ones, seed, least_top_p=0.95)
+        work = functools.partial(sample_tokens, hidden, head, params)
         yield f"sampling step, batch {batch}", work, lambda a, b: close(a.entropy, b.entropy)
 
 
@@ -106,7 +109,10 @@ def close(found: torch.Tensor, wanted: torch.Tensor) -> bool:
 
 
 def timed(work: Work, kernels: str) -> tuple[Any, float]:
-    """The least of three runs on a GPU: the first compiles, and the second records graphs."""
+    """Return the result and the least milliseconds of three runs.
+
+    On a GPU the first run compiles, and the second records graphs.
+    """
     os.environ["MERCURY_KERNELS"], times = kernels, []
     dispatch.choice.cache_clear()
     for _ in range(3 if GPU else 1):
@@ -118,7 +124,7 @@ def timed(work: Work, kernels: str) -> tuple[Any, float]:
 
 
 def faults_of_a_pass() -> list[str]:
-    """It should be a replay, and the host should not wait before its result."""
+    """Check that a decoding pass is a replay, and that the host waits only for its result."""
     lm = untrained(dataclasses.replace(SHAPE, layers=2), DEVICE, HALF)
     timed(lambda: None, "on")
     # The engine calls its observer just before it fetches the pass's result.
@@ -155,9 +161,11 @@ def main() -> int:
                     f"{name:66}{ours:9.2f} against {theirs:9.2f} ms ({theirs / ours:.2f}x)",
                     flush=True,
                 )
-                faults += [f"{name}: the results differ"] if not agree(found, wanted) else []
+                if not agree(found, wanted):
+                    faults.append(f"{name}: the results differ")
     faults += [str(one.message) for one in caught if "failed its check" in str(one.message)]
-    faults += faults_of_a_pass() if GPU else []
+    if GPU:
+        faults += faults_of_a_pass()
     checked = {key[0] for key, good in dispatch.VERDICTS.items() if good}
     wanted = {"paged attention", "the loss kernel", "the sampling kernel"}
     faults += [f"{name} never ran" for name in (wanted | ON_GPU_ALONE) - checked]

@@ -15,7 +15,7 @@ WEIGHT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": t
 
 @torch.inference_mode()
 def bytes_per_second() -> float:
-    """The faster of PyTorch's sum and our product with one row, on 1 GB in huge pages."""
+    """Time PyTorch's sum and our one-row product on 1 GB in huge pages, and take the faster."""
     memory = mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE)
     prefer_huge_pages(memory, len(memory))
     values = torch.frombuffer(memory, dtype=torch.float32).fill_(1).view(-1, 1024)
@@ -24,7 +24,7 @@ def bytes_per_second() -> float:
 
 @torch.inference_mode()
 def flops_per_second(precision: str) -> float:
-    """The faster of PyTorch's large product and ours. Ours alone multiplies int8 by int16."""
+    """Time a large product in PyTorch and in our kernel, which alone has int8. Take the faster."""
     dtype, rows, size = WEIGHT_DTYPES[precision], 128, 2048
     ours = 2 * rows * size**2 / _product_seconds(rows, torch.ones(size, size, dtype=dtype))
     return ours if dtype == torch.int8 else max(ours, measured_peak(torch.device("cpu"), dtype))

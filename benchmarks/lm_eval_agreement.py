@@ -21,7 +21,7 @@ from mercury.evaluation.run import EvaluationConfig, evaluate
 SHOTS, MAX_TOKENS = 5, 256
 
 
-def theirs(checkpoint: str, files: dict[str, str], rows: int) -> Any:
+def run_lm_eval(checkpoint: str, files: dict[str, str], rows: int) -> Any:
     task = yaml.safe_load((Path(lm_eval.__file__).parent / "tasks/gsm8k/gsm8k.yaml").read_text())
     task |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
     task |= {"task": "local_gsm8k", "tag": [], "fewshot_config": {"sampler": "first_n"}}
@@ -39,7 +39,7 @@ def main(checkpoint: str, folder: str, rows: str = "50") -> None:
             run_dir, task, checkpoint, limit=int(rows), decoding=decoding, chat=False, device="cpu"
         )
         ours, samples = evaluate(config, Hosts()), read_samples(Path(run_dir))
-    other = theirs(checkpoint, files, int(rows))
+    other = run_lm_eval(checkpoint, files, int(rows))
     texts = {row["doc_id"]: row["resps"][0][0] for row in other["samples"]["local_gsm8k"]}
     different = [row for row in samples if row["text"] != texts[row["id"]]]
     print(f"{len(samples) - len(different)} of {len(samples)} texts are the same")

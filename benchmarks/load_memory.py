@@ -47,7 +47,7 @@ def main() -> None:
         engine, options = lm.engine(batch), lm.options(max_tokens=length, ignore_eos=True)
         for ids in np.random.randint(lm.config.model.vocab_size, size=(batch, prompt)).tolist():
             engine.submit(lm.request(ids, options))
-        while engine.step():
+        for _ in engine.drain():
             cache = max(cache, engine.cache.bytes_in_use)
         report(f"batch {batch}, {prompt} + {length} tokens", cache)
 

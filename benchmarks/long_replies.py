@@ -23,11 +23,11 @@ def main() -> None:
     assert kernels is not None, "this needs the C kernels"
     options = lm.options(sampler="confidence", block_size=32, max_tokens=LENGTH, ignore_eos=True)
     engine = lm.engine(1)
-    reply = engine.submit(lm.request(list(range(PROMPT)), options))
+    sequence = engine.submit(lm.request(list(range(PROMPT)), options))
     for done in range(STRETCH, LENGTH + 1, STRETCH):
         began, memory = time.perf_counter(), 0
         with kernels.library.profile() as seconds:
-            while reply.num_committed - PROMPT < done:
+            while sequence.num_committed - PROMPT < done:
                 cache = engine.cache.bytes_in_use
                 engine.step()
                 memory = max(memory, resident_bytes())

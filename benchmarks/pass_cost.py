@@ -29,20 +29,22 @@ def timed_passes(lm: LanguageModel, rows: int) -> list[dict[str, float]]:
     assert kernels is not None, "this needs the C kernels"
     block = {"sampler": "confidence", "block_size": rows, "refinement_steps": 100}
     chosen = block if rows > 1 else {"sampler": "autoregressive"}
-    reply = engine.submit(
+    sequence = engine.submit(
         lm.request([1] * PROMPT, lm.options(temperature=0, ignore_eos=True, **chosen))
     )
     engine.step()
     found = []
     for _ in range(5):
-        if rows > 1:  # the last pass settled one token, and this one is to predict it again
-            reply.num_committed, reply.is_masked[PROMPT:] = PROMPT, True
-        fed, _, predicted = reply.work
+        if rows > 1:  # the last pass unmasked one token, and this one is to predict it again
+            sequence.num_committed = PROMPT
+            sequence.is_masked[PROMPT:] = True
+        before = sequence.work
         with kernels.library.profile() as seconds:
             began = time.perf_counter()
             engine.step()
             whole = time.perf_counter() - began
-        assert reply.work[0] - fed == reply.work[2] - predicted == rows
+        assert sequence.work.tokens - before.tokens == rows
+        assert sequence.work.predictions - before.predictions == rows
         products, attention, in_c = seconds["product"], seconds["attention"], sum(seconds.values())
         parts = {
             "products": products,

@@ -24,10 +24,13 @@ def sort_based(logits: Tensor) -> Tensor:
 
 
 def ours(logits: Tensor) -> Tensor:
-    shape = torch.full((ROWS,), TEMPERATURE), torch.full((ROWS,), TOP_P)
-    return sample_logits(
-        logits, SamplingParams(*shape, torch.randint(2**62, (ROWS,)), banned=0)
-    ).token
+    params = SamplingParams(
+        temperature=torch.full((ROWS,), TEMPERATURE),
+        top_p=torch.full((ROWS,), TOP_P),
+        seed=torch.randint(2**62, (ROWS,)),
+        banned=0,
+    )
+    return sample_logits(logits, params).token
 
 
 def milliseconds(step: Callable[[Tensor], Tensor], logits: Tensor) -> float:

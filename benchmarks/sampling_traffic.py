@@ -20,6 +20,8 @@ HEAD = 2 * VOCAB * WIDTH  # in bfloat16
 
 
 class Traffic(TorchDispatchMode):
+    """Adds up the bytes that PyTorch's operations read and write."""
+
     total = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,13 +46,13 @@ def unfused(rows: int) -> int:
 
 
 def fused(rows: int, top_p: float) -> tuple[int, int]:
-    """The bytes apart from the head's, and the sweeps over it."""
+    """Return the bytes that move apart from the head's, and the number of sweeps over the head."""
     pending = [rows]
 
     def counted(token: Tensor, best: Tensor, top_p: Tensor, redraw: contract.Redraw) -> Tensor:
-        def attempt(own: Tensor, pivot: Tensor, number: int) -> tuple[Tensor, Tensor]:
-            pending.append(len(own))
-            return redraw(own, pivot, number)
+        def attempt(left: Tensor, pivot: Tensor, number: int) -> tuple[Tensor, Tensor]:
+            pending.append(len(left))
+            return redraw(left, pivot, number)
 
         return contract.keep_in_nucleus(token, best, top_p, attempt)
 

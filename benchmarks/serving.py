@@ -69,25 +69,28 @@ def question(number: int, max_tokens: int) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
 
 
-def load(chosen: argparse.Namespace) -> dict[str, Any]:
+def load(arguments: argparse.Namespace) -> dict[str, Any]:
     """A tenth of the calls leave early and a tenth are malformed. Of the rest, half stream."""
 
     def call(number: int) -> str:
-        body = question(number, chosen.max_tokens) | {"stream": bool(number // 10 % 2)}
+        body = question(number, arguments.max_tokens) | {"stream": bool(number // 10 % 2)}
         if number % 10 == 0:
             return str(server.call(_CHAT, _MALFORMED[number // 10 % len(_MALFORMED)])[0])
         if number % 10 == 1:
             with contextlib.closing(server.send(_CHAT, body | {"ignore_eos": True})) as connection:
-                connection.getresponse().readline() if body["stream"] else time.sleep(0.01)
+                if body["stream"]:
+                    connection.getresponse().readline()
+                else:
+                    time.sleep(0.01)
             return "left"
         status, text = server.call(_CHAT, body | {"diffusing": body["stream"] and number % 2 == 0})
         whole = text.endswith(b"data: [DONE]\n\n") or not body["stream"]
         return str(status) if whole else "broken"
 
-    with serving(chosen.checkpoint) as server:
+    with serving(arguments.checkpoint) as server:
         outcomes, memory = collections.Counter[str](), []
-        for first in range(0, chosen.calls, part := chosen.calls // 4):
-            outcomes.update(together(64, call, range(first, min(first + part, chosen.calls))))
+        for first in range(0, arguments.calls, part := arguments.calls // 4):
+            outcomes.update(together(64, call, range(first, min(first + part, arguments.calls))))
             memory.append(round(server.metric("process_resident_memory_bytes") / 1e6, 1))
         time.sleep(1)
         return {
@@ -99,26 +102,26 @@ def load(chosen: argparse.Namespace) -> dict[str, Any]:
         }
 
 
-def latency(chosen: argparse.Namespace) -> dict[str, Any]:
-    """Of whole replies, with each client calling again as soon as it is answered."""
+def latency(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Time whole replies, with each client calling again as soon as it is answered."""
 
     def call(number: int) -> float:
         began = time.perf_counter()
-        status, text = server.call(_CHAT, question(number, chosen.max_tokens))
+        status, text = server.call(_CHAT, question(number, arguments.max_tokens))
         assert status == 200, text
         return 1000 * (time.perf_counter() - began)
 
     found = {}
-    with serving(chosen.checkpoint) as server:
+    with serving(arguments.checkpoint) as server:
         together(8, call, range(32))
         for clients in (1, 8, 32):
-            cuts = statistics.quantiles(together(clients, call, range(chosen.calls // 4)), n=20)
+            cuts = statistics.quantiles(together(clients, call, range(arguments.calls // 4)), n=20)
             found[f"{clients} clients"] = f"median {cuts[9]:.0f} ms, p95 {cuts[18]:.0f} ms"
     return found
 
 
-def throughput(chosen: argparse.Namespace) -> dict[str, Any]:
-    """The yardstick of docs/performance.md, offline and then streamed, at the same batch."""
+def throughput(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Run the default workload of `mercury bench` offline and then streamed, at each batch."""
     import numpy as np
     import torch
     from workload import preset
@@ -161,9 +164,9 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=2000)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--json", action="store_true")
-    chosen = parser.parse_args()
-    found = modes[chosen.mode](chosen)
-    print(json.dumps(found) if chosen.json else "\n".join(f"{k}: {v}" for k, v in found.items()))
+    arguments = parser.parse_args()
+    found = modes[arguments.mode](arguments)
+    print(json.dumps(found) if arguments.json else "\n".join(f"{k}: {v}" for k, v in found.items()))
 
 
 if __name__ == "__main__":

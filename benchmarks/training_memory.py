@@ -21,7 +21,8 @@ ROWS, LENGTH, VOCAB = 4, 512, 50_258
 def main() -> None:
     config, diffusion = preset("base", VOCAB, LENGTH)
     model, batch = Transformer(config), random_batch(diffusion, ROWS, LENGTH)
-    chunk, first = CHUNK_LOGITS["cpu"], None
+    chunk = CHUNK_LOGITS["cpu"]
+    baseline = None  # the first row's peak and time
     for name, logits, checkpointing in (
         ("whole logits", 2**62, False),
         ("chunked loss", chunk, False),
@@ -32,10 +33,10 @@ def main() -> None:
         began = time.perf_counter()
         peak = peak_bytes(lambda: Objective(diffusion, VOCAB).loss(model, batch).total.backward())
         seconds = time.perf_counter() - began
-        first = first or (peak, seconds)
+        baseline = baseline or (peak, seconds)
         print(
-            f"{name:18} {peak / 1e9:.2f} GB ({peak / first[0]:.2f}x)"
-            f"   {seconds:.1f} s ({seconds / first[1]:.2f}x)"
+            f"{name:18} {peak / 1e9:.2f} GB ({peak / baseline[0]:.2f}x)"
+            f"   {seconds:.1f} s ({seconds / baseline[1]:.2f}x)"
         )
 
 

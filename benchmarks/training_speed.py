@@ -47,7 +47,7 @@ def stock_llama(model: Transformer) -> Any:
 
 
 def stock_loss(llama: Any, objective: Objective, batch: Batch) -> Tensor:
-    """Only the slots that have a loss go through the softmax, as careful code would have it."""
+    """Only the positions that have a loss go through the softmax, as careful code would have it."""
     noised, mask = objective.add_noise(batch), as_bias(visible(*[batch.layout] * 2), torch.float32)
     logits = llama(noised.tokens, mask, batch.layout.position, use_cache=False).logits
     scored = noised.scored | (batch.next_token != NO_TARGET)
@@ -82,11 +82,11 @@ def compare(name: str) -> None:
     peaks = [held + peak_bytes(step) for step in steps]
     times: list[list[float]] = [[], []]
     for _ in range(REPEATS):
-        for step, own in zip(steps, times, strict=True):
+        for step, times_of_step in zip(steps, times, strict=True):
             began = time.perf_counter()
             step()
-            own.append(time.perf_counter() - began)
-    speeds = [ROWS * LENGTH / min(own) for own in times]
+            times_of_step.append(time.perf_counter() - began)
+    speeds = [ROWS * LENGTH / min(times_of_step) for times_of_step in times]
     print(
         f"{name:13} {speeds[0]:.0f} against {speeds[1]:.0f} tokens/s ({speeds[0] / speeds[1]:.2f}x)"
         f"   {peaks[0] / 1e9:.2f} against {peaks[1] / 1e9:.2f} GB ({peaks[0] / peaks[1]:.2f}x)",

@@ -26,7 +26,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load_in(checkpoint: str, precision: str) -> LanguageModel:
-    """`precision` is float32, bfloat16 or int8."""
+    """Load a checkpoint in `precision`, which is float32, bfloat16 or int8."""
     if precision == "int8":
         return mercury.load(checkpoint, quantize="int8")
     return mercury.load(checkpoint, dtype=precision)
@@ -39,7 +39,7 @@ def machine() -> str:
 
 
 def resident_bytes(field: str = "VmRSS") -> int:
-    """This process's memory on Linux: VmRSS is the present amount, and VmHWM the peak."""
+    """Return this process's memory on Linux: VmRSS is the present amount, and VmHWM the peak."""
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -57,7 +57,7 @@ def random_batch(diffusion: DiffusionConfig, rows: int, length: int) -> Batch:
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    """The most that PyTorch holds during `work`, beyond what it held before."""
+    """Return the most that PyTorch holds during `work`, beyond what it held before."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         work()
     events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())

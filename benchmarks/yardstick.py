@@ -1,4 +1,4 @@
-"""The diffusion yardstick: against transformers' `generate` and diffusers' `LLaDA2Pipeline`.
+"""Diffusion decoding on a fixed workload, against transformers' `generate` and diffusers' `LLaDA2Pipeline`.
 
 128 tokens follow a prompt of 128, at temperature 0.7 and top-p 0.95, and the prompt's time counts.
 Diffusion takes 4 passes for each block of 32 whatever it writes, so this measures engines and no
@@ -83,9 +83,9 @@ def compare(checkpoint: str, turns: int) -> None:
             work()
             speeds[name].append(LENGTH / (time.perf_counter() - began))
         for precision, lm in models.items():
-            figures, name = ours(lm), f"Mercury diffusion, {precision}"
-            flops = figures["flops_per_token"] * figures["tokens_per_second"]
-            speeds[name].append(figures["tokens_per_second"])
+            metrics, name = ours(lm), f"Mercury diffusion, {precision}"
+            flops = metrics["flops_per_token"] * metrics["tokens_per_second"]
+            speeds[name].append(metrics["tokens_per_second"])
             shares[name].append(flops / limits.flops_per_second(precision))
     base = statistics.median(speeds["transformers generate"])
     for name, found in speeds.items():

@@ -27,14 +27,15 @@ class Registry(Mapping[str, Entry]):
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self._entries: dict[str, Entry] = {}
-        self._modules: dict[str, str] = {}  # that added each name
+        self._modules: dict[str, str] = {}  # for each name, the module that added it
         _REGISTRIES[kind] = self
 
     def add(self, name: str, entry: Entry, module: str) -> None:
         """Add `entry`. The same `module` may add a name again, as a notebook's cell does."""
         if name in self._entries and self._modules.get(name) != module:
             raise MercuryError(f"there is a {self.kind} named '{name}' already")
-        self._entries[name], self._modules[name] = entry, module
+        self._entries[name] = entry
+        self._modules[name] = module
 
     def added_by_users(self) -> dict[str, Entry]:
         """Return the entries that are not built in."""
@@ -103,6 +104,7 @@ def plugin_options(kind: str) -> dict[str, Option]:
 
 
 def plugin_folders() -> list[Path]:
+    """Return the folders that MERCURY_PLUGINS names."""
     named = filter(None, os.environ.get("MERCURY_PLUGINS", "").split(os.pathsep))
     folders = [Path(name).expanduser().resolve() for name in named]
     for folder in folders:
@@ -112,6 +114,7 @@ def plugin_folders() -> list[Path]:
 
 
 def import_plugins() -> None:
+    """Import the files of the plugin folders, unless that has been done."""
     _import_folders(*plugin_folders())
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mercury.engine.kv_cache.quantisation import PAGE, Format
-from mercury.model.config import ModelConfig
+from mercury.model.config import LayerSpec, ModelConfig
 from mercury.model.devices import on_device, prefer_huge_pages
 
 # On a CPU, a tensor of this many bytes gets a memory mapping of its own, with room to grow in
@@ -41,15 +41,18 @@ class Pool:
         self._format = page_format
         self.device = device
         self.dtype = dtype
-        blank = torch.zeros(1, PAGE, 2 * config.kv_heads, config.head_width, dtype=dtype)
-        parts = page_format.quantise(blank)
         self.capacity = 0  # in pages
-        self.page_bytes = config.layers * sum(part.nbytes for part in parts)
+        self.page_bytes = 0
         # Each layer has its own tensors, so a resize holds a second copy of one layer at a time.
-        self.layers = [
-            [part.new_zeros(0, *part.shape[1:], device=device) for part in parts]
-            for _ in range(config.layers)
-        ]
+        self.layers: list[list[Tensor]] = []
+        blank_pages: dict[LayerSpec, list[Tensor]] = {}
+        for spec in config.layer_specs:
+            if spec not in blank_pages:
+                blank = torch.zeros(1, PAGE, 2 * spec.kv_heads, spec.head_width, dtype=dtype)
+                blank_pages[spec] = page_format.quantise(blank)
+            parts = blank_pages[spec]
+            self.page_bytes += sum(part.nbytes for part in parts)
+            self.layers.append([part.new_zeros(0, *part.shape[1:], device=device) for part in parts])
         self.by_hash: dict[bytes, Page] = {}
         # These two dictionaries serve as ordered sets.
         self.held: dict[Page, None] = {}
