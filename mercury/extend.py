@@ -3,6 +3,7 @@
 import inspect
 from typing import Any, TypeVar
 
+from mercury.checkpoint.families import Family, SourceConfig
 from mercury.diffusion.schedules import Schedule
 from mercury.engine.decoding.base import Decoder, Plan, Result
 from mercury.engine.decoding.block import BlockDecoder
@@ -15,6 +16,7 @@ from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask
 from mercury.kernels.sampling import Draw
+from mercury.model.config import ModelConfig
 from mercury.registry import Registered, register_class
 from mercury.schema import option
 
@@ -24,9 +26,11 @@ __all__ = [
     "Draft",
     "Drafter",
     "Draw",
+    "Family",
     "FileTask",
     "Grade",
     "Item",
+    "ModelConfig",
     "PassInput",
     "Plan",
     "Prediction",
@@ -36,6 +40,7 @@ __all__ = [
     "Result",
     "Schedule",
     "Sequence",
+    "SourceConfig",
     "option",
     "register",
 ]

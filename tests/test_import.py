@@ -57,7 +57,7 @@ def from_transformers(folder, kind="llama", **settings):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_are_the_familys_own_and_survive_an_export(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "_GREATEST_PIECE", 100)  # every tensor arrives in pieces
+    monkeypatch.setattr(tensors, "_MAX_CHUNK_VALUES", 100)  # every tensor arrives in chunks
     wanted = expected(family)
     lm = stand_in(family, block_size=int(wanted["block_size"]) if family == "llada2" else None)
     logits = lm.logits(wanted["input_ids"], sigma=wanted.get("sigma"))

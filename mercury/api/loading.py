@@ -1,20 +1,24 @@
-"""From a checkpoint to a `LanguageModel`."""
+"""`mercury.load`: from a folder or a hub id to a `LanguageModel`."""
 
 import dataclasses
+import inspect
 import os
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from mercury.api.language_model import LanguageModel
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
 from mercury.checkpoint.loading import LoadOverrides, load_checkpoint
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.engine.kv_cache.quantisation import Precision
 from mercury.engine.resolve import resolve_options
+from mercury.errors import MercuryError, unknown
 from mercury.model.devices import choose_device, choose_dtype
-from mercury.schema import ByteSize, build, given
+from mercury.registry import plugin_options
+from mercury.schema import ByteSize, build, given, options_of
 
 
 def load(
@@ -29,19 +33,37 @@ def load(
     block_size: int | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     chat: bool | None = None,
+    **family_options: Any,
 ) -> LanguageModel:
-    """Open an export, or a checkpoint of another family. `docs/api.md` explains the options."""
+    """Open an export, or a checkpoint of another family. An option that is None is not set.
+
+    Args:
+        folder_or_hub_id: a folder, `owner/name` or `owner/name@revision`.
+        device: "cpu", "cuda", "cuda:N" or "auto".
+        dtype: "float32", "bfloat16" or "float16".
+        quantize: "fp8" or "int8" to quantise the weights, or "none" to dequantise them.
+        kv_cache: how the KV cache is stored: "full", "fp8", "int4" or "adaptive".
+        kv_budget: the most memory that the KV cache may take, in bytes or as "2GB".
+        mask_token_id: the mask token, if neither the config nor the tokenizer names it.
+        block_size: the size of a block-causal model's blocks, if its config does not give it. For
+            any other model, it sets the default of the decoding option.
+        tokenizer: a tokenizer's folder or hub id, for a checkpoint that has none.
+        chat: whether a text prompt is a user's turn in a chat.
+        family_options: the options that the checkpoint's family declares, as a plugin may.
+    """
     cache = build(CacheConfig, given({"kv_cache": kv_cache, "kv_budget": kv_budget}))
+    _check_family_option_names(family_options)
     export = open_checkpoint(
         folder_or_hub_id,
         device,
         dtype,
+        block_size=block_size,
+        prepack=True,
         quantize=quantize,
         mask_token_id=mask_token_id,
-        block_size=block_size,
-        tokenizer=tokenizer,
+        tokenizer=os.fspath(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer,
         chat=chat,
-        packed=True,
+        family_options=family_options,
     )
     return LanguageModel(export, cache)
 
@@ -51,47 +73,59 @@ def open_checkpoint(
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = "float32",
     *,
-    quantize: str | None = None,
-    mask_token_id: int | None = None,
     block_size: int | None = None,
-    tokenizer: str | os.PathLike[str] | None = None,
-    chat: bool | None = None,
-    packed: bool = False,
+    prepack: bool = False,
+    **overrides: Any,
 ) -> Export:
-    """The checkpoint as `load`'s options change it. Weights that are `packed` decode faster."""
-    named = None if tokenizer is None else os.fspath(tokenizer)
-    changes = build(
-        LoadOverrides,
-        {"quantize": quantize, "mask_token_id": mask_token_id, "tokenizer": named, "chat": chat},
-    )
-    place = choose_device(device), choose_dtype(dtype)
-    export = load_checkpoint(os.fspath(folder_or_hub_id), *place, changes, packed)
-    card = export.config
-    if block_size is not None:
-        card = replace(card, tuned=given(card.tuned | {"block_size": None}))
-        size = resolve_options(card.diffusion, card.decoding, {"block_size": block_size}).block_size
-        if card.diffusion.block_causal:
-            card = replace(card, diffusion=replace(card.diffusion, block_size=block_size))
-        else:
-            card = replace(card, decoding={**card.decoding, "block_size": size})
-    return replace(export, config=card)
+    """Return the config, the model and the tokenizer of a checkpoint, with no engine around them.
+
+    `overrides` are the fields of `LoadOverrides`. `prepack` makes decoding faster on a CPU.
+    """
+    checked = build(LoadOverrides, overrides)
+    name = os.fspath(folder_or_hub_id)
+    export = load_checkpoint(name, choose_device(device), choose_dtype(dtype), checked, prepack)
+    if block_size is None:
+        return export
+    return dataclasses.replace(export, config=_with_block_size(export.config, block_size))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadOptions(LoadOverrides):
-    """The base of a command's settings: the options of `load` that it passes on."""
+    """The base of the settings of every command that loads a model."""
 
     device: str = "auto"
     dtype: str = "float32"
     kv_cache: Precision | None = None
     kv_budget: ByteSize | None = None
-    # The options that a model family declares itself, as a plugin may. Only those that are set.
-    family_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def load_options(self) -> dict[str, Any]:
         """Return the keyword arguments of `load`, with the family's options among them."""
-        options = {
-            field.name: getattr(self, field.name) for field in dataclasses.fields(LoadOptions)
-        }
+        options = {name: getattr(self, name) for name in options_of(LoadOptions)}
         family_options = options.pop("family_options")
         return options | family_options
+
+
+def _check_family_option_names(names: Iterable[str]) -> None:
+    """Refuse a name that no family declares, before anything is downloaded."""
+    built_in = inspect.signature(load).parameters.keys() - {"family_options"}
+    declared = plugin_options("family").keys()
+    if taken := built_in & declared:
+        raise MercuryError(
+            f"a family declares the option '{min(taken)}', which mercury.load has already"
+        )
+    for name in names:
+        if name not in declared:
+            raise unknown("option", name, built_in | declared)
+
+
+def _with_block_size(config: CheckpointConfig, block_size: int) -> CheckpointConfig:
+    """Return `config` with the size of its attention's blocks, or else of its decoding's, set."""
+    # A tuned block size would win over the user's.
+    config = dataclasses.replace(config, tuned=given(config.tuned | {"block_size": None}))
+    # This refuses a size that the model cannot decode with.
+    options = resolve_options(config.diffusion, config.decoding, {"block_size": block_size})
+    if config.diffusion.block_causal:
+        diffusion = dataclasses.replace(config.diffusion, block_size=block_size)
+        return dataclasses.replace(config, diffusion=diffusion)
+    decoding = config.decoding | {"block_size": options.block_size}
+    return dataclasses.replace(config, decoding=decoding)

@@ -1,4 +1,7 @@
-"""How a checkpoint's training rows are made from examples."""
+"""Sequence packing for a given model: how its examples are laid out in rows of a batch.
+
+This is apart from `mercury.data.packing`, which knows nothing of checkpoints.
+"""
 
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.data.packing import Packer

@@ -1,4 +1,4 @@
-"""A preset in place of a checkpoint: its shape, and random weights for measuring speed."""
+"""A preset in place of a checkpoint, for measuring the size and the speed of an untrained model."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ import torch
 from mercury.api.language_model import LanguageModel
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
-from mercury.checkpoint.loading import as_held_on
-from mercury.checkpoint.tensors import scale_of
+from mercury.checkpoint.loading import config_for_device
+from mercury.checkpoint.tensors import is_quantised, scale_name
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.errors import MercuryError
@@ -21,37 +21,48 @@ from mercury.model.transformer import Transformer, empty_model
 from mercury.schema import build
 
 
-def refuse_both(checkpoint: str | None, model: Mapping[str, Any], vocab_size: int | None) -> None:
-    if checkpoint and (model or vocab_size):
+def refuse_preset_with_checkpoint(
+    checkpoint: str | None, preset: Mapping[str, Any], vocab_size: int | None
+) -> None:
+    """Raise if a command is given both a checkpoint and the settings of a preset."""
+    if checkpoint and (preset or vocab_size):
         raise MercuryError("a checkpoint has its own shape; leave out model and vocab_size")
 
 
-def preset_shape(model: Mapping[str, Any], vocab_size: int, length: int) -> ModelConfig:
-    sizes = {"vocab_size": vocab_size, "context_length": length}
-    return build(ModelConfig, {**sizes, **model}, "model.")
+def preset_config(preset: Mapping[str, Any], vocab_size: int, context_length: int) -> ModelConfig:
+    """Return the architecture of a preset, which holds the values of a file in `conf/model`."""
+    sizes = {"vocab_size": vocab_size, "context_length": context_length}
+    return build(ModelConfig, {**sizes, **preset}, "model.")
 
 
-def any_diffusion(shape: ModelConfig) -> DiffusionConfig:
-    """With the last token as the mask: a pass costs the same whether or not it has been learnt."""
-    return DiffusionConfig(mask_token_id=shape.vocab_size - 1)
+def default_diffusion(config: ModelConfig) -> DiffusionConfig:
+    """Return block diffusion with the last token as the mask.
+
+    It suits any model whose speed is measured: a pass costs the same whatever the model has learnt.
+    """
+    return DiffusionConfig(mask_token_id=config.vocab_size - 1)
 
 
 def untrained(
-    shape: ModelConfig, device: torch.device, dtype: torch.dtype, cache: CacheConfig | None = None
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, cache: CacheConfig | None = None
 ) -> LanguageModel:
-    """One seed gives the same weights in any precision."""
-    shape = as_held_on(device, shape)
+    """Return a model with random weights that differ between precisions only by rounding."""
+    config = config_for_device(config, device)
+    unquantised = dataclasses.replace(config, quantize=None, quantize_head=False)
     torch.manual_seed(0)
     with device:
-        weights = Transformer(
-            dataclasses.replace(shape, quantize=None, quantize_head=False)
-        ).state_dict()
-    model = empty_model(shape, device, dtype)
+        weights = Transformer(unquantised).state_dict()
+    model = empty_model(config, device, dtype)
     allocate_for_prepacking(model)
-    for name, wanted in model.state_dict().items():
-        if wanted.element_size() == 1:
-            weights[name], weights[scale_of(name)] = quantised(weights[name], wanted.dtype)
+    for name, tensor in model.state_dict().items():
+        if is_quantised(tensor):
+            weights[name], weights[scale_name(name)] = quantised(weights[name], tensor.dtype)
     model.load_state_dict(weights)
     prepack_weights(model)
-    card = CheckpointConfig(shape, any_diffusion(shape))
-    return LanguageModel(Export(card, model.eval(), None), cache)
+    checkpoint_config = CheckpointConfig(config, default_diffusion(config))
+    return LanguageModel(Export(checkpoint_config, model.eval(), tokenizer=None), cache)
+
+
+refuse_both = refuse_preset_with_checkpoint
+preset_shape = preset_config
+any_diffusion = default_diffusion

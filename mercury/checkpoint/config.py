@@ -12,27 +12,29 @@ from mercury.text.fill_in import FillIn
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointConfig(Checked):
-    """All that an export's `config.json` says."""
+    """All that an export's `config.json` says. `stored_config` maps fields to keys."""
 
     model: ModelConfig
     diffusion: DiffusionConfig
     end_token_ids: tuple[Index, ...] = ()
-    chat: bool = False  # trained to answer, so a text prompt is a user's turn
-    decoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # default options
-    start_token: bool = True  # whether a text that is no chat follows the tokenizer's start token
-    base_model: str | None = None  # the hub id that it descends from
-    fill_in: FillIn | None = None  # the markers with which it learnt to fill in the middle
-
-    # Defaults that `tune` and `calibrate` found for these very weights. They win over `decoding`.
+    chat: bool = False  # The model was trained on chats, so a text prompt is a user's turn.
+    # These are the defaults of the decoding options, as the model's author set them.
+    decoding: dict[str, Any] = dataclasses.field(default_factory=dict)
+    start_token: bool = True  # A text that is not a chat begins with the tokenizer's start token.
+    base_model: str | None = None  # This is the hub id of the model that it descends from.
+    fill_in: FillIn | None = None  # It learnt to fill in the middle with these marker tokens.
+    # `mercury tune` and `mercury calibrate` found these defaults for exactly these weights.
     tuned: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if max((self.diffusion.mask_token_id or 0, *self.end_token_ids)) >= self.model.vocab_size:
+        special_ids = [self.diffusion.mask_token_id or 0, *self.end_token_ids]
+        if max(special_ids) >= self.model.vocab_size:
             raise MercuryError(
                 f"mask and end token ids must be below model.vocab_size, {self.model.vocab_size}"
             )
 
     @property
     def defaults(self) -> dict[str, Any]:
+        """The defaults of the decoding options. A tuned value wins over the author's."""
         return self.decoding | self.tuned

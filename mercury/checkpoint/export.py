@@ -1,4 +1,7 @@
-"""The export: a hub folder with all that sampling needs. `docs/api.md` describes the format."""
+"""The export: a folder in the Hugging Face hub's layout, with all that decoding needs.
+
+`docs/api.md` describes the format.
+"""
 
 import dataclasses
 import json
@@ -14,79 +17,106 @@ from safetensors.torch import save_file
 from mercury.atomic import replacing
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.location import Location
-from mercury.checkpoint.model_card import readme
+from mercury.checkpoint.model_card import model_card
 from mercury.checkpoint.stored_config import config_from_dict, config_to_dict
 from mercury.errors import MercuryError
 from mercury.kernels.native import unpacked
 from mercury.model.transformer import Transformer
 from mercury.text.tokenizer import Tokenizer
 
-FORMAT = "mercury"
-# Version 2 adds the int8 embedding and head. An export that has neither is still version 1.
+MODEL_TYPE = "mercury"
+# Version 2 adds the int8 embedding and head. An export without them is still written as version 1.
 FORMAT_VERSIONS = (1, 2)
 
 
 @dataclasses.dataclass(frozen=True)
 class Export:
+    """The contents of an export, in memory. A checkpoint of any family is loaded as one."""
+
     config: CheckpointConfig
     model: Transformer
     tokenizer: Tokenizer | None
 
 
 def save_export(export: Export, folder: Path) -> None:
+    """Write `export` to `folder`. Files that a user has added there are kept."""
     weights = {
-        name: unpacked(x).cpu().contiguous() for name, x in export.model.state_dict().items()
+        name: unpacked(tensor).cpu().contiguous()
+        for name, tensor in export.model.state_dict().items()
     }
     with replacing(folder) as scratch:
         scratch.mkdir()
-        _write_card(export.config, scratch / "config.json")
+        _write_config(export.config, scratch / "config.json")
         save_file(weights, scratch / "model.safetensors", {"format": "pt"})
-        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # else owner only
+        # safetensors makes a file that only its owner can read.
+        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")
         if export.tokenizer is not None:
             export.tokenizer.save(scratch)
-        if not (folder / "README.md").exists():  # its author may have added to it
-            (scratch / "README.md").write_text(readme(export.config, export.tokenizer is not None))
+        # An existing model card is left alone, since its author may have added to it.
+        if not (folder / "README.md").exists():
+            text = model_card(export.config, has_tokenizer=export.tokenizer is not None)
+            (scratch / "README.md").write_text(text)
 
 
 def new_folder(folder: str | os.PathLike[str]) -> Path:
-    target = Path(folder).expanduser()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise MercuryError(f"{target} exists already; give a new folder")
-    return target
+    """Return `folder` as a path to write to. It must be absent or empty."""
+    path = Path(folder).expanduser()
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise MercuryError(f"{path} exists already; give a new folder")
+    return path
 
 
-def stored_card(folder: Path) -> CheckpointConfig | None:
-    """None unless `folder` is an export."""
-    config = Location(str(folder.absolute())).read_json("config.json") if folder.is_dir() else {}
-    return card_of_export(config) if config.get("model_type") == FORMAT else None
+def is_export(stored: Mapping[str, Any]) -> bool:
+    """Return whether `stored`, the contents of a `config.json`, is that of an export."""
+    return stored.get("model_type") == MODEL_TYPE
 
 
-def revise_card(folder: Path, change: Callable[[CheckpointConfig], CheckpointConfig]) -> None:
-    card = stored_card(folder)
-    assert card is not None
-    # A link is replaced and not followed: in the hub's cache, other revisions share its target.
+def parse_export_config(stored: Mapping[str, Any]) -> CheckpointConfig:
+    """Return the config that the contents of an export's `config.json` describe."""
+    values = dict(stored)
+    del values["model_type"]
+    version = values.pop("format_version", None)
+    if version not in FORMAT_VERSIONS:
+        raise MercuryError(f"format version {version} is not 1 or 2; upgrade Mercury")
+    return config_from_dict(values)
+
+
+def read_export_config(folder: Path) -> CheckpointConfig | None:
+    """Return the config of the export in `folder`, or None if it is not an export."""
+    if not folder.is_dir():
+        return None
+    stored = Location(str(folder.absolute())).read_json("config.json")
+    return parse_export_config(stored) if is_export(stored) else None
+
+
+def update_export_config(
+    folder: Path, update: Callable[[CheckpointConfig], CheckpointConfig]
+) -> None:
+    """Replace the config of the export in `folder` by `update(config)`, atomically."""
+    config = read_export_config(folder)
+    assert config is not None
+    # The new file is renamed over the old one, which replaces a link and does not follow it. In the
+    # hub's cache, other revisions share the link's target.
     with replacing(folder / ".config.json") as scratch:
-        _write_card(change(card), scratch)
+        _write_config(update(config), scratch)
     (folder / ".config.json").replace(folder / "config.json")
 
 
+stored_card = read_export_config
+revise_card = update_export_config
+
+
 def holds_weights(folder: Path, model: Transformer) -> bool:
+    """Return whether the export in `folder` holds exactly the values of `model`'s tensors."""
     try:
         with safe_open(folder / "model.safetensors", "pt") as file:
-            return all(file.get_tensor(name).equal(x) for name, x in model.state_dict().items())
+            tensors = model.state_dict().items()
+            return all(file.get_tensor(name).equal(tensor) for name, tensor in tensors)
     except (OSError, SafetensorError):
         return False
 
 
-def _write_card(card: CheckpointConfig, path: Path) -> None:
-    version = 2 if card.model.quantize_head else 1
-    config = {"model_type": FORMAT, "format_version": version, **config_to_dict(card)}
-    path.write_text(json.dumps(config, indent=2) + "\n")
-
-
-def card_of_export(config: Mapping[str, Any]) -> CheckpointConfig:
-    if (version := config.get("format_version")) not in FORMAT_VERSIONS:
-        raise MercuryError(f"format version {version} is not 1 or 2; upgrade Mercury")
-    return config_from_dict(
-        {k: v for k, v in config.items() if k not in ("model_type", "format_version")}
-    )
+def _write_config(config: CheckpointConfig, path: Path) -> None:
+    version = 2 if config.model.quantize_head else 1
+    stored = {"model_type": MODEL_TYPE, "format_version": version, **config_to_dict(config)}
+    path.write_text(json.dumps(stored, indent=2) + "\n")

@@ -1,18 +1,30 @@
-"""Open any checkpoint: an export, or a model of another family. No code in it is ever run."""
+"""Open any checkpoint: an export, or a model of another family. No code in it is ever run.
+
+The steps go from cheap to costly, so that a checkpoint that cannot be used is refused before its
+weights are downloaded: `config.json`, then the tokenizer and the other small files, then the names
+and shapes of the tensors, and last their values.
+"""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from mercury.checkpoint.config import CheckpointConfig
-from mercury.checkpoint.export import FORMAT, Export, card_of_export
-from mercury.checkpoint.families import family_of
-from mercury.checkpoint.families.family import Family, Settings
+from mercury.checkpoint.export import Export, is_export, parse_export_config
+from mercury.checkpoint.families import Family, SourceConfig, check_family_options, family_of
 from mercury.checkpoint.location import Location
-from mercury.checkpoint.tensors import Stored, check_tensors, fill, same_names
+from mercury.checkpoint.tensors import (
+    StoredTensors,
+    ViewsOf,
+    check_stored_tensors,
+    check_views_cover,
+    load_weights,
+    same_names,
+)
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.prepacking import allocate_for_prepacking, prepack_weights
@@ -20,159 +32,210 @@ from mercury.model.transformer import empty_model, meta_model
 from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
 
-Storage = Literal["none", "fp8", "int8"]
+WeightQuantisation = Literal["none", "fp8", "int8"]
+Storage = WeightQuantisation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoadOverrides(Checked):
-    """What the user supplies or alters. None leaves a thing as the checkpoint has it."""
+    """What a user adds to a checkpoint or changes in it. None keeps what the checkpoint has."""
 
-    quantize: Storage | None = None
+    quantize: WeightQuantisation | None = None
     mask_token_id: Index | None = None
     tokenizer: str | None = None
     chat: bool | None = None
+    # These are the options that the checkpoint's family declares, as far as they are set.
+    family_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def applied_to(self, shape: ModelConfig) -> ModelConfig:
-        if self.quantize in (None, shape.quantize):
-            return shape
+    def applied_to(self, model: ModelConfig) -> ModelConfig:
+        """Return `model` with the quantisation that the user asks for."""
+        if self.quantize in (None, model.quantize):
+            return model
         return dataclasses.replace(
-            shape,
+            model,
             quantize=None if self.quantize == "none" else self.quantize,
-            # A bias is a column of the head, and would set the scale of its whole row.
-            quantize_head=self.quantize == "int8" and not shape.head_bias,
+            # A bias is a column of the head's matrix, and would set the scale of its whole row.
+            quantize_head=self.quantize == "int8" and not model.head_bias,
         )
 
 
-def as_held_on(device: torch.device, shape: ModelConfig) -> ModelConfig:
-    """On a GPU the head stays in floating point, which is what the fused sampling step reads."""
-    return dataclasses.replace(shape, quantize_head=False) if device.type == "cuda" else shape
+def config_for_device(model: ModelConfig, device: torch.device) -> ModelConfig:
+    """Return `model` with a floating-point head on a GPU, whose sampling kernel reads no other."""
+    return dataclasses.replace(model, quantize_head=False) if device.type == "cuda" else model
 
 
-def read_shape(name: str) -> ModelConfig:
-    """From the config alone."""
-    location = Location(name)
-    settings = Settings(location.read_json("config.json"))
-    with _named(location.name):
-        return _shape(settings)
+def read_model_config(name: str, family_options: Mapping[str, Any] | None = None) -> ModelConfig:
+    """Return the architecture of the checkpoint `name`, from its `config.json` alone."""
+    source = SourceConfig(Location(name).read_json("config.json"))
+    with _errors_prefixed(name):
+        return _model_config(source, _family_unless_export(source, family_options or {}))
+
+
+read_shape = read_model_config
 
 
 def load_checkpoint(
     name: str,
     device: torch.device,
     dtype: torch.dtype,
-    changes: LoadOverrides,
-    packed: bool = False,
+    overrides: LoadOverrides,
+    prepack: bool = False,
 ) -> Export:
-    """A `packed` model decodes faster on a CPU, and trains slower."""
+    """Return the checkpoint in the folder or under the hub id `name`.
+
+    On the meta device, no weights are read. With `prepack`, the model decodes faster on a CPU and
+    trains more slowly.
+    """
     location = Location(name)
-    settings = Settings(location.read_json("config.json"))
-    with _named(name):
-        shape = _shape(settings)  # refused now, before anything large is fetched
-    family = None if _is_export(settings) else family_of(settings)
+    source = SourceConfig(location.read_json("config.json"))
+    with _errors_prefixed(name):
+        family = _family_unless_export(source, overrides.family_options)
+        # The files hold this model. The one in memory may be quantised differently.
+        stored_model = _model_config(source, family)
+
     location.fetch_small_files()
-    tokenizer = _tokenizer(location, family, shape, changes)
-    generation = Settings(location.read_json("generation_config.json"))
-    with _named(name):
+    tokenizer = _load_tokenizer(location, family, stored_model, overrides)
+    generation = SourceConfig(location.read_json("generation_config.json"))
+    with _errors_prefixed(name):
         if family is None:
-            card = card_of_export(settings)
+            config = parse_export_config(source)
         else:
-            card = _imported(family, settings, generation, tokenizer, changes)
-        card = _changed(card, location, tokenizer, changes)
-        card = dataclasses.replace(card, model=as_held_on(device, card.model))
-    if device.type == "meta":  # all but the weights
-        return Export(card, meta_model(card.model, dtype), tokenizer)
-    stored = Stored(location.weight_files())
-    table = same_names if family is None else lambda tensors: family.views(shape, tensors)
-    with _named(name):
-        if family is not None and shape.tie_embeddings:
-            stored.discard_copy("lm_head.weight", "model.embed_tokens.weight")
-        check_tensors(stored, table(meta_model(shape, dtype).state_dict()))
-        model = empty_model(card.model, device, dtype)
-        if packed:
+            config = _imported_config(family, source, generation, tokenizer, overrides)
+        config = _with_overrides(config, location, tokenizer, overrides)
+        config = dataclasses.replace(config, model=config_for_device(config.model, device))
+    if device.type == "meta":
+        return Export(config, meta_model(config.model, dtype), tokenizer)
+
+    stored = StoredTensors(location.weight_files())
+    with _errors_prefixed(name):
+        views_of = _match_tensors(stored, stored_model, family)
+        model = empty_model(config.model, device, dtype)
+        if prepack:
             allocate_for_prepacking(model)
-        if shape.head_bias:
-            model.head.weight.data.zero_()  # its padding
-        fill(model, stored, table)
-    if packed:
+        if config.model.head_bias:
+            model.head.weight.data.zero_()  # A family stores nothing for the padding columns.
+        load_weights(model, stored, views_of)
+    if prepack:
         prepack_weights(model)
-    return Export(card, model.eval(), tokenizer)
+    return Export(config, model.eval(), tokenizer)
 
 
-def _is_export(settings: Settings) -> bool:
-    return settings.get("model_type") == FORMAT
+def _family_unless_export(source: SourceConfig, options: Mapping[str, Any]) -> Family | None:
+    if is_export(source):
+        check_family_options(options, family=None)
+        return None
+    source.require(quantization_config=None)
+    return family_of(source, options)
 
 
-def _shape(settings: Settings) -> ModelConfig:
-    if _is_export(settings):
-        return card_of_export(settings).model
-    settings.require(quantization_config=None)
-    return family_of(settings).shape(settings)
+def _model_config(source: SourceConfig, family: Family | None) -> ModelConfig:
+    return parse_export_config(source).model if family is None else family.model_config(source)
 
 
-def _tokenizer(
-    location: Location, family: Family | None, shape: ModelConfig, changes: LoadOverrides
+def _match_tensors(stored: StoredTensors, model: ModelConfig, family: Family | None) -> ViewsOf:
+    """Check that `stored` holds the tensors of `model`, and return where each of them goes."""
+    tensors = meta_model(model, torch.float32).state_dict()
+    if family is None:
+        check_stored_tensors(stored, same_names(tensors))
+        return same_names
+    if model.tie_embeddings:
+        stored.discard_copy("lm_head.weight", "model.embed_tokens.weight")
+    views = family.views(model, tensors)
+    check_views_cover(model, tensors, views)
+    check_stored_tensors(stored, views)
+    return functools.partial(family.views, model)
+
+
+def _load_tokenizer(
+    location: Location, family: Family | None, model: ModelConfig, overrides: LoadOverrides
 ) -> Tokenizer | None:
-    has_own = any(location.folder.glob("tokenizer*.json"))
-    if changes.tokenizer:
-        named, own = Tokenizer.load(changes.tokenizer), None
-        with suppress(MercuryError):  # one that cannot be read may be replaced
-            own = Tokenizer.load(location.folder) if has_own else None
-        if own is not None and own.fingerprint() != named.fingerprint():
+    """Return the tokenizer that the user names, or else the checkpoint's, or else its family's."""
+    has_tokenizer = any(location.folder.glob("tokenizer*.json"))
+    if overrides.tokenizer:
+        named = Tokenizer.load(overrides.tokenizer)
+        if has_tokenizer and _differs_from_stored_tokenizer(named, location):
             raise MercuryError(f"{location.name} has its own tokenizer; do not name another")
         return named
-    if has_own:
+    if has_tokenizer:
         return Tokenizer.load(location.folder)
-    if family is not None and (name := family.absent_tokenizer(shape)):
-        with suppress(MercuryError):  # a local folder is opened without asking any service
-            return Tokenizer.load(name, fetch=location.hub_id is not None)
+    if family is not None and (hub_id := family.default_tokenizer(model)):
+        # Opening a local folder contacts no service, so then only the hub's local cache is tried.
+        with suppress(MercuryError):
+            return Tokenizer.load(hub_id, fetch=location.hub_id is not None)
     return None
 
 
-def _imported(
+def _differs_from_stored_tokenizer(tokenizer: Tokenizer, location: Location) -> bool:
+    try:
+        stored = Tokenizer.load(location.folder)
+    except MercuryError:  # A tokenizer that cannot be read may be replaced by any.
+        return False
+    return stored.fingerprint() != tokenizer.fingerprint()
+
+
+def _imported_config(
     family: Family,
-    settings: Settings,
-    generation: Settings,
+    source: SourceConfig,
+    generation: SourceConfig,
     tokenizer: Tokenizer | None,
-    changes: LoadOverrides,
+    overrides: LoadOverrides,
 ) -> CheckpointConfig:
-    known = (
-        settings.get("mask_token_id"),
-        changes.mask_token_id,
-        getattr(tokenizer, "mask_id", None),
+    """Return the family's config, with what the tokenizer and `generation_config.json` add."""
+    mask_token_id = source.get("mask_token_id")
+    if mask_token_id is None:
+        mask_token_id = overrides.mask_token_id
+    if mask_token_id is None and tokenizer is not None:
+        mask_token_id = tokenizer.mask_id
+    config = family.checkpoint_config(source, mask_token_id)
+
+    end_token_ids = (
+        *config.end_token_ids,
+        *source.token_ids("eos_token_id"),
+        *generation.token_ids("eos_token_id"),
     )
-    card = family.card(settings, next((mask for mask in known if mask is not None), None))
-    ends = [*card.end_token_ids, *settings.ids("eos_token_id"), *generation.ids("eos_token_id")]
-    if tokenizer is not None:
-        start_token = card.start_token or tokenizer.adds_start
-        card = dataclasses.replace(card, chat=tokenizer.has_template, start_token=start_token)
-    sampling = ("temperature", "top_p") if generation.get("do_sample") else ()
-    decoding = {name: generation[name] for name in sampling if generation.get(name) is not None}
-    return dataclasses.replace(
-        card, end_token_ids=tuple(ends), decoding={**card.decoding, **decoding}
-    )
+    decoding = dict(config.decoding)
+    if generation.get("do_sample"):
+        for option in ("temperature", "top_p"):
+            if generation.get(option) is not None:
+                decoding[option] = generation[option]
+    config = dataclasses.replace(config, end_token_ids=end_token_ids, decoding=decoding)
+    if tokenizer is None:
+        return config
+    start_token = config.start_token or tokenizer.adds_start
+    return dataclasses.replace(config, chat=tokenizer.has_template, start_token=start_token)
 
 
-def _changed(
-    card: CheckpointConfig, location: Location, tokenizer: Tokenizer | None, changes: LoadOverrides
+def _with_overrides(
+    config: CheckpointConfig,
+    location: Location,
+    tokenizer: Tokenizer | None,
+    overrides: LoadOverrides,
 ) -> CheckpointConfig:
-    if changes.mask_token_id not in (None, mask := card.diffusion.mask_token_id):
-        raise MercuryError(f"mask_token_id={changes.mask_token_id} contradicts the model's, {mask}")
-    if tokenizer is not None and len(tokenizer) > card.model.vocab_size:
+    """Return `config` with the user's changes, the tokenizer's end tokens and the hub id."""
+    mask_token_id = config.diffusion.mask_token_id
+    if overrides.mask_token_id not in (None, mask_token_id):
         raise MercuryError(
-            f"the tokenizer has {len(tokenizer)} ids, and the model {card.model.vocab_size}"
+            f"mask_token_id={overrides.mask_token_id} contradicts the model's, {mask_token_id}"
         )
-    ends = (*card.end_token_ids, *(tokenizer.end_ids if tokenizer is not None else ()))
+    end_token_ids = list(config.end_token_ids)
+    if tokenizer is not None:
+        if len(tokenizer) > config.model.vocab_size:
+            raise MercuryError(
+                f"the tokenizer has {len(tokenizer)} ids, and the model {config.model.vocab_size}"
+            )
+        end_token_ids += tokenizer.end_ids
     return dataclasses.replace(
-        card,
-        end_token_ids=tuple(dict.fromkeys(ends)),
-        model=changes.applied_to(card.model),
-        chat=card.chat if changes.chat is None else changes.chat,
-        base_model=location.hub_id or card.base_model,
+        config,
+        end_token_ids=tuple(dict.fromkeys(end_token_ids)),
+        model=overrides.applied_to(config.model),
+        chat=config.chat if overrides.chat is None else overrides.chat,
+        base_model=location.hub_id or config.base_model,
     )
 
 
 @contextmanager
-def _named(name: str) -> Iterator[None]:
+def _errors_prefixed(name: str) -> Iterator[None]:
+    """Put the checkpoint's name before the message of any `MercuryError`."""
     try:
         yield
     except MercuryError as error:

@@ -7,33 +7,33 @@ from typing import Any
 
 from mercury.errors import MercuryError, first_line
 
-_HUB_ID = re.compile(r"(\w[\w.-]*)/[\w.-]+(@.+)?")
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(@.+)?")
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]  # These hold configs and tokenizers.
+_WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]  # The first that is there is read.
+_MAX_LFS_POINTER_BYTES = 1024
 
 
 class Location:
-    """`owner/name` or `owner/name@revision` is a hub id, unless `owner` is a folder here."""
+    """A checkpoint's folder. For a hub id, files are downloaded into it as they are needed.
+
+    A name of the form `owner/name` or `owner/name@revision` is a hub id, unless a local folder is
+    called `owner`.
+    """
 
     def __init__(self, name: str) -> None:
-        self.name, self.folder = name, Path(name).expanduser()
+        self.name = name
+        self.folder = Path(name).expanduser()
         match = _HUB_ID.fullmatch(name)
-        on_hub = match is not None and not Path(match[1]).exists()
+        is_hub_id = match is not None and not Path(match["owner"]).exists()
         repository, _, self._revision = name.partition("@")
-        self.hub_id = repository if on_hub else None
+        self.hub_id = repository if is_hub_id else None
         self._fetch(["config.json"])
         if not (self.folder / "config.json").is_file():
-            if (self.folder / "export/config.json").is_file():
-                raise MercuryError(f"{name} is a run; its model is {self.folder / 'export'}")
-            cause = "it has no config.json" if self.folder.exists() else "no such folder"
-            if (
-                self.folder.parent / "checkpoints/last.ckpt"
-            ).is_file() and not self.folder.exists():
-                cause = "its run is unfinished; repeat the training command to finish it"
-            raise MercuryError(f"cannot load a model from {name}: {cause}")
+            raise self._missing_config_error()
 
-    def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
-        path = self.folder / file
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """Return the JSON object in one of the checkpoint's files, or {} if it has no such file."""
+        path = self.folder / file_name
         try:
             values = json.loads(path.read_bytes()) if path.exists() else {}
         except (OSError, ValueError) as error:
@@ -43,35 +43,46 @@ class Location:
         return values
 
     def fetch_small_files(self) -> None:
+        """Download the configs, the tokenizer and the index of the weights' shards."""
         self._fetch(_SMALL_FILES)
 
     def weight_files(self) -> list[Path]:
-        """Safetensors if there are any, and else pickles."""
-        for single in ("model.safetensors", "pytorch_model.bin"):
-            index = f"{single}.index.json"
-            shards = self.read_json(index).get("weight_map")
-            names = [single]
-            if isinstance(shards, dict) and not (self.folder / single).exists():
-                names = sorted({Path(str(shard)).name for shard in shards.values()})
-            self._fetch(names, large=True)
-            for path in (self.folder / name for name in names):
-                if (
-                    path.is_file()
-                    and path.stat().st_size < 1024
-                    and b"git-lfs" in path.read_bytes()
-                ):
+        """Download the weights and return their files: safetensors if there are any, else pickles.
+
+        The weights are one file, or shards that an index lists. The one file wins if both exist.
+        """
+        for single_file in _WEIGHT_FILES:
+            weight_map = self.read_json(f"{single_file}.index.json").get("weight_map")
+            names = [single_file]
+            if isinstance(weight_map, dict) and not (self.folder / single_file).exists():
+                names = sorted({Path(str(shard)).name for shard in weight_map.values()})
+            self._fetch(names, show_progress=True)
+            paths = [self.folder / name for name in names]
+            for path in paths:
+                if _is_lfs_pointer(path):
                     raise MercuryError(f"{path} is a Git LFS pointer; run git lfs pull")
-            if shards or (self.folder / single).exists():
-                return [self.folder / name for name in names]
+            if weight_map or (self.folder / single_file).exists():
+                return paths
         raise MercuryError(f"{self.name} has no model.safetensors and no pytorch_model.bin")
 
-    def _fetch(self, patterns: list[str], large: bool = False) -> None:
+    def _missing_config_error(self) -> MercuryError:
+        if (self.folder / "export/config.json").is_file():
+            return MercuryError(f"{self.name} is a run; its model is {self.folder / 'export'}")
+        if self.folder.exists():
+            cause = "it has no config.json"
+        elif (self.folder.parent / "checkpoints/last.ckpt").is_file():
+            cause = "its run is unfinished; repeat the training command to finish it"
+        else:
+            cause = "no such folder"
+        return MercuryError(f"cannot load a model from {self.name}: {cause}")
+
+    def _fetch(self, patterns: list[str], show_progress: bool = False) -> None:
         if self.hub_id is None:
             return
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import tqdm
 
-        class Hidden(tqdm):
+        class HiddenProgress(tqdm):
             def __init__(self, *arguments: Any, **options: Any) -> None:
                 super().__init__(*arguments, **{**options, "disable": True})
 
@@ -81,11 +92,17 @@ class Location:
                 revision=self._revision or None,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"],
-                tqdm_class=None if large else Hidden,
+                tqdm_class=None if show_progress else HiddenProgress,
             )
-        except Exception as error:  # the hub client has no common base for its errors
+        except Exception as error:  # The hub client's errors have no common base class.
             raise MercuryError(
                 f"{self.name} is no folder, and the hub did not give it ({type(error).__name__})"
             ) from error
         self.folder = Path(folder)
-        self._revision = self.folder.name  # the commit, so that every file is of one version
+        # The folder is named after the commit. Asking for it keeps later files of the same version.
+        self._revision = self.folder.name
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    is_small_file = path.is_file() and path.stat().st_size < _MAX_LFS_POINTER_BYTES
+    return is_small_file and b"git-lfs" in path.read_bytes()

@@ -1,9 +1,13 @@
-"""Copy stored tensors into a model, strictly, and a few rows at a time.
+"""Copy a checkpoint's tensors into a model, a chunk of rows at a time.
 
-A file is mapped afresh for each piece. Pages of a mapping that stayed open would count towards the
-process's memory, and a model would take twice its size to load.
+Loading is strict: every stored tensor must have a place in the model and the shape of that
+place, and every value of the model must come from a stored tensor.
+
+A file is mapped into memory afresh for each chunk. What has been read through a mapping that stays
+open counts towards the process's memory, so a model would take twice its size to load.
 """
 
+import collections
 import functools
 import math
 import pickle
@@ -18,123 +22,187 @@ from torch import Tensor
 
 from mercury.errors import MercuryError, first_line
 from mercury.kernels.quantised import CODES, dequantised, quantised
+from mercury.model.config import ModelConfig
 from mercury.model.transformer import Transformer
 
-# Given a model's tensors: for each stored name, the views that its rows fill, in order.
+# By the name of each stored tensor, the views of a model's tensors that its rows fill, in order.
 Views = dict[str, Sequence[Tensor]]
-Table = Callable[[Mapping[str, Tensor]], Views]
+# It returns the views for a model's tensors, which it is given by name.
+ViewsOf = Callable[[Mapping[str, Tensor]], Views]
 
-# A piece is what is read at a time. Converting one takes several copies of it, and each opens its
-# file again, so its size is this share of the checkpoint's values, within these bounds.
-_PIECE_SHARE, _LEAST_PIECE, _GREATEST_PIECE = 1 / 1024, 2**17, 2**21
-_DERIVED = "rotary_emb.inv_freq"
+# Converting a chunk takes several copies of it, which favours small chunks. Each chunk opens its
+# file again, which favours large ones. So a chunk is a fraction of the checkpoint, within bounds.
+_CHUNK_FRACTION = 1 / 1024
+_MIN_CHUNK_VALUES = 2**17
+_MAX_CHUNK_VALUES = 2**21
+
+_ROPE_FREQUENCIES = "rotary_emb.inv_freq"  # Some checkpoints store these, and Mercury derives them.
+_FAULTS_SHOWN = 3  # An error names this many tensors for each kind of fault.
 
 
-def same_names(tensors: Mapping[str, Tensor]) -> Views:
-    return {name: [tensor] for name, tensor in tensors.items()}
+class StoredTensors:
+    """The tensors in a checkpoint's files. `shapes` has the shape of each by its name."""
 
-
-class Stored:
     def __init__(self, files: Sequence[Path]) -> None:
         self.shapes: dict[str, list[int]] = {}
         self._files: dict[str, Path] = {}
-        self._unmappable = functools.lru_cache(1)(_unpickle)
+        # A pickle in PyTorch's old format cannot be mapped, so the last one read stays in memory.
+        self._unpickle_whole = functools.lru_cache(1)(_unpickle)
         for path in files:
             try:
-                shapes = self._shapes(path)
-            except Exception as error:  # a damaged file can raise nearly anything
+                shapes = self._read_shapes(path)
+            except Exception as error:  # A damaged file can raise nearly anything.
                 raise MercuryError(f"cannot read {path}: {first_line(error):.160}") from error
-            self.shapes |= {name: shape for name, shape in shapes if not name.endswith(_DERIVED)}
-            self._files |= {name: path for name, _ in shapes}
-        share = int(_PIECE_SHARE * sum(map(math.prod, self.shapes.values())))
-        self._piece = min(max(share, _LEAST_PIECE), _GREATEST_PIECE)
+            for name, shape in shapes.items():
+                if not name.endswith(_ROPE_FREQUENCIES):
+                    self.shapes[name] = shape
+                    self._files[name] = path
+        total_values = sum(math.prod(shape) for shape in self.shapes.values())
+        chunk_values = max(int(_CHUNK_FRACTION * total_values), _MIN_CHUNK_VALUES)
+        self._chunk_values = min(chunk_values, _MAX_CHUNK_VALUES)
 
     def read(self, name: str, rows: slice) -> Tensor:
+        """Return some rows of a tensor, on the CPU and in its stored precision."""
         path = self._files[name]
         if path.suffix != ".safetensors":
-            return self._pickled(path)[name][rows]
+            return self._pickled_tensors(path)[name][rows]
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)[rows]
 
-    def pieces(self, shape: Sequence[int]) -> Iterator[slice]:
-        """The rows in which to read a tensor of this shape."""
-        step = max(self._piece // math.prod(shape[1:]), 1)
-        return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+    def chunks(self, shape: Sequence[int]) -> Iterator[slice]:
+        """Yield the ranges of rows in which to read a tensor of this shape."""
+        num_rows = shape[0]
+        rows_per_chunk = max(self._chunk_values // math.prod(shape[1:]), 1)
+        for start in range(0, num_rows, rows_per_chunk):
+            yield slice(start, min(start + rows_per_chunk, num_rows))
 
     def discard_copy(self, copy: str, original: str) -> None:
-        """Forget a tied tensor that was stored a second time."""
-        if copy in self.shapes and self.shapes[copy] == self.shapes.get(original):
-            pieces = self.pieces(self.shapes[copy])
-            if all(self.read(copy, rows).equal(self.read(original, rows)) for rows in pieces):
-                del self.shapes[copy]
+        """Forget the tensor `copy` if it equals `original`, as a tied head stored twice does."""
+        if copy not in self.shapes or self.shapes[copy] != self.shapes.get(original):
+            return
+        chunks = self.chunks(self.shapes[copy])
+        if all(self.read(copy, rows).equal(self.read(original, rows)) for rows in chunks):
+            del self.shapes[copy]
 
-    def _shapes(self, path: Path) -> list[tuple[str, list[int]]]:
+    def _read_shapes(self, path: Path) -> dict[str, list[int]]:
         if path.suffix != ".safetensors":
-            return [(name, list(tensor.shape)) for name, tensor in self._pickled(path).items()]
+            tensors = self._pickled_tensors(path)
+            return {name: list(tensor.shape) for name, tensor in tensors.items()}
         with safe_open(path, "pt") as file:
-            return [(name, file.get_slice(name).get_shape()) for name in file.keys()]  # noqa: SIM118
+            names = file.keys()
+            return {name: file.get_slice(name).get_shape() for name in names}
 
-    def _pickled(self, path: Path) -> dict[str, Tensor]:
-        return _unpickle(path, mmap=True) if zipfile.is_zipfile(path) else self._unmappable(path)
-
-
-def check_tensors(stored: Stored, wanted: Views) -> None:
-    found = stored.shapes
-    shapes = {name: [sum(map(len, views)), *views[0].shape[1:]] for name, views in wanted.items()}
-    faults = [
-        [f"{name} is missing" for name in wanted if name not in found],
-        [f"{name} is unexpected" for name in found if name not in wanted],
-        [
-            f"{name} has shape {found[name]}, not {shape}"
-            for name, shape in shapes.items()
-            if found.get(name, shape) != shape
-        ],
-    ]
-    if shown := [fault for kind in faults for fault in kind[:3]]:
-        more = sum(map(len, faults)) - len(shown)
-        rest = f"; and {more} more" if more else ""
-        raise MercuryError(f"the weights do not match the config: {'; '.join(shown)}{rest}")
+    def _pickled_tensors(self, path: Path) -> dict[str, Tensor]:
+        if zipfile.is_zipfile(path):
+            return _unpickle(path, mmap=True)
+        return self._unpickle_whole(path)
 
 
-def fill(model: Transformer, stored: Stored, table: Table) -> None:
-    """Either side may be quantised, whatever the other is."""
+def same_names(tensors: Mapping[str, Tensor]) -> Views:
+    """Return the views for an export, which stores each tensor whole under the model's name."""
+    return {name: [tensor] for name, tensor in tensors.items()}
+
+
+def check_stored_tensors(stored: StoredTensors, views: Views) -> None:
+    """Raise unless the checkpoint has exactly the tensors that `views` names, in their shapes."""
+    missing = [f"{name} is missing" for name in views if name not in stored.shapes]
+    unexpected = [f"{name} is unexpected" for name in stored.shapes if name not in views]
+    misshapen = []
+    for name, parts in views.items():
+        expected = [sum(len(part) for part in parts), *parts[0].shape[1:]]
+        if name in stored.shapes and stored.shapes[name] != expected:
+            misshapen.append(f"{name} has shape {stored.shapes[name]}, not {expected}")
+    kinds = missing, unexpected, misshapen
+    shown = [fault for faults in kinds for fault in faults[:_FAULTS_SHOWN]]
+    if not shown:
+        return
+    if num_hidden := sum(len(faults) for faults in kinds) - len(shown):
+        shown.append(f"and {num_hidden} more")
+    raise MercuryError(f"the weights do not match the config: {'; '.join(shown)}")
+
+
+def check_views_cover(config: ModelConfig, tensors: Mapping[str, Tensor], views: Views) -> None:
+    """Raise unless a family's `views` are views of `tensors`, and hold as many values as each.
+
+    A model is loaded into uninitialised memory, so a tensor that a family leaves out would
+    otherwise give wrong results and no error.
+    """
+    name_of_storage = {tensor.untyped_storage(): name for name, tensor in tensors.items()}
+    mapped_values: collections.Counter[str] = collections.Counter()
+    for stored_name, parts in views.items():
+        for part in parts:
+            if part.untyped_storage() not in name_of_storage:
+                raise MercuryError(
+                    f"its family maps {stored_name} to a copy, and not to a view of the model"
+                )
+            mapped_values[name_of_storage[part.untyped_storage()]] += part.numel()
+    for name, tensor in tensors.items():
+        expected = tensor.numel()
+        if name == "untied_head" and config.head_bias:
+            expected = config.vocab_size * (config.width + 1)  # Its other columns are padding.
+        if mapped_values[name] != expected:
+            raise MercuryError(
+                f"its family maps {mapped_values[name]} values to {name}, which has {expected}"
+            )
+
+
+def load_weights(model: Transformer, stored: StoredTensors, views_of: ViewsOf) -> None:
+    """Fill `model` from `stored`. Either may be quantised, whatever the other is."""
     tensors = model.state_dict()
-    scales = table(
-        {
-            name: tensors[scale_of(name)][..., None] if tensor.element_size() == 1 else tensor
-            for name, tensor in tensors.items()
-        }
-    )
-    for name, views in table(tensors).items():
-        if is_scale(name):  # it is filled with its weight
-            continue
-        first = 0
-        for view, scale in zip(views, scales[name], strict=True):
-            for rows in stored.pieces(view.shape):
-                piece = stored.read(name, slice(first + rows.start, first + rows.stop))
-                piece = piece.to(view.device)
-                if piece.element_size() == 1:
-                    if piece.dtype not in CODES.values() or scale_of(name) not in stored.shapes:
-                        raise MercuryError(
-                            f"{name} is {piece.dtype}, which its config does not say"
-                        )
-                    own = stored.read(scale_of(name), rows).to(view.device)
-                    if view.dtype == piece.dtype:
-                        scale[rows, ..., 0] = own
-                    else:
-                        piece = dequantised(piece, own, torch.float32)
-                if view.element_size() == 1 and piece.dtype != view.dtype:
-                    piece, scale[rows, ..., 0] = quantised(piece, view.dtype)
-                view[rows] = piece
-            first += len(view)
+    weights = {name: tensor for name, tensor in tensors.items() if not is_scale(name)}
+    # With its scales [..., rows, 1] in the place of each quantised weight, the same function gives
+    # the scales of each view. The other tensors are there only for it to find.
+    scales = {
+        name: tensors[scale_name(name)][..., None] if is_quantised(weight) else weight
+        for name, weight in weights.items()
+    }
+    scale_views = views_of(scales)
+    for name, views in views_of(weights).items():
+        first_row = 0
+        for view, scale_view in zip(views, scale_views[name], strict=True):
+            if is_quantised(view) and scale_view.shape != (*view.shape[:-1], 1):
+                raise MercuryError(
+                    f"{name} does not fill whole rows, so it cannot be quantised as it is read;"
+                    " export the model first, and quantise the export"
+                )
+            _load_view(view, scale_view, stored, name, first_row)
+            first_row += len(view)
 
 
-def scale_of(name: str) -> str:
-    """The name of a quantised tensor's scales."""
-    return name.removesuffix("weight") + "scale" if name.endswith(".weight") else f"{name}_scale"
+def _load_view(
+    view: Tensor, scale_view: Tensor, stored: StoredTensors, name: str, first_row: int
+) -> None:
+    """Fill `view`, and its scales if it is quantised, from `first_row` of a stored tensor on."""
+    for rows in stored.chunks(view.shape):
+        stored_rows = slice(first_row + rows.start, first_row + rows.stop)
+        chunk = stored.read(name, stored_rows).to(view.device)
+        if is_quantised(chunk):
+            if chunk.dtype not in CODES.values() or scale_name(name) not in stored.shapes:
+                raise MercuryError(f"{name} is {chunk.dtype}, which its config does not say")
+            scales = stored.read(scale_name(name), stored_rows).to(view.device)
+            if chunk.dtype == view.dtype:
+                scale_view[rows, ..., 0] = scales
+            else:
+                chunk = dequantised(chunk, scales, torch.float32)
+        if is_quantised(view) and chunk.dtype != view.dtype:
+            chunk, scales = quantised(chunk, view.dtype)
+            scale_view[rows, ..., 0] = scales
+        view[rows] = chunk
+
+
+def is_quantised(tensor: Tensor) -> bool:
+    return tensor.element_size() == 1
+
+
+def scale_name(name: str) -> str:
+    """Return the name of the scales of the quantised tensor `name`."""
+    if name.endswith(".weight"):
+        return name.removesuffix("weight") + "scale"
+    return f"{name}_scale"
 
 
 def is_scale(name: str) -> bool:
+    """Return whether the model's tensor `name` holds the scales of a quantised one."""
     return name.endswith((".scale", "_scale"))
 
 

@@ -1,28 +1,66 @@
-"""Other projects' checkpoints. A family is a reading of its config and a table of tensor names."""
+"""The model families whose checkpoints Mercury loads, and the choice of one for a checkpoint."""
 
-from mercury.checkpoint.families.dit import MDLM, SEDD
-from mercury.checkpoint.families.family import Family, Settings
-from mercury.checkpoint.families.llada import LLaDA, LLaDA2
-from mercury.checkpoint.families.llama import SDAR, Dream, Llama, Qwen2, Qwen3
-from mercury.errors import MercuryError
+from collections.abc import Mapping
+from typing import Any
 
-FAMILIES: dict[str, Family] = {  # by `model_type`
-    "llama": Llama(),
-    "qwen2": Qwen2(),
-    "qwen3": Qwen3(),
-    "dream": Dream(),
-    "sdar": SDAR(),
-    "llada": LLaDA(),
-    "llada2_moe": LLaDA2(),
-    "mdlm": MDLM(),
-    "sedd": SEDD(),
-}
+from mercury.checkpoint.families import dit, llada, llama  # noqa: F401 (they register themselves)
+from mercury.checkpoint.families.family import FAMILIES, Family
+from mercury.checkpoint.families.source_config import SourceConfig
+from mercury.errors import MercuryError, unknown
+from mercury.schema import build, options_of, without_none
+
+__all__ = ["FAMILIES", "Family", "SourceConfig", "check_family_options", "family_of"]
 
 
-def family_of(settings: Settings) -> Family:
-    name = settings.get("model_type") or ("sedd" if "graph" in settings else None)
-    if name is None:
+def family_of(source: SourceConfig, options: Mapping[str, Any]) -> Family:
+    """Return the family of the checkpoint with this `config.json`, with its options set."""
+    family = _by_architecture(source) or _by_model_type(source)
+    check_family_options(options, family)
+    return build(family, without_none(options))
+
+
+def check_family_options(options: Mapping[str, Any], family: type[Family] | None) -> None:
+    """Raise if `options` sets one that `family` lacks. An export has no family, and takes none."""
+    accepted = {} if family is None else options_of(family)
+    for name in without_none(options):
+        if name in accepted:
+            continue
+        owners = [f"'{other.name}'" for other in FAMILIES.values() if name in options_of(other)]
+        if not owners:
+            raise unknown("option", name, accepted)
+        actual = "is a Mercury export" if family is None else f"is of the family '{family.name}'"
+        raise MercuryError(
+            f"{name} is an option of the family {' or '.join(owners)}, and this checkpoint {actual}"
+        )
+
+
+def _by_architecture(source: SourceConfig) -> type[Family] | None:
+    """Return the family that names one of the checkpoint's `architectures`, if there is one."""
+    architectures = source.get("architectures")
+    if not isinstance(architectures, list):
+        return None
+    matches = [
+        family
+        for family in FAMILIES.values()
+        if any(name in architectures for name in family.architectures)
+    ]
+    if len(matches) > 1:
+        raise MercuryError(
+            f"the families '{matches[0].name}' and '{matches[1].name}' both claim its architecture"
+        )
+    return matches[0] if matches else None
+
+
+def _by_model_type(source: SourceConfig) -> type[Family]:
+    model_type = source.get("model_type")
+    if not model_type and "graph" in source:  # SEDD's configs have no model_type.
+        return dit.SEDD
+    if not model_type:
         raise MercuryError("config.json has no model_type, and is not that of a Mercury export")
-    if str(name).lower() not in FAMILIES:
-        raise MercuryError(f"unknown model family '{name}'; Mercury reads {', '.join(FAMILIES)}")
-    return FAMILIES[name.lower()]
+    for name, family in FAMILIES.items():
+        if name.lower() == str(model_type).lower():
+            return family
+    raise MercuryError(
+        f"unknown model family '{model_type}'; Mercury reads {', '.join(sorted(FAMILIES))},"
+        " and those that MERCURY_PLUGINS adds"
+    )

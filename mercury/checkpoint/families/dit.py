@@ -1,91 +1,142 @@
-"""SEDD and MDLM, which share a diffusion transformer: LayerNorm, GELU and time modulation."""
+"""MDLM and SEDD, which share a diffusion transformer (DiT): LayerNorm, GELU and time modulation."""
+
+from dataclasses import dataclass
+from typing import ClassVar
 
 from mercury.checkpoint.config import CheckpointConfig
-from mercury.checkpoint.families.family import Family, Settings, Tensors, masked, module
-from mercury.checkpoint.tensors import Views
+from mercury.checkpoint.families.family import (
+    Family,
+    TensorMap,
+    Tensors,
+    map_module,
+    masked_diffusion,
+)
+from mercury.checkpoint.families.source_config import SourceConfig
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
 from mercury.diffusion.schedules import Geometric, LogLinear, Schedule
 from mercury.model.config import ModelConfig
+from mercury.registry import register_class
 
-_GPT2_TOKENS = 50_257  # the last of them is its end token
+_GPT2_VOCAB_SIZE = 50_257
+_GPT2_END_TOKEN_ID = 50_256
 
 
 class _DiT(Family):
-    prefix = ""
+    """The tensors and the tokenizer that the two families share."""
 
-    def absent_tokenizer(self, shape: ModelConfig) -> str | None:
-        return "openai-community/gpt2" if _end_ids(shape) else None
+    attention = "full"
+    tensor_prefix: ClassVar[str] = ""
 
-    def views(self, shape: ModelConfig, ours: Tensors) -> Views:
-        views: Views = {
-            "vocab_embed.embedding": [ours["embedding"]],
-            "output_layer.linear.weight": [ours["untied_head"][:, : shape.width]],
-            "output_layer.linear.bias": [ours["untied_head"][:, shape.width]],
-            **module(ours, "norm", "output_layer.norm_final"),
-            **module(ours, "modulation", "output_layer.adaLN_modulation"),
-            **module(ours, "time.first", "sigma_map.mlp.0"),
-            **module(ours, "time.second", "sigma_map.mlp.2"),
+    def default_tokenizer(self, model: ModelConfig) -> str | None:
+        return "openai-community/gpt2" if _has_gpt2_vocabulary(model) else None
+
+    def map_tensors(self, model: ModelConfig, ours: Tensors) -> TensorMap:
+        mapping: TensorMap = {
+            "vocab_embed.embedding": ours["embedding"],
+            # Mercury keeps a head's bias as one more column of its matrix.
+            "output_layer.linear.weight": ours["untied_head"][:, : model.width],
+            "output_layer.linear.bias": ours["untied_head"][:, model.width],
+            **map_module(ours, "norm", "output_layer.norm_final"),
+            **map_module(ours, "modulation", "output_layer.adaLN_modulation"),
+            **map_module(ours, "time.first", "sigma_map.mlp.0"),
+            **map_module(ours, "time.second", "sigma_map.mlp.2"),
         }
-        for index in range(shape.layers):
-            own, their = f"layers.{index}", f"blocks.{index}"
-            views |= module(ours, f"{own}.attention.norm", f"{their}.norm1")
-            views |= module(ours, f"{own}.attention.body.qkv", f"{their}.attn_qkv")
-            views |= module(ours, f"{own}.attention.body.out", f"{their}.attn_out")
-            views |= module(ours, f"{own}.mlp.norm", f"{their}.norm2")
-            views |= module(ours, f"{own}.mlp.body.up", f"{their}.mlp.0")
-            views |= module(ours, f"{own}.mlp.body.out", f"{their}.mlp.2")
-            for kind in ("weight", "bias"):
-                views[f"{their}.adaLN_modulation.{kind}"] = [
-                    ours[f"{own}.{branch}.modulation.{kind}"] for branch in ("attention", "mlp")
+        for index in range(model.layers):
+            our = f"layers.{index}"
+            their = f"blocks.{index}"
+            mapping |= map_module(ours, f"{our}.attention.norm", f"{their}.norm1")
+            mapping |= map_module(ours, f"{our}.attention.body.qkv", f"{their}.attn_qkv")
+            mapping |= map_module(ours, f"{our}.attention.body.out", f"{their}.attn_out")
+            mapping |= map_module(ours, f"{our}.mlp.norm", f"{their}.norm2")
+            mapping |= map_module(ours, f"{our}.mlp.body.up", f"{their}.mlp.0")
+            mapping |= map_module(ours, f"{our}.mlp.body.out", f"{their}.mlp.2")
+            # One stored matrix modulates both branches of a layer.
+            for parameter in ("weight", "bias"):
+                mapping[f"{their}.adaLN_modulation.{parameter}"] = [
+                    ours[f"{our}.attention.modulation.{parameter}"],
+                    ours[f"{our}.mlp.modulation.{parameter}"],
                 ]
-        return {self.prefix + name: parts for name, parts in views.items()}
+        return {self.tensor_prefix + name: target for name, target in mapping.items()}
 
 
+@register_class
+@dataclass(frozen=True)
 class MDLM(_DiT):
-    prefix = "backbone."
+    """A masked diffusion model whose last token is the mask."""
 
-    def shape(self, settings: Settings) -> ModelConfig:
-        sizes = (settings.count(key) for key in ("vocab_size", "model_length", "hidden_dim"))
-        return _shape(settings, not settings.get("time_conditioning", False), *sizes)
+    name = "mdlm"
+    tensor_prefix = "backbone."
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
-        shape = self.shape(settings)
-        return CheckpointConfig(shape, masked(shape.vocab_size - 1), _end_ids(shape))
-
-
-class SEDD(_DiT):
-    def shape(self, settings: Settings) -> ModelConfig:
-        model, graph = settings.section("model"), settings.section("graph")
-        graph.require(type=("absorb", "uniform"))
-        absorbing = graph["type"] == "absorb"
-        # Free absorbing scores are relative to 1 / (e^sigma - 1) here, and uniform ones are not.
-        Settings(scale_by_sigma=model.get("scale_by_sigma", False)).require(
-            scale_by_sigma=absorbing
+    def model_config(self, source: SourceConfig) -> ModelConfig:
+        return _dit_config(
+            source,
+            vocab_size=source.positive_int("vocab_size"),
+            context_length=source.positive_int("model_length"),
+            width=source.positive_int("hidden_dim"),
+            time_is_zero=not source.get("time_conditioning", False),
         )
-        vocab = settings.count("tokens") + absorbing
-        return _shape(model, False, vocab, model.count("length"), model.count("hidden_size"))
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
-        shape, noise = self.shape(settings), settings.section("noise")
+    def checkpoint_config(
+        self, source: SourceConfig, mask_token_id: int | None
+    ) -> CheckpointConfig:
+        model = self.model_config(source)
+        diffusion = masked_diffusion(model.vocab_size - 1)
+        return CheckpointConfig(model, diffusion, _end_token_ids(model))
+
+
+@register_class
+@dataclass(frozen=True)
+class SEDD(_DiT):
+    """A model of free scores, with absorbing or uniform noise. Its config calls that the graph."""
+
+    name = "sedd"
+
+    def model_config(self, source: SourceConfig) -> ModelConfig:
+        sizes = source.section("model")
+        graph = source.section("graph")
+        graph.require(type=("absorb", "uniform"))
+        is_absorbing = graph["type"] == "absorb"
+        # Mercury's free scores are relative to 1 / (e^sigma - 1) under absorbing noise, and under
+        # uniform noise they are not. A checkpoint that lacks the key did not scale its scores.
+        scaling = SourceConfig(scale_by_sigma=sizes.get("scale_by_sigma", False))
+        scaling.require(scale_by_sigma=is_absorbing)
+        num_tokens = source.positive_int("tokens")
+        return _dit_config(
+            sizes,
+            vocab_size=num_tokens + 1 if is_absorbing else num_tokens,
+            context_length=sizes.positive_int("length"),
+            width=sizes.positive_int("hidden_size"),
+            time_is_zero=False,
+        )
+
+    def checkpoint_config(
+        self, source: SourceConfig, mask_token_id: int | None
+    ) -> CheckpointConfig:
+        model = self.model_config(source)
+        noise = source.section("noise")
         noise.require(type=("loglinear", "geometric"))
         schedule: Schedule = LogLinear()
         if noise["type"] == "geometric":
             schedule = Geometric(noise["sigma_min"], noise["sigma_max"])
-        objective = ObjectiveConfig(next_token_weight=0, scores="free", whole_sequence=True)
-        diffusion = DiffusionConfig("uniform", None, schedule, objective)
-        if settings["graph"]["type"] == "absorb":
-            diffusion = DiffusionConfig("absorbing", settings["tokens"], schedule, objective)
-        return CheckpointConfig(shape, diffusion, _end_ids(shape))
+        is_absorbing = source["graph"]["type"] == "absorb"
+        diffusion = DiffusionConfig(
+            noise="absorbing" if is_absorbing else "uniform",
+            mask_token_id=source["tokens"] if is_absorbing else None,
+            schedule=schedule,
+            objective=ObjectiveConfig(next_token_weight=0, scores="free", whole_sequence=True),
+        )
+        return CheckpointConfig(model, diffusion, _end_token_ids(model))
 
 
-def _shape(
-    model: Settings, time_is_zero: bool, vocab: int, context: int, width: int
+def _dit_config(
+    source: SourceConfig, *, vocab_size: int, context_length: int, width: int, time_is_zero: bool
 ) -> ModelConfig:
-    heads = model.count("n_heads")
+    """Return the architecture. The keywords are what the two families store under other keys."""
+    heads = source.positive_int("n_heads")
     return ModelConfig(
-        vocab_size=vocab,
-        context_length=context,
-        layers=model.count("n_blocks"),
+        vocab_size=vocab_size,
+        context_length=context_length,
+        layers=source.positive_int("n_blocks"),
         width=width,
         heads=heads,
         kv_heads=heads,
@@ -95,7 +146,7 @@ def _shape(
         qk_norm=False,
         tie_embeddings=False,
         time_conditioning=True,
-        time_width=model.count("cond_dim"),
+        time_width=source.positive_int("cond_dim"),
         norm="layer",
         mlp="gelu",
         mlp_bias=True,
@@ -105,5 +156,10 @@ def _shape(
     )
 
 
-def _end_ids(shape: ModelConfig) -> tuple[int, ...]:
-    return (_GPT2_TOKENS - 1,) if shape.vocab_size - _GPT2_TOKENS in (0, 1) else ()
+def _has_gpt2_vocabulary(model: ModelConfig) -> bool:
+    """Return whether the vocabulary has the size of GPT-2's, with or without a mask token."""
+    return model.vocab_size in (_GPT2_VOCAB_SIZE, _GPT2_VOCAB_SIZE + 1)
+
+
+def _end_token_ids(model: ModelConfig) -> tuple[int, ...]:
+    return (_GPT2_END_TOKEN_ID,) if _has_gpt2_vocabulary(model) else ()

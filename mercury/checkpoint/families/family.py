@@ -1,69 +1,111 @@
-"""What a family has to say, and the means to say it briefly."""
+"""`Family`, the base class of a model family, and what the built-in families share.
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+A family is never a second implementation of a model. It says how to read its `config.json` as a
+`ModelConfig`, and where each of its tensors goes in Mercury's one `Transformer`.
+"""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal
 
 from torch import Tensor
 
 from mercury.checkpoint.config import CheckpointConfig
+from mercury.checkpoint.export import MODEL_TYPE
+from mercury.checkpoint.families.source_config import SourceConfig
 from mercury.checkpoint.tensors import Views
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
-from mercury.errors import MercuryError
-from mercury.model.config import ModelConfig
-from mercury.schema import Count, Index, check
+from mercury.errors import MercuryError, unknown
+from mercury.model.config import LayerSpec, ModelConfig
+from mercury.registry import Registered, Registry
 
 Tensors = Mapping[str, Tensor]
+TensorMap = dict[str, Tensor | Sequence[Tensor]]
 
-# How LLaDA and Dream are usually decoded.
-IN_BLOCKS_OF_32 = {"block_size": 32}
+FAMILIES = Registry[type["Family"]]("family")
 
-
-class Settings(dict[str, Any]):
-    """A foreign config. Keys that nothing asks for are incidental."""
-
-    def __missing__(self, key: str) -> Any:
-        raise MercuryError(f"config.json has no '{key}'")
-
-    def count(self, key: str, default: int | None = None) -> int:
-        value = default if self.get(key) is None and default is not None else self[key]
-        return check(key, value, Count)
-
-    def ids(self, key: str) -> tuple[int, ...]:
-        return () if self.get(key) is None else check(key, self[key], tuple[Index, ...])
-
-    def section(self, key: str) -> "Settings":
-        return Settings(check(key, self.get(key) or {}, dict))
-
-    def require(self, **implemented: Any) -> None:
-        """Refuse a feature that is set to anything but its value here, or one of a tuple."""
-        for key, allowed in implemented.items():
-            value = self.get(key)
-            if value is not None and value not in (
-                allowed if type(allowed) is tuple else [allowed]
-            ):
-                raise MercuryError(f"{key}={value!r:.80} in config.json is not implemented")
+_ATTENTION_PATTERNS = ("causal", "block", "full")
 
 
-class Family(ABC):
-    @abstractmethod
-    def shape(self, settings: Settings) -> ModelConfig: ...
+class Family(Registered):
+    """How to load the checkpoints of one architecture.
+
+    A subclass is a frozen dataclass, whose fields are options of `mercury.load`. It is chosen for a
+    checkpoint whose config lists one of its `architectures`, or else has `name` as `model_type`.
+    """
+
+    registry = FAMILIES
+
+    architectures: ClassVar[tuple[str, ...]] = ()
+    # How the model was trained to attend. "causal" is an autoregressive model. The other two are
+    # masked diffusion, with block-causal attention or with full attention over the sequence.
+    attention: ClassVar[Literal["causal", "block", "full"]] = "causal"
+    # With block-causal attention, this is the size of a block unless the config has a `block_size`.
+    # With full attention, it is the default of the decoding option `block_size`.
+    default_block_size: ClassVar[int] = 32
+    # With full attention, whether a masked token is predicted by the row before its own.
+    logit_shift: ClassVar[bool] = False
 
     @abstractmethod
-    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
-        """Without what the tokenizer and the generation config add."""
+    def model_config(self, source: SourceConfig) -> ModelConfig:
+        """Return the architecture that the checkpoint's `config.json` describes."""
 
     @abstractmethod
-    def views(self, shape: ModelConfig, ours: Tensors) -> Views:
-        """Where each of the family's tensors goes in `ours`."""
+    def map_tensors(
+        self, model: ModelConfig, ours: Tensors
+    ) -> Mapping[str, Tensor | Sequence[Tensor]]:
+        """Return where each stored tensor goes, by its name in the checkpoint.
 
-    def absent_tokenizer(self, shape: ModelConfig) -> str | None:
-        """The hub id of a tokenizer that the family uses and does not ship."""
+        `ours` holds the tensors of Mercury's model under the names that an export gives them. A
+        stored tensor goes to one of them, or to a view such as a range of its rows, or to a list of
+        views that its rows fill in turn. This is called several times, also with tensors that have
+        no values or only one column, so it must do nothing but take views.
+        """
+
+    def checkpoint_config(
+        self, source: SourceConfig, mask_token_id: int | None
+    ) -> CheckpointConfig:
+        """Return the config, apart from what the tokenizer and the generation config add."""
+        decoding = {}
+        if self.attention == "causal":
+            diffusion = DiffusionConfig(objective=ObjectiveConfig(score_entropy_weight=0))
+        elif self.attention == "block":
+            block_size = source.positive_int("block_size", self.default_block_size)
+            diffusion = masked_diffusion(mask_token_id, block_size)
+        else:
+            diffusion = masked_diffusion(mask_token_id)
+            decoding = {"block_size": self.default_block_size}
+        diffusion = dataclasses.replace(diffusion, logit_shift=self.logit_shift)
+        model = self.model_config(source)
+        return CheckpointConfig(model, diffusion, decoding=decoding, start_token=False)
+
+    def default_tokenizer(self, model: ModelConfig) -> str | None:
+        """Return the hub id of a tokenizer that the family's checkpoints use but do not include."""
         return None
 
+    def views(self, model: ModelConfig, ours: Tensors) -> Views:
+        """Return `map_tensors`, with a list of views for every stored tensor."""
+        return {
+            name: [target] if isinstance(target, Tensor) else target
+            for name, target in self.map_tensors(model, ours).items()
+        }
 
-def masked(mask_token_id: int | None, block_size: int | None = None) -> DiffusionConfig:
-    """Masked diffusion with full attention, or block-causal attention if there is a block size."""
+    @classmethod
+    def add_to_registry(cls) -> None:
+        if cls.name.lower() == MODEL_TYPE:
+            raise MercuryError(f"a family cannot be named '{cls.name}', as Mercury's exports are")
+        if cls.attention not in _ATTENTION_PATTERNS:
+            raise unknown(f"{cls.__name__}.attention", cls.attention, _ATTENTION_PATTERNS)
+        if cls.logit_shift and cls.attention != "full":
+            raise MercuryError(f"{cls.__name__}.logit_shift needs attention = 'full'")
+        if isinstance(cls.architectures, str):
+            raise MercuryError(f"{cls.__name__}.architectures must be a tuple of names")
+        super().add_to_registry()
+
+
+def masked_diffusion(mask_token_id: int | None, block_size: int | None = None) -> DiffusionConfig:
+    """Return masked diffusion with full attention, or block-causal if there is a `block_size`."""
     if mask_token_id is None:
         raise MercuryError("neither config nor tokenizer names the mask token; give mask_token_id")
     objective = ObjectiveConfig(next_token_weight=0, whole_sequence=block_size is None)
@@ -74,15 +116,24 @@ def masked(mask_token_id: int | None, block_size: int | None = None) -> Diffusio
     )
 
 
-def module(ours: Tensors, name: str, *theirs: str, sizes: list[int] | None = None) -> Views:
-    """The weight and any bias of our module, cut by rows among one or more of `theirs`."""
-    views: Views = {}
-    for kind in ("weight", "bias"):
-        if (tensor := ours.get(f"{name}.{kind}")) is not None:
-            parts = tensor.split(sizes) if sizes else tensor.chunk(len(theirs))
-            views |= {f"{one}.{kind}": [part] for one, part in zip(theirs, parts, strict=True)}
-    return views
+def map_module(
+    ours: Tensors, our_name: str, *their_names: str, rows: list[int] | None = None
+) -> TensorMap:
+    """Map the weight and any bias of a stored module to ours. If we lack the module, map nothing.
+
+    Several stored modules are fused into ours in the order given. Each fills its number of `rows`,
+    or an equal part.
+    """
+    mapping: TensorMap = {}
+    for parameter in ("weight", "bias"):
+        tensor = ours.get(f"{our_name}.{parameter}")
+        if tensor is not None:
+            parts = tensor.split(rows) if rows else tensor.chunk(len(their_names))
+            for their_name, part in zip(their_names, parts, strict=True):
+                mapping[f"{their_name}.{parameter}"] = part
+    return mapping
 
 
-def qkv_sizes(shape: ModelConfig) -> list[int]:
-    return [heads * shape.head_width for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+def qkv_rows(spec: LayerSpec) -> list[int]:
+    """Return the rows of a layer's fused projection that hold queries, keys and values."""
+    return [heads * spec.head_width for heads in spec.qkv_heads]

@@ -1,26 +1,26 @@
-"""LLaDA, which has OLMo's names, and LLaDA2, a mixture of experts with mostly Llama's."""
+"""LLaDA, whose tensors have OLMo's names, and LLaDA2, a mixture of experts with mostly Llama's."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from mercury.checkpoint.config import CheckpointConfig
-from mercury.checkpoint.families.family import (
-    IN_BLOCKS_OF_32,
-    Family,
-    Settings,
-    Tensors,
-    masked,
-    module,
-    qkv_sizes,
-)
-from mercury.checkpoint.families.llama import Llama, rotated_share
-from mercury.checkpoint.tensors import Views
-from mercury.model.config import ModelConfig, MoEConfig
-from mercury.schema import Index, check
+from mercury.checkpoint.families.family import Family, TensorMap, Tensors, map_module, qkv_rows
+from mercury.checkpoint.families.llama import Llama, map_swiglu, rope_parameters
+from mercury.checkpoint.families.source_config import SourceConfig
+from mercury.model.config import LayerSpec, ModelConfig, MoEConfig
+from mercury.registry import register_class
+from mercury.schema import Index, Positive, check
 
 
+@register_class
+@dataclass(frozen=True)
 class LLaDA(Family):
-    def shape(self, settings: Settings) -> ModelConfig:
-        settings.require(
+    """A masked diffusion model with Llama's architecture and full attention."""
+
+    name = "llada"
+    attention = "full"
+
+    def model_config(self, source: SourceConfig) -> ModelConfig:
+        source.require(
             block_type="llama",
             activation_type="silu",
             layer_norm_type="rms",
@@ -37,51 +37,54 @@ class LLaDA(Family):
             multi_query_attention=False,
             block_group_size=1,
         )
-        width, heads = settings.count("d_model"), settings.count("n_heads")
+        width = source.positive_int("d_model")
+        heads = source.positive_int("n_heads")
         return ModelConfig(
-            vocab_size=settings.count("embedding_size", settings.count("vocab_size")),
-            context_length=settings.count("max_sequence_length"),
-            layers=settings.count("n_layers"),
+            vocab_size=source.positive_int("embedding_size", source.positive_int("vocab_size")),
+            context_length=source.positive_int("max_sequence_length"),
+            layers=source.positive_int("n_layers"),
             width=width,
             heads=heads,
-            kv_heads=settings.count("n_kv_heads", heads),
+            kv_heads=source.positive_int("n_kv_heads", heads),
             head_width=width // heads,
-            mlp_width=settings.get("mlp_hidden_size") or settings.count("mlp_ratio") * width,
-            rope_base=settings.get("rope_theta", 10_000),
-            norm_eps=settings.get("rms_norm_eps", 1e-5),
+            mlp_width=source.get("mlp_hidden_size") or source.positive_int("mlp_ratio") * width,
+            rope_base=source.get("rope_theta", 10_000),
+            norm_eps=source.get("rms_norm_eps", 1e-5),
             qk_norm=False,
-            qkv_bias=settings.get("include_qkv_bias") or False,
-            tie_embeddings=settings["weight_tying"],
+            qkv_bias=source.get("include_qkv_bias") or False,
+            tie_embeddings=source["weight_tying"],
         )
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
-        diffusion = masked(mask_token_id)
-        return CheckpointConfig(
-            self.shape(settings), diffusion, decoding=IN_BLOCKS_OF_32, start_token=False
-        )
-
-    def views(self, shape: ModelConfig, ours: Tensors) -> Views:
-        views = module(ours, "norm", "ln_f") | {"wte.weight": [ours["embedding"]]}
-        if not shape.tie_embeddings:
-            views["ff_out.weight"] = [ours["untied_head"]]
-        for index in range(shape.layers):
-            own, their = f"layers.{index}", f"blocks.{index}"
-            qkv = (f"{their}.{part}_proj" for part in "qkv")
-            views |= module(ours, f"{own}.attention.norm", f"{their}.attn_norm")
-            views |= module(ours, f"{own}.attention.body.qkv", *qkv, sizes=qkv_sizes(shape))
-            views |= module(ours, f"{own}.attention.body.out", f"{their}.attn_out")
-            views |= module(ours, f"{own}.mlp.norm", f"{their}.ff_norm")
-            views |= module(ours, f"{own}.mlp.body.up", f"{their}.ff_proj", f"{their}.up_proj")
-            views |= module(ours, f"{own}.mlp.body.out", f"{their}.ff_out")
-        return {f"model.transformer.{name}": parts for name, parts in views.items()}
+    def map_tensors(self, model: ModelConfig, ours: Tensors) -> TensorMap:
+        mapping = map_module(ours, "norm", "ln_f")
+        mapping["wte.weight"] = ours["embedding"]
+        if not model.tie_embeddings:
+            mapping["ff_out.weight"] = ours["untied_head"]
+        for index, spec in enumerate(model.layer_specs):
+            our = f"layers.{index}"
+            their = f"blocks.{index}"
+            qkv = f"{their}.q_proj", f"{their}.k_proj", f"{their}.v_proj"
+            gate_and_up = f"{their}.ff_proj", f"{their}.up_proj"
+            mapping |= map_module(ours, f"{our}.attention.norm", f"{their}.attn_norm")
+            mapping |= map_module(ours, f"{our}.attention.body.qkv", *qkv, rows=qkv_rows(spec))
+            mapping |= map_module(ours, f"{our}.attention.body.out", f"{their}.attn_out")
+            mapping |= map_module(ours, f"{our}.mlp.norm", f"{their}.ff_norm")
+            mapping |= map_module(ours, f"{our}.mlp.body.up", *gate_and_up)
+            mapping |= map_module(ours, f"{our}.mlp.body.out", f"{their}.ff_out")
+        return {f"model.transformer.{name}": target for name, target in mapping.items()}
 
 
+@register_class
+@dataclass(frozen=True)
 class LLaDA2(Llama):
-    embedding = "model.word_embeddings"
+    """A block diffusion model with sigmoid-routed experts, which rotates part of each head."""
 
-    def features(self, settings: Settings, head_width: int) -> dict[str, Any]:
-        rope_width = int(head_width * rotated_share(settings))
-        settings.require(
+    name = "llada2_moe"
+    attention = "block"
+    embedding_name = "model.word_embeddings"
+
+    def variant_fields(self, source: SourceConfig, head_width: int) -> dict[str, Any]:
+        source.require(
             score_function="sigmoid",
             norm_topk_prob=True,
             moe_router_enable_expert_bias=True,
@@ -91,48 +94,55 @@ class LLaDA2(Llama):
             using_split_qkv_in_self_attention=False,
             num_nextn_predict_layers=0,
         )
-        dense = check("first_k_dense_replace", settings.get("first_k_dense_replace") or 0, Index)
-        groups = settings.count("n_group", 1)
-        moe = MoEConfig(
-            experts=settings.count("num_experts"),
-            active=settings.count("num_experts_per_tok"),
-            expert_width=settings.count("moe_intermediate_size"),
-            shared=settings.get("num_shared_experts") or 0,
-            dense_layers=dense,
-            router="sigmoid",
-            groups=groups,
-            active_groups=settings.count("topk_group", groups),
-            routed_scale=settings.get("routed_scaling_factor", 1),
-        )
+        rotated_fraction = rope_parameters(source).get("partial_rotary_factor", 1)
+        rotated_fraction = check("partial_rotary_factor", rotated_fraction, Positive)
+        moe = _moe_config(source)
         return {
-            "moe": moe if dense < settings["num_hidden_layers"] else None,
-            "rope_width": rope_width,
-            "qk_norm": settings.get("use_qk_norm", True),
-            "qkv_bias": settings.get("use_qkv_bias", False),
-            "out_bias": settings.get("use_bias", False),
+            "moe": moe if moe.dense_layers < source["num_hidden_layers"] else None,
+            "rope_width": int(head_width * rotated_fraction),
+            "qk_norm": source.get("use_qk_norm", True),
+            "qkv_bias": source.get("use_qkv_bias", False),
+            "out_bias": source.get("use_bias", False),
         }
 
-    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
-        diffusion = masked(mask_token_id, settings.count("block_size", 32))
-        return CheckpointConfig(self.shape(settings), diffusion, start_token=False)
-
-    def attention(self, shape: ModelConfig, ours: Tensors, own: str, layer: str) -> Views:
-        their = f"{layer}.attention"
+    def map_attention(
+        self, spec: LayerSpec, ours: Tensors, our: str, their_layer: str
+    ) -> TensorMap:
+        their = f"{their_layer}.attention"
         return (
-            module(ours, f"{own}.qkv", f"{their}.query_key_value")
-            | module(ours, f"{own}.out", f"{their}.dense")
-            | module(ours, f"{own}.query_norm", f"{their}.query_layernorm")
-            | module(ours, f"{own}.key_norm", f"{their}.key_layernorm")
+            map_module(ours, f"{our}.qkv", f"{their}.query_key_value")
+            | map_module(ours, f"{our}.out", f"{their}.dense")
+            | map_module(ours, f"{our}.query_norm", f"{their}.query_layernorm")
+            | map_module(ours, f"{our}.key_norm", f"{their}.key_layernorm")
         )
 
-    def mlp(self, ours: Tensors, own: str, their: str) -> Views:
-        if f"{own}.router.weight" not in ours:
-            return super().mlp(ours, own, their)
-        views = super().mlp(ours, f"{own}.shared", f"{their}.shared_experts")
-        views[f"{their}.gate.weight"] = [ours[f"{own}.router.weight"]]
-        views[f"{their}.gate.expert_bias"] = [ours[f"{own}.router.bias"]]
-        stacks = ours[f"{own}.experts.up.weight"], ours[f"{own}.experts.out.weight"]
-        for index, (up, out) in enumerate(zip(*stacks, strict=True)):
-            expert = {"one.up.weight": up, "one.out.weight": out}
-            views |= super().mlp(expert, "one", f"{their}.experts.{index}")
-        return views
+    def map_feed_forward(self, spec: LayerSpec, ours: Tensors, our: str, their: str) -> TensorMap:
+        if spec.moe is None:
+            return map_swiglu(ours, our, their)
+        mapping = map_swiglu(ours, f"{our}.shared", f"{their}.shared_experts")
+        mapping[f"{their}.gate.weight"] = ours[f"{our}.router.weight"]
+        mapping[f"{their}.gate.expert_bias"] = ours[f"{our}.router.bias"]
+        # Each expert is stored apart, and is one slice of our stacked matrices.
+        for index in range(spec.moe.experts):
+            expert = f"{their}.experts.{index}"
+            gate, up = ours[f"{our}.experts.up.weight"][index].chunk(2)
+            mapping[f"{expert}.gate_proj.weight"] = gate
+            mapping[f"{expert}.up_proj.weight"] = up
+            mapping[f"{expert}.down_proj.weight"] = ours[f"{our}.experts.out.weight"][index]
+        return mapping
+
+
+def _moe_config(source: SourceConfig) -> MoEConfig:
+    dense_layers = source.get("first_k_dense_replace") or 0
+    groups = source.positive_int("n_group", 1)
+    return MoEConfig(
+        experts=source.positive_int("num_experts"),
+        active=source.positive_int("num_experts_per_tok"),
+        expert_width=source.positive_int("moe_intermediate_size"),
+        shared=source.get("num_shared_experts") or 0,
+        dense_layers=check("first_k_dense_replace", dense_layers, Index),
+        router="sigmoid",
+        groups=groups,
+        active_groups=source.positive_int("topk_group", groups),
+        routed_scale=source.get("routed_scaling_factor", 1),
+    )

@@ -1,147 +1,187 @@
 """Llama, and the families whose tensors have its names: Qwen2, Qwen3, Dream and SDAR."""
 
-import dataclasses
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from mercury.checkpoint.config import CheckpointConfig
-from mercury.checkpoint.families.family import (
-    IN_BLOCKS_OF_32,
-    Family,
-    Settings,
-    Tensors,
-    masked,
-    module,
-    qkv_sizes,
-)
-from mercury.checkpoint.tensors import Views
-from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
+from mercury.checkpoint.families.family import Family, TensorMap, Tensors, map_module, qkv_rows
+from mercury.checkpoint.families.source_config import SourceConfig
 from mercury.errors import MercuryError
-from mercury.model.config import ModelConfig, RopeScaling
+from mercury.model.config import LayerSpec, ModelConfig, RopeScaling
+from mercury.registry import register_class
 from mercury.schema import Positive, check
 
+# These are YaRN's defaults. Linear scaling stores them too, and does not read them.
+_BETA_SLOW = 1.0
+_BETA_FAST = 32.0
 
+
+@register_class
+@dataclass(frozen=True)
 class Llama(Family):
-    embedding = "model.embed_tokens"
+    """An autoregressive transformer with RMSNorm, SwiGLU, RoPE and grouped-query attention."""
 
-    def shape(self, settings: Settings) -> ModelConfig:
-        layers = settings.count("num_hidden_layers")
-        settings.require(
+    name = "llama"
+    embedding_name: ClassVar[str] = "model.embed_tokens"
+
+    def model_config(self, source: SourceConfig) -> ModelConfig:
+        layers = source.positive_int("num_hidden_layers")
+        source.require(
             hidden_act="silu",
             use_sliding_window=False,
             layer_types=["full_attention"] * layers,
             rope_interleaved=False,
             use_mrope=False,
         )
-        width, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
-        head_width = settings.count("head_dim", width // heads)
+        width = source.positive_int("hidden_size")
+        heads = source.positive_int("num_attention_heads")
+        head_width = source.positive_int("head_dim", width // heads)
+        rope = rope_parameters(source)
+        context_length = source.positive_int("max_position_embeddings")
+        scaling = _rope_scaling(rope, context_length)
+        if scaling is not None and scaling.kind == "yarn":
+            # A config with YaRN may still give the context from before the scaling.
+            context_length = max(context_length, int(scaling.original_context * scaling.factor))
         return ModelConfig(
-            vocab_size=settings.count("vocab_size"),
+            vocab_size=source.positive_int("vocab_size"),
+            context_length=context_length,
             layers=layers,
             width=width,
             heads=heads,
-            kv_heads=settings.count("num_key_value_heads", heads),
+            kv_heads=source.positive_int("num_key_value_heads", heads),
             head_width=head_width,
-            mlp_width=settings.count("intermediate_size"),
-            norm_eps=settings.get("rms_norm_eps", 1e-6),
-            tie_embeddings=settings.get("tie_word_embeddings", False),
-            **_positions(settings),
-            **self.features(settings, head_width),
+            mlp_width=source.positive_int("intermediate_size"),
+            rope_base=rope.get("rope_theta", 10_000),
+            rope_scaling=scaling,
+            norm_eps=source.get("rms_norm_eps", 1e-6),
+            tie_embeddings=source.get("tie_word_embeddings", False),
+            **self.variant_fields(source, head_width),
         )
 
-    def features(self, settings: Settings, head_width: int) -> dict[str, Any]:
-        """The fields of `ModelConfig` in which these families differ."""
-        _rope(settings).require(partial_rotary_factor=1)
-        bias = settings.get("attention_bias", False)
-        mlp_bias = settings.get("mlp_bias", False)
-        return {"qk_norm": False, "qkv_bias": bias, "out_bias": bias, "mlp_bias": mlp_bias}
-
-    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
-        causal = DiffusionConfig(objective=ObjectiveConfig(score_entropy_weight=0))
-        return CheckpointConfig(self.shape(settings), causal, start_token=False)
-
-    def views(self, shape: ModelConfig, ours: Tensors) -> Views:
-        views = module(ours, "norm", "model.norm") | {
-            f"{self.embedding}.weight": [ours["embedding"]]
+    def variant_fields(self, source: SourceConfig, head_width: int) -> dict[str, Any]:
+        """Return the fields of `ModelConfig` in which Llama and its subclasses differ."""
+        rope_parameters(source).require(partial_rotary_factor=1)
+        attention_bias = source.get("attention_bias", False)
+        return {
+            "qk_norm": False,
+            "qkv_bias": attention_bias,
+            "out_bias": attention_bias,
+            "mlp_bias": source.get("mlp_bias", False),
         }
-        if not shape.tie_embeddings:
-            views["lm_head.weight"] = [ours["untied_head"]]
-        for index in range(shape.layers):
-            own, their = f"layers.{index}", f"model.layers.{index}"
-            views |= module(ours, f"{own}.attention.norm", f"{their}.input_layernorm")
-            views |= module(ours, f"{own}.mlp.norm", f"{their}.post_attention_layernorm")
-            views |= self.attention(shape, ours, f"{own}.attention.body", their)
-            views |= self.mlp(ours, f"{own}.mlp.body", f"{their}.mlp")
-        return views
 
-    def attention(self, shape: ModelConfig, ours: Tensors, own: str, layer: str) -> Views:
-        their = f"{layer}.self_attn"
-        names = (f"{their}.{part}_proj" for part in "qkv")
+    def map_tensors(self, model: ModelConfig, ours: Tensors) -> TensorMap:
+        mapping = map_module(ours, "norm", "model.norm")
+        mapping[f"{self.embedding_name}.weight"] = ours["embedding"]
+        if not model.tie_embeddings:
+            mapping["lm_head.weight"] = ours["untied_head"]
+        for index, spec in enumerate(model.layer_specs):
+            our = f"layers.{index}"
+            their = f"model.layers.{index}"
+            mapping |= map_module(ours, f"{our}.attention.norm", f"{their}.input_layernorm")
+            mapping |= map_module(ours, f"{our}.mlp.norm", f"{their}.post_attention_layernorm")
+            mapping |= self.map_attention(spec, ours, f"{our}.attention.body", their)
+            mapping |= self.map_feed_forward(spec, ours, f"{our}.mlp.body", f"{their}.mlp")
+        return mapping
+
+    def map_attention(
+        self, spec: LayerSpec, ours: Tensors, our: str, their_layer: str
+    ) -> TensorMap:
+        """Map the attention of the stored layer `their_layer` to the module named `our`."""
+        their = f"{their_layer}.self_attn"
+        projections = f"{their}.q_proj", f"{their}.k_proj", f"{their}.v_proj"
         return (
-            module(ours, f"{own}.qkv", *names, sizes=qkv_sizes(shape))
-            | module(ours, f"{own}.out", f"{their}.o_proj")
-            | module(ours, f"{own}.query_norm", f"{their}.q_norm")
-            | module(ours, f"{own}.key_norm", f"{their}.k_norm")
+            map_module(ours, f"{our}.qkv", *projections, rows=qkv_rows(spec))
+            | map_module(ours, f"{our}.out", f"{their}.o_proj")
+            | map_module(ours, f"{our}.query_norm", f"{their}.q_norm")
+            | map_module(ours, f"{our}.key_norm", f"{their}.k_norm")
         )
 
-    def mlp(self, ours: Tensors, own: str, their: str) -> Views:
-        up = module(ours, f"{own}.up", f"{their}.gate_proj", f"{their}.up_proj")
-        return up | module(ours, f"{own}.out", f"{their}.down_proj")
+    def map_feed_forward(self, spec: LayerSpec, ours: Tensors, our: str, their: str) -> TensorMap:
+        """Map the stored feed-forward network `their` to the module named `our`."""
+        return map_swiglu(ours, our, their)
 
 
+@register_class
+@dataclass(frozen=True)
 class Qwen2(Llama):
-    def features(self, settings: Settings, head_width: int) -> dict[str, Any]:
-        return super().features(settings, head_width) | {"qkv_bias": True, "out_bias": False}
+    """Llama with a bias on queries, keys and values."""
+
+    name = "qwen2"
+
+    def variant_fields(self, source: SourceConfig, head_width: int) -> dict[str, Any]:
+        return super().variant_fields(source, head_width) | {"qkv_bias": True, "out_bias": False}
 
 
+@register_class
+@dataclass(frozen=True)
 class Qwen3(Llama):
-    def features(self, settings: Settings, head_width: int) -> dict[str, Any]:
-        return super().features(settings, head_width) | {"qk_norm": True}
+    """Llama with a norm on each head's queries and keys."""
+
+    name = "qwen3"
+
+    def variant_fields(self, source: SourceConfig, head_width: int) -> dict[str, Any]:
+        return super().variant_fields(source, head_width) | {"qk_norm": True}
 
 
+@register_class
+@dataclass(frozen=True)
 class Dream(Qwen2):
-    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
-        diffusion = dataclasses.replace(masked(mask_token_id), logit_shift=True)
-        return CheckpointConfig(
-            self.shape(settings), diffusion, decoding=IN_BLOCKS_OF_32, start_token=False
-        )
+    """Qwen2 as a masked diffusion model, in which a row still predicts the token after it."""
+
+    name = "dream"
+    attention = "full"
+    logit_shift = True
 
 
+@register_class
+@dataclass(frozen=True)
 class SDAR(Qwen3):
-    def card(self, settings: Settings, mask_token_id: int | None) -> CheckpointConfig:
-        diffusion = masked(mask_token_id, settings.count("block_size", 4))
-        return CheckpointConfig(self.shape(settings), diffusion, start_token=False)
+    """Qwen3 as a block diffusion model."""
+
+    name = "sdar"
+    attention = "block"
+    default_block_size = 4
 
 
-def _rope(settings: Settings) -> Settings:
-    """transformers 5 gathers in one section what 4 spread over the config."""
-    outer = {
-        key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings
+def map_swiglu(ours: Tensors, our: str, their: str) -> TensorMap:
+    """Map a stored MLP with Llama's three matrices to the module named `our`."""
+    gate_and_up = map_module(ours, f"{our}.up", f"{their}.gate_proj", f"{their}.up_proj")
+    return gate_and_up | map_module(ours, f"{our}.out", f"{their}.down_proj")
+
+
+def rope_parameters(source: SourceConfig) -> SourceConfig:
+    """Return all settings of RoPE. transformers 5 keeps them in one section, and 4 did not."""
+    top_level = {
+        key: source[key] for key in ("rope_theta", "partial_rotary_factor") if key in source
     }
-    return Settings(outer | settings.section("rope_parameters") | settings.section("rope_scaling"))
+    sections = source.section("rope_parameters") | source.section("rope_scaling")
+    return SourceConfig(top_level | sections)
 
 
-def rotated_share(settings: Settings) -> float:
-    return check("partial_rotary_factor", _rope(settings).get("partial_rotary_factor", 1), Positive)
-
-
-def _positions(settings: Settings) -> dict[str, Any]:
-    rope, context = _rope(settings), settings.count("max_position_embeddings")
-    kind: Any = rope.get("rope_type") or rope.get("type") or "default"
-    scaling = None
-    if kind not in ("default", "linear", "llama3", "yarn"):
+def _rope_scaling(rope: SourceConfig, context_length: int) -> RopeScaling | None:
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind == "default":
+        return None
+    if kind not in ("linear", "llama3", "yarn"):
         raise MercuryError(f"RoPE scaling of type '{kind}' is not implemented")
-    if kind != "default":
-        factor = check("factor", rope["factor"], Positive)
-        original = rope.count("original_max_position_embeddings", context)
-        turns, gain = (1.0, 32.0), 1.0
-        if kind == "llama3":
-            turns = rope["low_freq_factor"], rope["high_freq_factor"]
-        elif kind == "yarn":
-            rope.require(mscale=None, mscale_all_dim=None, truncate=True)
-            turns = rope.get("beta_slow") or 1.0, rope.get("beta_fast") or 32.0
-            gain = rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
-            context = max(context, int(original * factor))
-        scaling = RopeScaling(kind, factor, original, *turns, gain)
-    base = rope.get("rope_theta", 10_000)
-    return {"context_length": context, "rope_base": base, "rope_scaling": scaling}
+    factor = check("factor", rope["factor"], Positive)
+    original_context = rope.positive_int("original_max_position_embeddings", context_length)
+    if kind == "linear":
+        return RopeScaling("linear", factor, original_context, _BETA_SLOW, _BETA_FAST)
+    if kind == "llama3":
+        return RopeScaling(
+            "llama3",
+            factor,
+            original_context,
+            beta_slow=rope["low_freq_factor"],
+            beta_fast=rope["high_freq_factor"],
+        )
+    rope.require(mscale=None, mscale_all_dim=None, truncate=True)
+    return RopeScaling(
+        "yarn",
+        factor,
+        original_context,
+        beta_slow=rope.get("beta_slow") or _BETA_SLOW,
+        beta_fast=rope.get("beta_fast") or _BETA_FAST,
+        attention_factor=rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1)),
+    )
