@@ -30,6 +30,7 @@ from mercury.evaluation.results import SAMPLES, Results, ResultsWriter
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import GenerativeTask, Item, Task
 from mercury.evaluation.tasks.perplexity import Perplexity
+from mercury.registry import plugin_options
 from mercury.schema import Count, Seed, as_arguments, check, given
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,8 @@ def _model_settings(config: EvaluationConfig, executor: Executor) -> dict[str, A
         "chat": lm.config.chat,
         "tokenizer": config.tokenizer,
         "kv_budget": config.kv_budget,
-        **config.family_options,
+        # Those that are not set are recorded too, so that a resume cannot set one unnoticed.
+        **{name: config.family_options.get(name) for name in plugin_options("family")},
     }
 
 

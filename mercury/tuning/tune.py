@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from mercury.api import LanguageModel
 from mercury.data.rows import Fields
 from mercury.engine.decoding import DECODERS
-from mercury.engine.options import BUILT_IN_OPTIONS, Options, decoding_options
+from mercury.engine.options import Options
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
 from mercury.evaluation.questions import KeyedPrompt
@@ -119,8 +119,10 @@ class Tuner:
 
         # A plugin's options belong to its sampler. They are saved with it, and the reference,
         # which has another sampler, must not be given them.
-        plugin_names = [name for name in decoding_options() if name not in BUILT_IN_OPTIONS]
-        saved_names = [*_SPEED_OPTIONS, *plugin_names]
+        self._sampler_options = {
+            name: self.chosen[name] for name in options.sampler_options if name in self.chosen
+        }
+        saved_names = [*_SPEED_OPTIONS, *self._sampler_options]
         self._fixed = {name: self.chosen[name] for name in saved_names if name in self.chosen}
         self._shared = {name: self.chosen[name] for name in self.chosen if name not in saved_names}
 
@@ -187,14 +189,14 @@ class Tuner:
             samplers = [self.chosen["sampler"]]
 
         for sampler in samplers:
-            decoder = DECODERS[sampler]
+            ignored = DECODERS[sampler].ignored_options()
             grid: dict[str, Sequence[Any]] = {"sampler": [sampler]}
             # A block-causal model reads its prompt in blocks too, so its block size is fixed.
-            if block_size and not diffusion.block_causal and sampler != "autoregressive":
+            if block_size and not diffusion.block_causal and "block_size" not in ignored:
                 grid["block_size"] = [block_size, 2 * block_size]
-            if decoder.uses_threshold:
+            if "threshold" not in ignored:
                 grid["threshold"] = _THRESHOLDS
-            if not decoder.sequential:
+            if "revision" not in ignored:
                 grid["revision"] = _REVISIONS
             if whole_sequence:
                 grid["cache"] = ["none", "dual"]
@@ -205,13 +207,14 @@ class Tuner:
 
     def _with_rising_steps(self, settings: Settings) -> list[Settings]:
         """Return `settings` with 1, 2, 4, ... refinement steps, up to a step for each position."""
-        sequential = DECODERS[settings["sampler"]].sequential
+        sampler = settings["sampler"]
+        takes_steps = "refinement_steps" not in DECODERS[sampler].ignored_options()
         if "refinement_steps" in self.chosen:
-            # A sequential decoder takes no steps, so it cannot honour the user's choice.
-            return [] if sequential else [settings]
-        if sequential:
+            # A decoder that takes no steps cannot honour the user's choice.
+            return [settings] if takes_steps else []
+        if not takes_steps:
             return [settings]
-        options = self._resolve({"sampler": settings["sampler"]})
+        options = self._resolve({"sampler": sampler, **self._sampler_options})
         positions = settings.get("block_size") or options.block_size or options.max_tokens
         step_counts = [1]
         while step_counts[-1] < positions:

@@ -38,7 +38,7 @@ class Run:
             settings["machine"] = self.results["machine"]
         # There is no decoder if nothing was generated, or if it is from a plugin that is absent.
         decoder = DECODERS.get(str(settings.get("sampler")))
-        ignored = _ignored_options(settings["sampler"]) if decoder is not None else set()
+        ignored = set() if decoder is None else decoder.ignored_options()
         return {name: value for name, value in settings.items() if name not in ignored}
 
     @functools.cached_property
@@ -65,15 +65,6 @@ class Run:
     def _workload(self) -> list[Any]:
         prompt_settings = [self.settings.get(name) for name in _PROMPT_SETTINGS]
         return [self.results["n"], self.results.get("data"), *prompt_settings]
-
-
-def _ignored_options(sampler: str) -> set[str]:
-    ignored = set() if DECODERS[sampler].uses_threshold else {"threshold"}
-    if DECODERS[sampler].sequential:
-        ignored |= {"refinement_steps", "revision", "temperature_schedule"}
-    if sampler == "autoregressive":
-        ignored.add("block_size")
-    return ignored
 
 
 def find_runs(paths: Iterable[Path]) -> list[Run]:
