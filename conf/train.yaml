@@ -3,6 +3,7 @@ defaults:
   - model: small
   - schedule: loglinear
   - objective: block
+  - loss: default
   - optimizer: muon
   - trainer: default
   - logger: csv

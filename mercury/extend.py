@@ -4,6 +4,7 @@ import inspect
 from typing import Any, TypeVar
 
 from mercury.checkpoint.families import Family, SourceConfig
+from mercury.diffusion.losses import Loss, Noise, Targets, Term
 from mercury.diffusion.schedules import Schedule
 from mercury.engine.decoding.base import Decoder, Plan, Result
 from mercury.engine.decoding.block import BlockDecoder
@@ -31,6 +32,8 @@ __all__ = [
     "Grade",
     "Item",
     "ModelConfig",
+    "Loss",
+    "Noise",
     "PassInput",
     "Plan",
     "Prediction",
@@ -41,6 +44,8 @@ __all__ = [
     "Schedule",
     "Sequence",
     "SourceConfig",
+    "Targets",
+    "Term",
     "option",
     "register",
 ]

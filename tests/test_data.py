@@ -11,7 +11,7 @@ from helpers import byte_tokenizer, diffusion_config, language_model, random_mod
 
 from mercury import MercuryError
 from mercury.api.packing import packer_for
-from mercury.data.batches import TrainingParts
+from mercury.data.batches import MicroBatches
 from mercury.data.corpus import packed
 from mercury.data.examples import Ids, exchange, read_examples
 from mercury.data.packing import Packer
@@ -159,12 +159,12 @@ def test_an_epoch_has_every_row_once_however_steps_are_shared_out(tmp_path):
 
     def drawn(parts, step):
         """Each row of a step, as its count of targets and its first random number."""
-        feed = TrainingParts(corpus, diffusion_config(400), 4, parts, seed=0)
+        feed = MicroBatches(corpus, diffusion_config(400), 4, parts, seed=0)
         batches = [b for part in range(parts) for b in feed[step * parts + part].batches]
         return sorted(
-            (int(n), float(c[0, 1]))
+            (int(n), float(hit[0]))
             for b in batches
-            for n, c in zip(b.targets, b.chance, strict=True)
+            for n, hit in zip(b.num_targets, b.uniforms.hit, strict=True)
         )
 
     steps = [drawn(1, step) for step in range(5)]

@@ -10,7 +10,7 @@ import mercury
 from mercury.data.corpus import Corpus
 from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
-from mercury.training import run
+from mercury.training import batch_sources
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -24,7 +24,7 @@ def test_a_noisy_block_is_a_state_of_the_trajectory_with_its_usual_count_of_mask
             make_batch([Row([d], [seed])], config) for d in (plain, plain._replace(order=order))
         ]
         usual, masked = (objective.add_noise(batch).scored[0] for batch in batches)
-        layout, noised = batches[0].layout, batches[0].noised[0]
+        layout, noised = batches[0].layout, batches[0].can_be_hit[0]
         for block in layout.block_start[0][noised].unique():
             own = noised & (layout.block_start[0] == block)
             passes, hidden = order[layout.position[0][own].clamp(max=17)], masked[own].numpy()
@@ -36,8 +36,10 @@ def test_a_noisy_block_is_a_state_of_the_trajectory_with_its_usual_count_of_mask
 
 @pytest.fixture
 def corpora(monkeypatch):
-    seen, real = [], run.trajectories
-    monkeypatch.setattr(run, "trajectories", lambda *given: seen.append(real(*given)) or seen[-1])
+    seen, real = [], batch_sources.teacher_corpus
+    monkeypatch.setattr(
+        batch_sources, "teacher_corpus", lambda *given: seen.append(real(*given)) or seen[-1]
+    )
     return seen
 
 

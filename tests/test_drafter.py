@@ -21,7 +21,7 @@ from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
 from mercury.model.config import MoEConfig
 from mercury.model.transformer import from_state_dict
-from mercury.training.adapters import adapt, merged, with_drafter
+from mercury.training.adapters import add_lora, merge_lora, with_drafter
 from mercury.training.config import LoraConfig
 
 ROWS = [
@@ -43,8 +43,8 @@ def test_a_drafter_changes_every_noisy_state_and_no_bit_of_a_clean_one(moe):
     torch.testing.assert_close(after[clean], before[clean], atol=1e-5 * bool(moe), rtol=0)
     assert ((after - before).abs().amax(2)[~clean] > 0.01).all()
 
-    adapt(model, LoraConfig(2), 0)  # a later LoRA keeps it
-    again = from_state_dict(model.config, merged(model.state_dict(), LoraConfig(2)))
+    add_lora(model, LoraConfig(2), 0)  # a later LoRA keeps it
+    again = from_state_dict(model.config, merge_lora(model.state_dict(), LoraConfig(2)))
     assert again(batch.tokens, batch.layout).equal(after)
 
 

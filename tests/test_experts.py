@@ -12,7 +12,7 @@ from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
 from mercury.model.config import MoEConfig
 from mercury.training.config import BalanceConfig, balance_for
-from mercury.training.routing import Balancer, Tally
+from mercury.training.routing import Balancer, RoutingStats
 
 KINDS = {
     "default": MoEConfig(),
@@ -107,7 +107,7 @@ def test_the_routers_loss_is_the_switch_loss_and_the_z_loss():
 
     model, batch, routes = random_model(layers=1, moe=MoEConfig(8)), batch_of(40), []
     model(batch.tokens, batch.layout, report=routes.append)
-    balancer, sigma = Balancer(model.config, BalanceConfig(3, 0.5)), batch.chance[..., 0]
+    balancer, sigma = Balancer(model.config, BalanceConfig(3, 0.5)), batch.uniforms.time
     balancer(routes, batch, sigma)
     balancer.finish_step(model, lambda tensor: tensor, 1)
     logits = routes[0].logits
@@ -153,10 +153,10 @@ def test_the_tally_sorts_tokens_by_noise_level():
     model, batch, routes = random_model(layers=1, moe=MoEConfig(4)), batch_of(8), []
     model.layers[0].mlp.body.router.weight.data.zero_()
     model(batch.tokens, batch.layout, report=routes.append)
-    tally = Tally(model.config, torch.device("cpu"))
+    tally = RoutingStats(model.config, torch.device("cpu"))
     tally.add(routes, batch, torch.where(batch.layout.block_start < 5, 0.1, 30.0))
     assert tally.load[0].sum(1).tolist() == [2 * 9, 2 * 4, 0, 0, 2 * 4]
-    figures = tally.figures()
+    figures = tally.metrics()
     assert (figures["experts/idle"], figures["experts/clean/busiest"]) == (2, 2)
     assert figures["experts/noise_75-100/entropy"] == pytest.approx(torch.tensor(4.0).log())
     assert "experts/noise_25-50/entropy" not in figures

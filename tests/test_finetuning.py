@@ -24,7 +24,7 @@ from mercury.diffusion.layout import Row, make_batch
 from mercury.model.config import MoEConfig
 from mercury.model.transformer import from_state_dict
 from mercury.text.fill_in import FillIn
-from mercury.training.adapters import adapt, merged
+from mercury.training.adapters import add_lora, merge_lora
 from mercury.training.config import LoraConfig
 
 
@@ -34,7 +34,7 @@ def test_adapters_start_as_no_change_and_merge_exactly(moe):
     model, config = random_model(moe=moe, qkv_bias=True), LoraConfig(3, 6)
     batch = make_batch([Row([document([1, 2], range(20))], [0])], diffusion_config())
     before = model(batch.tokens, batch.layout)
-    adapt(model, config, 0)
+    add_lora(model, config, 0)
     assert model(batch.tokens, batch.layout).equal(before)
     trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
     assert len(trained) == (24 if moe else 16) and all(".lora." in name for name in trained)
@@ -42,7 +42,7 @@ def test_adapters_start_as_no_change_and_merge_exactly(moe):
         parameter.data.normal_(std=0.2)
     after, plain = (
         model(batch.tokens, batch.layout),
-        from_state_dict(model.config, merged(model.state_dict(), config)),
+        from_state_dict(model.config, merge_lora(model.state_dict(), config)),
     )
     assert (after - before).abs().max() > 0.1
     torch.testing.assert_close(plain(batch.tokens, batch.layout), after, atol=1e-4, rtol=0)

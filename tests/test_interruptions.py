@@ -13,7 +13,7 @@ import pytest
 import torch
 from helpers import EXPERTS, QUICK, ROOT, AfterStep, mercury_cli, refusal, state_of
 
-from mercury.training.folder import RunFolder
+from mercury.training.checkpointing import RunFolder
 
 
 def step_of(run_dir):
@@ -93,7 +93,7 @@ def test_a_signal_saves_the_step_that_it_interrupts(train, tmp_path, number):
 
 
 def test_two_commands_cannot_share_a_folder(tmp_path):
-    with RunFolder(tmp_path).claimed():
+    with RunFolder(tmp_path).locked():
         assert "another command is training" in refusal("train", *QUICK, f"run_dir={tmp_path}")
 
 

@@ -115,7 +115,9 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradients(moe):
 def test_the_chunked_loss_keeps_no_logits_and_gives_autograds_gradients(monkeypatch, noise, scores):
     def whole_logits(hidden, head, terms):
         logits = (hidden @ head.T).split([len(term.weight) for term in terms])
-        losses = [term.loss(x, *term.known).double() for term, x in zip(terms, logits, strict=True)]
+        losses = [
+            term.loss(x, *term.inputs).double() for term, x in zip(terms, logits, strict=True)
+        ]
         return sum(term.weight @ x for term, x in zip(terms, losses, strict=True)), losses
 
     model = random_model(301)

@@ -54,14 +54,14 @@ def test_cached_decoding_sees_what_training_saw(prompt_length, timed, moe):
     text = torch.randint(23, (prompt_length + 12,))
     row = Row([document(text[:prompt_length].tolist(), text[prompt_length:].tolist())], [0])
     batch = make_batch([row], diffusion_config())
-    noisy = torch.where(batch.noised & (torch.rand(batch.tokens.shape) < 0.5), 23, batch.tokens)
-    trained = model(noisy, batch.layout, torch.full(noisy.shape, 0.6))[batch.noised]
+    noisy = torch.where(batch.can_be_hit & (torch.rand(batch.tokens.shape) < 0.5), 23, batch.tokens)
+    trained = model(noisy, batch.layout, torch.full(noisy.shape, 0.6))[batch.can_be_hit]
 
     cache, table = (
         KVCache(model.config, CacheConfig(), torch.device("cpu"), torch.float32),
         BlockTable(),
     )
-    for index, block in enumerate(noisy[batch.noised].split(4)):
+    for index, block in enumerate(noisy[batch.can_be_hit].split(4)):
         start = prompt_length + 4 * index
         tokens = torch.cat([text[:start], block])
         span = cache.reserve(table, PassInput(tokens.numpy(), start))

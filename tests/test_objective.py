@@ -9,7 +9,7 @@ import torch
 from helpers import Scripted, diffusion_config, document, random_model
 
 from mercury.diffusion.layout import Row, make_batch, make_batches
-from mercury.diffusion.objective import Loss, Objective
+from mercury.diffusion.objective import LossOutput, Objective
 from mercury.diffusion.schedules import Cosine, Geometric, LogLinear
 from mercury.evaluation.likelihood import summarise
 
@@ -27,17 +27,17 @@ def test_a_uniform_predictor_has_a_bound_of_log_8(noise, schedule, scores):
     flat = Scripted(vocab, lambda tokens, *_: torch.zeros(len(tokens), vocab))
     answers = np.random.default_rng(0).integers(8, size=(200, 1000))
     batch = make_batch(rows_of(*(document([0], answer) for answer in answers)), config)
-    figures = summarise(Objective(config, vocab).bound(flat, batch), config)
-    assert figures["bound"] == pytest.approx(math.log(8), abs=4 * figures["bound_stderr"] + 0.005)
-    assert figures["bound_stderr"] < 0.03
-    assert figures["causal"] == pytest.approx(math.log(8))
+    metrics = summarise(Objective(config, vocab).bound(flat, batch), config)
+    assert metrics["bound"] == pytest.approx(math.log(8), abs=4 * metrics["bound_stderr"] + 0.005)
+    assert metrics["bound_stderr"] < 0.03
+    assert metrics["causal"] == pytest.approx(math.log(8))
 
 
 def test_the_bound_is_the_likelihood_averaged_over_decoding_orders():
     config, model = diffusion_config(6, block_size=3), random_model(6)
     objective, answer = Objective(config, 6), document([0, 1], [2, 4, 3])
     one = make_batch(rows_of(answer), config)
-    slots, total = one.noised[0].nonzero()[:, 0].tolist(), 0.0
+    slots, total = one.can_be_hit[0].nonzero()[:, 0].tolist(), 0.0
     with torch.no_grad():
         for order in itertools.permutations(slots):
             for done, slot in enumerate(order):
@@ -45,11 +45,11 @@ def test_the_bound_is_the_likelihood_averaged_over_decoding_orders():
                 tokens[0, list(order[done:])] = 5
                 logits = model(tokens, one.layout)[0, slot] @ model.head.weight[:5].T
                 total -= logits.log_softmax(0)[one.tokens[0, slot]].item() / 6
-        figures = summarise(
+        metrics = summarise(
             objective.bound(model, make_batch(rows_of(*[answer] * 8000), config)), config
         )
-    assert figures["bound"] == pytest.approx(total / 3, abs=4 * figures["bound_stderr"])
-    assert figures["bound_stderr"] < 0.03 * total / 3
+    assert metrics["bound"] == pytest.approx(total / 3, abs=4 * metrics["bound_stderr"])
+    assert metrics["bound_stderr"] < 0.03 * total / 3
 
 
 def test_losses_are_sums_so_a_batch_can_be_split_any_way():
@@ -60,8 +60,8 @@ def test_losses_are_sums_so_a_batch_can_be_split_any_way():
     config, model = diffusion_config(3, score_entropy_weight=0), Scripted(3, logits)
     rows, objective = rows_of(document([1], [0]), document([0], [0, 0, 0])), Objective(config, 3)
     for batches in ([make_batch(rows, config)], make_batches(rows, config)):
-        loss = Loss.join(objective.loss(model, batch) for batch in batches)
-        assert loss.total.sum() / loss.targets.sum() == pytest.approx(1.75)
+        loss = LossOutput.join(objective.loss(model, batch) for batch in batches)
+        assert loss.total.sum() / loss.num_targets.sum() == pytest.approx(1.75)
 
 
 @pytest.mark.parametrize("noise", ["absorbing", "uniform"])
@@ -69,7 +69,7 @@ def test_no_targets_give_zero(noise):
     config, model = diffusion_config(noise=noise), random_model()
     loss = Objective(config, 24).loss(model, make_batch(rows_of(document([1, 2], [])), config))
     loss.total.sum().backward()
-    assert loss.total.item() == loss.targets.item() == 0
+    assert loss.total.item() == loss.num_targets.item() == 0
     assert not model.embedding.grad.any()
 
 
@@ -80,7 +80,7 @@ def test_a_row_has_the_same_loss_alone_and_beside_a_long_one(whole_sequence, noi
     model, objective = random_model(time_conditioning=True), Objective(config, 24)
     rows = rows_of(document([1, 2], [3, 4, 5, 6, 0], canvas=12), document([1], [7] * 500))
     alone, together = (objective.loss(model, make_batch(some, config)) for some in (rows[:1], rows))
-    assert alone.targets[0] == together.targets[0] == 5
+    assert alone.num_targets[0] == together.num_targets[0] == 5
     torch.testing.assert_close(
         alone.total[0], together.score_entropy[0] + together.next_token[0], rtol=1e-5, atol=1e-5
     )
@@ -107,7 +107,7 @@ def test_a_block_sees_only_the_clean_past_of_its_own_document():
 def test_noise_spares_the_prompt_and_the_end_token_fills_the_last_block(whole_sequence):
     config = diffusion_config(whole_sequence=whole_sequence)
     batch = make_batch(rows_of(document([1, 2, 3], [4, 5, 6, 7, 0], canvas=11)), config)
-    assert batch.tokens[batch.noised].tolist() == [4, 5, 6, 7, 0, 0, 0, 0]
+    assert batch.tokens[batch.can_be_hit].tolist() == [4, 5, 6, 7, 0, 0, 0, 0]
     noised = Objective(config, 24).add_noise(batch, min_time=1 - 1e-12)
     noisy_stream = noised.tokens[~batch.layout.is_clean].tolist()
     assert noisy_stream == [1, 2, 3] * whole_sequence + [23] * 8

@@ -77,7 +77,7 @@ def test_predictor_matches_sedd(noise, predictor):
             close(process.step_weights(logits, noisy, step, analytic), wanted)
             continue
         logits = process.without_mask(logits)
-        chance = process.unmask_chance(logits.logsumexp(1), step, analytic)
+        chance = process.unmask_probability(logits.logsumexp(1), step, analytic)
         weights = chance[:, None] * logits.softmax(1)
         weights[:, TOKENS] = 1 - chance
         stays = torch.eye(TOKENS + 1, dtype=torch.float64)[noisy]

@@ -153,7 +153,7 @@ def test_a_nan_step_changes_nothing_and_is_reported(train, capsys, extra):
     states = []
     run_dir = train("a", *QUICK, *extra, "trainer.max_steps=4", callback=poisoner({3}, states))
     torch.testing.assert_close(states[2], states[1], rtol=0, atol=0)
-    assert not states[3][1][0]["average"].equal(states[2][1][0]["average"])
+    assert not states[3][1][0]["ema"].equal(states[2][1][0]["ema"])
     assert "step 3 was skipped" in capsys.readouterr().err
     assert logged(run_dir, "train/skipped_steps") == {4: 1}
 
@@ -276,7 +276,7 @@ def test_the_optimizer_is_pytorchs(shape, muon, tolerance):
         MuonAdamW([group], OptimizerConfig(betas=(0.9, 0.999))),
         (torch.optim.Muon if muon else torch.optim.AdamW)([theirs], lr=0.02, weight_decay=0.1),
     ]
-    optimizers[0].start_state(ours, group)
+    optimizers[0].init_state(ours, group)
     for step in range(5):
         optimizers[0].prepare(step, 1.0)
         ours.grad = torch.randn(shape)

@@ -23,11 +23,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import mercury
 from mercury.cli.launch import launch
 from mercury.cli.train import run_config
-from mercury.data.batches import Part
+from mercury.data.batches import MicroBatch
 from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import NOISE_LEVELS, Objective
 from mercury.model.attention import PADDING, visible
-from mercury.training.meter import Meter
+from mercury.training.meter import StepMeter
 
 EXPERIMENTS = sorted(path.stem for path in ROOT.glob("conf/experiment/*.yaml"))
 EXPERIMENTS = [name for name in EXPERIMENTS if not name.startswith("table_")]
@@ -49,20 +49,18 @@ def test_flops_are_those_of_the_products_that_are_needed(whole, monkeypatch):
     monkeypatch.setattr("mercury.model.mlp._MIN_WIDTH_TO_RECOMPUTE", 1)  # which adds no product
     model, config = random_model(), diffusion_config(whole_sequence=whole)
     rows = [Row([document([1], range(n)), document([1, 2], range(7))], [n]) for n in (12, 12)]
-    batch, meter = make_batch(rows, config), Meter(model)
+    batch, meter = make_batch(rows, config), StepMeter(model)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         loss = Objective(config, 24).loss(model, batch)
         loss.total.backward()
-    meter.add(Part([batch], 44, 38), loss)
-    figures = meter.finish_step(lambda x: x, 1e9)
+    meter.add(MicroBatch([batch], 44, 38), loss)
+    _, speed = meter.finish_step(lambda x: x, 1e9)
     assert (batch.layout.document != PADDING).all()
     masked = (~visible(batch.layout, batch.layout)).sum() * 12 * 2 * 32
-    skipped = (batch.tokens.numel() - loss.predictions.sum()) * 6 * 3 * 32 * 48
-    head = loss.predictions.sum() * 2 * 32 * 24  # the counter has no rule for `addmm_`
-    assert figures["flops"] == counter.get_total_flops() - masked + skipped + head
-    assert figures["mfu"] * 1e9 / figures["flops"] == pytest.approx(
-        figures["tokens_per_second"] / 44
-    )
+    skipped = (batch.tokens.numel() - loss.num_predictions.sum()) * 6 * 3 * 32 * 48
+    head = loss.num_predictions.sum() * 2 * 32 * 24  # the counter has no rule for `addmm_`
+    assert speed["flops"] == counter.get_total_flops() - masked + skipped + head
+    assert speed["mfu"] * 1e9 / speed["flops"] == pytest.approx(speed["tokens_per_second"] / 44)
 
 
 def test_a_run_logs_noise_levels_speed_and_the_accuracy_that_its_export_has(train, tmp_path):

@@ -5,3 +5,5 @@ scores: normalised
 whole_sequence: false
 min_time: 0.0
 targets: tokens
+denoises: null
+predicts_next_token: null

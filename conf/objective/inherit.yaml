@@ -4,4 +4,6 @@ next_token_weight: null
 scores: null             # normalised or free
 whole_sequence: null     # one noisy block per document, with no cache when decoding
 min_time: null           # train only on noisier blocks than this; the logged bound covers all
-targets: null            # what a masked slot learns: tokens, or clean_stream for its distribution
+targets: null            # what a masked position learns: tokens, or clean_stream for its distribution
+denoises: null           # whether there is a noisy stream; null is true if its weight is above 0
+predicts_next_token: null  # the same for the clean stream's predictions

@@ -5,3 +5,5 @@ scores: free
 whole_sequence: true
 min_time: 0.0
 targets: tokens
+denoises: null
+predicts_next_token: null

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from mercury.api.logits import logits_of
+from mercury.api.loss import loss_of
 from mercury.api.outputs import Generation, Update, generation_of, update_of
 from mercury.api.prompts import Encoder, Prompt, is_many
 from mercury.checkpoint.export import Export, new_folder, save_export
+from mercury.diffusion.losses import DefaultLoss, Loss
 from mercury.engine.engine import Engine, Observer
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.engine.options import Options
@@ -91,6 +93,32 @@ class LanguageModel:
         """
         tokens = torch.atleast_2d(self._encoder.ids(token_ids)).to(self.model.device)
         return logits_of(self.model, self.config.diffusion, self.cache.kv_cache, tokens, sigma)
+
+    def loss(
+        self,
+        rows: abc.Iterable[Any],
+        *,
+        seed: int | None = None,
+        loss: str | Loss = DefaultLoss.name,
+        max_length: int | None = None,
+        **loss_options: Any,
+    ) -> Tensor:
+        """Return the training loss per target token on `rows`, as a scalar with a gradient.
+
+        A row is a text, a list of messages, a list of token ids, or a dict in any shape that a data
+        file may have. Texts are packed to `max_length`. `seed` fixes the noise. `loss` is an
+        instance of `Loss`, or a registered name whose options are the remaining keywords.
+        """
+        return loss_of(
+            self.model,
+            self.config,
+            self.tokenizer,
+            rows,
+            seed=seed,
+            loss=loss,
+            max_length=max_length,
+            **loss_options,
+        )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Export the model as it was loaded, in its `dtype` and `quantize`, to a new folder."""

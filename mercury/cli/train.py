@@ -1,4 +1,4 @@
-"""`mercury train`."""
+"""`mercury train`: compose a run's settings with Hydra, and train."""
 
 import importlib.util
 import os
@@ -12,7 +12,7 @@ from mercury.schema import build
 if TYPE_CHECKING:
     from mercury.training.config import RunConfig
 
-_MOST_REQUEUES = 1000
+_MAX_REQUEUES = 1000
 
 
 def main(arguments: list[str]) -> None:
@@ -20,7 +20,10 @@ def main(arguments: list[str]) -> None:
 
 
 def _submitit_defaults(arguments: list[str]) -> list[str]:
-    """A process for each device, and on Slurm a job that outlives its time limit."""
+    """Return the options that a submitit launcher needs, unless they were typed.
+
+    They start a process for each device, and on Slurm they requeue a job at its time limit.
+    """
     typed = dict(argument.partition("=")[::2] for argument in arguments)
     launcher = typed.get("hydra/launcher", "")
     if not launcher.startswith("submitit"):
@@ -30,18 +33,20 @@ def _submitit_defaults(arguments: list[str]) -> list[str]:
     if {"-m", "--multirun"}.isdisjoint(arguments):
         raise MercuryError(f"hydra/launcher={launcher} needs -m, even for a single run")
     tasks = typed.get("hydra.launcher.tasks_per_node", "${trainer.devices}")
+    # Every `trainer=` group but the default leaves the count open, and submitit cannot find it out.
     if "trainer" in typed and "trainer.devices" not in typed and tasks.startswith("$"):
         raise MercuryError(f"hydra/launcher={launcher} needs trainer.devices, the count on a node")
     defaults = {"name": "mercury", "tasks_per_node": tasks, "nodes": "${trainer.num_nodes}"}
     if typed.get("device") != "cpu":
         defaults["gpus_per_node"] = tasks
     if launcher == "submitit_slurm":
-        defaults["max_num_timeout"] = str(_MOST_REQUEUES)
+        defaults["max_num_timeout"] = str(_MAX_REQUEUES)
     named = {f"hydra.launcher.{name}": value for name, value in defaults.items()}
     return [f"{name}={value}" for name, value in named.items() if name not in typed]
 
 
 def run_config(job: Job) -> "RunConfig":
+    """Return the job's settings, checked. The import waits until here, so `--help` is fast."""
     from mercury.training.config import RunConfig
 
     values = {**with_family_options(job.values), "run_dir": str(job.run_dir())}
@@ -51,14 +56,14 @@ def run_config(job: Job) -> "RunConfig":
 
 def _train(job: Job) -> None:
     config = run_config(job)
-    alone = config.trainer.devices == 1 and config.trainer.strategy == "ddp"
-    if job.swept and not alone and "SUBMITIT_EXECUTOR" not in os.environ:
+    is_one_process = config.trainer.devices == 1 and config.trainer.strategy == "ddp"
+    if job.swept and not is_one_process and "SUBMITIT_EXECUTOR" not in os.environ:
         raise MercuryError(
             "a sweep on several devices needs new processes for each job:"
             " add hydra/launcher=submitit_local or hydra/launcher=submitit_slurm"
         )
 
-    from mercury.training.monitor import quieten_libraries
+    from mercury.training.callbacks import quieten_libraries
     from mercury.training.run import train
 
     quieten_libraries()

@@ -16,61 +16,79 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import Batch, Row, make_batch, make_batches
 
 
-class Part(NamedTuple):
-    """One device's micro-batch."""
+class MicroBatch(NamedTuple):
+    """The rows that one device takes through one backward pass."""
 
-    batches: list[Batch]
-    tokens: int  # of the data, each counted once
-    step_targets: int  # in all of the step's parts: what every part's loss is divided by
+    batches: list[Batch]  # the rows grouped by length, with a forward pass for each group
+    num_tokens: int  # of the data, each counted once though it may be in both streams
+    num_step_targets: int  # in all of the step's micro-batches, which each loss is divided by
 
-    def to(self, device: torch.device) -> "Part":
+    def to(self, device: torch.device) -> "MicroBatch":
         return self._replace(batches=[batch.to(device) for batch in self.batches])
 
 
+def noise_seed(seed: int, epoch: int, row: int) -> tuple[int, int, int]:
+    """Return the seed of the noise that the `row`-th row of a corpus gets in `epoch`."""
+    return seed, epoch, row
+
+
 @dataclass(frozen=True)
-class TrainingParts:
-    """Part `index` is the `index % parts`-th share of step `index // parts`."""
+class MicroBatches:
+    """The endless sequence of a run's micro-batches, over a corpus that is shuffled each epoch.
+
+    With n micro-batches in a step, item i holds every n-th row of step i // n, from row i % n on.
+    """
 
     corpus: Corpus
     diffusion: DiffusionConfig
-    batch_size: int
-    parts: int
+    batch_size: int  # the rows in a whole step
+    per_step: int
     seed: int
-    # Devices that share weights must make the same number of passes, whatever their rows' lengths.
-    one_pass: bool = False
+    # Devices that shard weights must make the same number of passes, whatever their rows' lengths.
+    single_pass: bool = False
 
-    def __getitem__(self, index: int) -> Part:
-        step, part = divmod(index, self.parts)
-        drawn = np.arange(step * self.batch_size, (step + 1) * self.batch_size)
-        epochs, places = np.divmod(drawn, len(self.corpus))
-        rows = np.array(
-            [
-                _shuffled(len(self.corpus), self.seed, epoch)[place]
-                for epoch, place in zip(epochs, places, strict=True)
-            ]
+    def __getitem__(self, index: int) -> MicroBatch:
+        step, offset = divmod(index, self.per_step)
+        size = len(self.corpus)
+        epochs = []
+        row_numbers = []
+        for drawn in range(step * self.batch_size, (step + 1) * self.batch_size):
+            epoch, place = divmod(drawn, size)
+            epochs.append(epoch)
+            row_numbers.append(_permutation(size, self.seed, epoch)[place])
+
+        share = slice(offset, None, self.per_step)
+        contents = self.corpus.take(np.array(row_numbers[share]))
+        rows = [
+            Row(documents, noise_seed(self.seed, epoch, row))
+            for documents, epoch, row in zip(
+                contents, epochs[share], row_numbers[share], strict=True
+            )
+        ]
+        if self.single_pass:
+            batches = [make_batch(rows, self.diffusion)]
+        else:
+            batches = make_batches(rows, self.diffusion)
+        return MicroBatch(
+            batches,
+            num_tokens=sum(len(document.tokens) for row in rows for document in row.documents),
+            num_step_targets=int(self.corpus.targets[row_numbers].sum()),
         )
-        mine = slice(part, None, self.parts)
-        seeds = [(self.seed, epoch, row) for epoch, row in zip(epochs, rows, strict=True)]
-        own = list(map(Row, self.corpus.take(rows[mine]), seeds[mine]))
-        diffusion = self.diffusion
-        batches = [make_batch(own, diffusion)] if self.one_pass else make_batches(own, diffusion)
-        tokens = sum(len(document.tokens) for row in own for document in row.documents)
-        return Part(batches, tokens, int(self.corpus.targets[rows].sum()))
 
 
 def validation_batches(
-    corpus: Corpus, diffusion: DiffusionConfig, batch_size: int, most_rows: int
+    corpus: Corpus, diffusion: DiffusionConfig, batch_size: int, max_rows: int
 ) -> list[Batch]:
-    """The same rows under the same noise in every run, so that their losses compare."""
-    rows = _shuffled(len(corpus), 0, 0)[:most_rows]
-    chunks = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
-    return [
-        batch
-        for chunk in chunks
-        for batch in make_batches(list(map(Row, corpus.take(chunk), chunk[:, None])), diffusion)
-    ]
+    """Return the same rows under the same noise in every run, so that their losses compare."""
+    chosen = _permutation(len(corpus), 0, 0)[:max_rows]
+    batches = []
+    for start in range(0, len(chosen), batch_size):
+        numbers = chosen[start : start + batch_size]
+        pairs = zip(corpus.take(numbers), numbers.tolist(), strict=True)
+        batches += make_batches([Row(documents, [row]) for documents, row in pairs], diffusion)
+    return batches
 
 
 @functools.lru_cache(maxsize=2)
-def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
+def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)

@@ -1,1 +1,1 @@
-"""The mathematics: noise schedules, noise processes and the training objective."""
+"""The mathematics of discrete diffusion: schedules, noise processes, the two streams and losses."""

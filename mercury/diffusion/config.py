@@ -1,4 +1,7 @@
-"""What a model was trained to undo, and on which streams. Decoding must follow the same."""
+"""What kind of model this is: its noise, its streams and its blocks.
+
+An export stores these settings, because decoding must follow what the model was trained on.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,88 +11,118 @@ from mercury.diffusion.schedules import LogLinear, Schedule
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Count, Fraction, Index, NonNegative
 
+NO_LOSS = "objective.score_entropy_weight and objective.next_token_weight are both zero"
+_NUM_TEMPERATURE_FEATURES = 4
+
 
 @dataclass(frozen=True)
 class ObjectiveConfig(Checked):
+    """Says which streams a model trains, and how the default loss combines them."""
+
     score_entropy_weight: NonNegative = 1.0
     next_token_weight: NonNegative = 1.0
+    # Normalised scores come from a distribution over tokens. Free ones have any scale, as in SEDD.
     scores: Literal["normalised", "free"] = "normalised"
-    whole_sequence: bool = False  # one noisy block per document, which holds the prompt too
-    min_time: Fraction = 0.0  # train on t above this only; the reported bound covers every t
-    # What a masked slot learns: its token, or the clean stream's distribution for it.
+    # If true, each document is one noisy block, which holds the prompt too.
+    whole_sequence: bool = False
+    # Training draws only times above this. The reported bound covers every time regardless.
+    min_time: Fraction = 0.0
+    # A masked position learns either its token or the clean stream's distribution for it.
     targets: Literal["tokens", "clean_stream"] = "tokens"
-    # What the model is, and so which streams are laid out and which samplers it admits. None is
-    # true for a weight above zero. A loss that does not use these weights can say it outright.
+    # These two say what the model is, and so which streams are laid out and which decoders it
+    # admits. They hold whatever the loss does. None stands for "if its weight above is not zero".
     denoises: bool | None = None
     predicts_next_token: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.score_entropy_weight or self.next_token_weight):
-            raise MercuryError(
-                "objective.score_entropy_weight and objective.next_token_weight are both zero"
-            )
+        if self.trains_noisy_stream or self.trains_clean_stream:
+            return
+        if self.denoises is None and self.predicts_next_token is None:
+            raise MercuryError(NO_LOSS)
+        raise MercuryError("one of objective.denoises and objective.predicts_next_token must hold")
+
+    @property
+    def trains_noisy_stream(self) -> bool:
+        return self.score_entropy_weight > 0 if self.denoises is None else self.denoises
+
+    @property
+    def trains_clean_stream(self) -> bool:
+        stated = self.predicts_next_token
+        return self.next_token_weight > 0 if stated is None else stated
 
 
 @dataclass(frozen=True)
 class DiffusionConfig(Checked):
+    """Holds all that training and decoding must agree on, apart from the network's shape."""
+
     noise: Literal["absorbing", "uniform"] = "absorbing"
     mask_token_id: Index | None = None
     schedule: Schedule = field(default_factory=LogLinear)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     block_size: Count = 16
-    # Block-causal, as SDAR and LLaDA2: clean tokens too see their whole block, and blocks are
-    # counted from the start of the prompt.
+    # In a block-causal model, such as SDAR or LLaDA2, a clean token too sees its whole block, and
+    # blocks are counted from the start of the prompt.
     block_causal: bool = False
-    logit_shift: bool = False  # as Dream: a noisy token is predicted by the row before its own
-    temperature_weights: tuple[float, ...] | None = None  # of the learned temperature schedule
+    # With shifted logits, as in Dream, a noisy token is predicted by the row before it.
+    logit_shift: bool = False
+    # These are the weights of the learned temperature schedule, which `mercury calibrate` fits.
+    temperature_weights: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        objective = self.objective
         if self.noise == "uniform" and self.mask_token_id is not None:
             raise MercuryError("uniform noise has no mask_token_id")
         if self.noise == "absorbing" and self.denoises and self.mask_token_id is None:
             raise MercuryError("absorbing noise needs a mask_token_id")
-        if self.block_causal and (self.predicts_next_token or self.objective.whole_sequence):
+        if self.block_causal and (self.predicts_next_token or objective.whole_sequence):
             raise MercuryError(
                 "a block-causal model takes neither a next-token loss nor objective.whole_sequence"
             )
-        if self.temperature_weights is not None and len(self.temperature_weights) != 4:
+        weights = self.temperature_weights
+        if weights is not None and len(weights) != _NUM_TEMPERATURE_FEATURES:
             raise MercuryError("temperature_weights must be four numbers")
-        objective = self.objective
         if self.logit_shift and self.denoises and not objective.whole_sequence:
             raise MercuryError("a model with shifted logits needs objective.whole_sequence=true")
-        if objective.targets != "tokens" and not (self.can_verify and objective.scores != "free"):
+        can_distil = self.can_verify and objective.scores == "normalised"
+        if objective.targets == "clean_stream" and not can_distil:
             raise MercuryError(
                 "objective.targets=clean_stream needs objective=block with absorbing noise"
             )
 
     @property
     def clean_block_size(self) -> int:
+        """The number of clean tokens that see each other. It is 1 for causal attention."""
         return self.block_size if self.block_causal else 1
 
     @property
     def denoises(self) -> bool:
-        stated = self.objective.denoises
-        return self.objective.score_entropy_weight > 0 if stated is None else stated
+        """Whether the model has a noisy stream, and so can decode by diffusion."""
+        return self.objective.trains_noisy_stream
 
     @property
     def predicts_next_token(self) -> bool:
-        stated = self.objective.predicts_next_token
-        return self.objective.next_token_weight > 0 if stated is None else stated
+        """Whether the clean stream predicts, so that the model can decode autoregressively."""
+        return self.objective.trains_clean_stream
 
     @property
     def can_verify(self) -> bool:
         """Whether masked blocks and a causal stream predict the same tokens."""
-        masked_blocks = self.noise == "absorbing" and not self.objective.whole_sequence
-        return masked_blocks and self.denoises and self.predicts_next_token
+        has_masked_blocks = self.noise == "absorbing" and not self.objective.whole_sequence
+        return has_masked_blocks and self.denoises and self.predicts_next_token
 
     @property
     def has_clean_stream(self) -> bool:
+        """Whether a clean stream is laid out, to predict or as the context of noisy blocks."""
         return self.predicts_next_token or not self.objective.whole_sequence
 
     def process(self, vocab_size: int) -> Process:
-        free = self.objective.scores == "free"
+        """Return the noise process.
+
+        An autoregressive model that has no mask token gets `Uniform`, and never draws noise.
+        """
+        free_scores = self.objective.scores == "free"
         if self.mask_token_id is None:
-            return Uniform(vocab_size, free)
-        return Absorbing(vocab_size, free, self.mask_token_id)
+            return Uniform(vocab_size, free_scores)
+        return Absorbing(vocab_size, free_scores, self.mask_token_id)

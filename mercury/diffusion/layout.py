@@ -1,11 +1,19 @@
-"""Lay documents out as the two streams that train in one pass.
+"""Lay documents out as the two streams that train in one forward pass.
 
-The clean stream is the document. The noisy stream is a second copy of its targets, cut into blocks
-that start where the targets do, just as decoding starts its first block at the end of the prompt.
-A row's random numbers come from its own seed, so its noise never depends on its neighbours.
+The clean stream is the document itself. The noisy stream is a second copy of its targets, cut into
+blocks. The blocks start where the targets do, just as decoding starts its first block at the end of
+the prompt. For a prompt `p q`, a reply `a b c` with its end token `E`, and blocks of 3, a row is
+
+    tokens       p q a b c E   a b c   E E E
+    is_clean     1 1 1 1 1 1   0 0 0   0 0 0
+    position     0 1 2 3 4 5   2 3 4   5 6 7
+    block_start  0 1 2 3 4 5   2 2 2   5 5 5
+
+No noise is applied here, but its random numbers are drawn. They come from each row's seed, so a
+row's noise never depends on the rest of its batch. Shapes: B is rows, and T is a row's length.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,44 +24,83 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.model.attention import PADDING, Layout
 
 NO_TARGET = -1
-_LEAST_FILL = 0.8  # of a batch's longest row, by each of the others
+_MIN_FILL = 0.8  # A row shares a batch only if it has this fraction of the longest row's length.
+_POSITION_BITS = 24
+_DOCUMENT_BITS = 20
 
 
 class Document(NamedTuple):
+    """A sequence of tokens that attends to no other. The fields name a stored corpus's columns."""
+
     tokens: np.ndarray
-    target: np.ndarray  # bool; never the first token
+    # This is true for each token that is learnt, which the first token never is.
+    target: np.ndarray
     # Whether each run of targets ends with an end token. If so, that token fills the rest of the
-    # run's last block, since a block cut to fit would tell the model where the answer ends.
+    # run's last block, since a block cut to fit would tell the model where the reply ends.
     ends: bool = True
-    # For whole-sequence objectives: the length to which the end token fills the document.
+    # Under a whole-sequence objective, the end token fills the document to this length.
     canvas: int = 0
-    # For a model's own reply: the pass that settled each token. Noise then undoes the latest first.
+    # For a teacher's reply, this is the pass that unmasked each token. Noise hits the latest first.
     order: np.ndarray = np.zeros(0, np.int32)
 
 
 class Row(NamedTuple):
+    """The documents that are packed into one row of a batch, and the seed of their noise."""
+
     documents: Sequence[Document]
     seed: Sequence[int]
 
 
-class Batch(NamedTuple):
-    """Every field is [B, T], except `targets`."""
+class Uniforms(NamedTuple):
+    """The random numbers from which noise is made. Each is float64 [B, T], uniform in [0, 1)."""
 
-    tokens: Tensor  # before noise
+    time: Tensor  # chooses the time, and is the same throughout a block
+    hit: Tensor  # decides whether noise hits the position
+    replacement: Tensor  # chooses the token that uniform noise puts there
+
+
+class Batch(NamedTuple):
+    """Rows that are laid out and padded to one length. Tensors are [B, T] unless noted."""
+
+    tokens: Tensor  # before any noise
     layout: Layout
-    next_token: Tensor  # NO_TARGET where the clean stream predicts nothing
-    noised: Tensor  # the slots that noise may hit
-    chance: Tensor  # [B, T, 3] uniform numbers: the block's time, a hit, a replacement
-    targets: Tensor  # [B], the tokens that the losses are a likelihood of; no filler counts
+    next_token: Tensor  # what the clean stream predicts at each position, or NO_TARGET
+    can_be_hit: Tensor  # true for the noisy stream's targets and filler, and not for a prompt
+    uniforms: Uniforms
+    num_targets: Tensor  # [B]: the tokens that the losses are a likelihood of, without filler
 
     def to(self, device: torch.device | str) -> "Batch":
-        layout = Layout(*(field.to(device) for field in self.layout))
-        return Batch(self.tokens.to(device), layout, *(field.to(device) for field in self[2:]))
+        return self._map(lambda tensor: tensor.to(device))
 
-    def row_sums(self, slots: Tensor, values: Tensor) -> Tensor:
-        """[B], from `values` at `slots`, which index the flattened batch."""
-        rows, width = self.tokens.shape
-        return values.new_zeros(rows).index_add(0, slots // width, values)
+    def repeat(self, copies: int) -> "Batch":
+        """Return a batch of `copies` * B rows, which holds this one that many times in turn."""
+        return self if copies == 1 else self._map(lambda tensor: torch.cat([tensor] * copies))
+
+    def row_sums(self, indices: Tensor, values: Tensor) -> Tensor:
+        """Sum `values` [N] by row, to [B]. Their `indices` [N] are into the flattened batch."""
+        num_rows, length = self.tokens.shape
+        return values.new_zeros(num_rows).index_add(0, indices // length, values)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(
+            tokens=function(self.tokens),
+            layout=Layout(*map(function, self.layout)),
+            next_token=function(self.next_token),
+            can_be_hit=function(self.can_be_hit),
+            uniforms=Uniforms(*map(function, self.uniforms)),
+            num_targets=function(self.num_targets),
+        )
+
+
+def flat_indices(is_chosen: Tensor) -> Tensor:
+    """Return the indices [N] into the flattened batch at which `is_chosen` [B, T] is true."""
+    return is_chosen.flatten().nonzero()[:, 0]
+
+
+def position_keys(document: Tensor, position: Tensor) -> Tensor:
+    """Return integers [B, T] that identify a row, a document and a position, and sort as those."""
+    row = torch.arange(len(document), device=document.device)[:, None]
+    return (row << _DOCUMENT_BITS | document) << _POSITION_BITS | position
 
 
 def predicting_rows(layout: Layout, rows: Tensor, config: DiffusionConfig) -> Tensor:
@@ -66,96 +113,166 @@ def predicting_rows(layout: Layout, rows: Tensor, config: DiffusionConfig) -> Te
     return rows - (~layout.is_clean & (layout.position > 0)).take(rows).long()
 
 
-# A slot is a column of these eight numbers while a row is being put together.
-_PAD = np.array([0, PADDING, 0, 0, False, NO_TARGET, False, 0])
+# While a row is put together, it is a NumPy array with one of these records for each token.
+_RECORD = np.dtype(
+    [
+        ("token", np.int64),
+        ("document", np.int64),
+        ("position", np.int64),
+        ("block_start", np.int64),
+        ("is_clean", np.bool_),
+        ("next_token", np.int64),
+        ("can_be_hit", np.bool_),
+        ("unmasked_in_pass", np.int64),  # zero unless the token is part of a teacher's reply
+    ],
+    align=True,
+)
 
 
-def make_batches(rows: Sequence[Row], config: DiffusionConfig) -> list[Batch]:
-    """`rows` sorted into batches of similar length, so that little work goes to padding."""
-    laid_out = [(row, _lay_out(row.documents, config)) for row in rows]
-    groups: list[list[tuple[Row, np.ndarray]]] = []
-    for row, slots in sorted(laid_out, key=lambda pair: -pair[1].size):
-        if not groups or slots.size < _LEAST_FILL * groups[-1][0][1].size:
-            groups.append([])
-        groups[-1].append((row, slots))
-    return [_stack(*zip(*group, strict=True)) for group in groups]
+class _LaidOutRow(NamedTuple):
+    row: Row
+    records: np.ndarray
 
 
 def make_batch(rows: Sequence[Row], config: DiffusionConfig) -> Batch:
-    return _stack(rows, [_lay_out(row.documents, config) for row in rows])
+    """Lay `rows` out as one batch, in their order."""
+    return _collate([_lay_out(row, config) for row in rows])
 
 
-def _stack(rows: Sequence[Row], laid_out: Sequence[np.ndarray]) -> Batch:
-    width = max(slots.shape[1] for slots in laid_out)
-    table = np.tile(_PAD[:, None, None], (1, len(rows), width))
-    chance = np.zeros((len(rows), width, 3))
-    for index, (row, slots) in enumerate(zip(rows, laid_out, strict=True)):
-        table[:, index, : slots.shape[1]] = slots
-        chance[index, : slots.shape[1]] = _random_numbers(slots, np.random.default_rng(row.seed))
-    tokens, document, position, block, clean, next_token, noised, _ = torch.from_numpy(table)
-    targets = [sum(int(document.target.sum()) for document in row.documents) for row in rows]
-    layout = Layout(document, position, block, clean.bool())
+def make_batches(rows: Sequence[Row], config: DiffusionConfig) -> list[Batch]:
+    """Sort `rows` into batches of similar length, so that little work goes to padding."""
+    laid_out = [_lay_out(row, config) for row in rows]
+    groups: list[list[_LaidOutRow]] = []
+    longest = 0
+    for row in sorted(laid_out, key=lambda row: -len(row.records)):
+        if not groups or len(row.records) < _MIN_FILL * longest:
+            groups.append([])
+            longest = len(row.records)
+        groups[-1].append(row)
+    return [_collate(group) for group in groups]
+
+
+def _collate(rows: Sequence[_LaidOutRow]) -> Batch:
+    shape = len(rows), max(len(row.records) for row in rows)
+    padded = _records(shape, document=PADDING)
+    uniforms = np.zeros((len(Uniforms._fields), *shape))
+    num_targets = []
+    for index, (row, records) in enumerate(rows):
+        padded[index, : len(records)] = records
+        uniforms[:, index, : len(records)] = _draw_uniforms(records, row.seed)
+        num_targets.append(sum(int(document.target.sum()) for document in row.documents))
+
+    def column(name: str) -> Tensor:
+        return torch.from_numpy(padded[name].copy())
+
     return Batch(
-        tokens, layout, next_token, noised.bool(), torch.from_numpy(chance), torch.tensor(targets)
+        tokens=column("token"),
+        layout=Layout(
+            document=column("document"),
+            position=column("position"),
+            block_start=column("block_start"),
+            is_clean=column("is_clean"),
+        ),
+        next_token=column("next_token"),
+        can_be_hit=column("can_be_hit"),
+        uniforms=Uniforms(*map(torch.from_numpy, uniforms)),
+        num_targets=torch.tensor(num_targets),
     )
 
 
-def _lay_out(documents: Sequence[Document], config: DiffusionConfig) -> np.ndarray:
-    parts = []
-    for number, document in enumerate(documents):
+def _lay_out(row: Row, config: DiffusionConfig) -> _LaidOutRow:
+    pieces = []
+    for number, document in enumerate(row.documents):
+        streams = []
         if config.has_clean_stream:
-            parts.append(_clean(number, document, config.clean_block_size))
+            streams.append(_clean_stream(document, config.clean_block_size))
         if config.denoises and config.objective.whole_sequence:
-            parts.append(_whole(number, document))
+            streams.append(_one_noisy_block(document))
         elif config.denoises:
-            edges = np.flatnonzero(np.diff(document.target, append=False)) + 1
-            for start, end in edges.reshape(-1, 2):
-                first = start - start % config.clean_block_size
-                parts.append(_blocks(number, document, first, end, config.block_size))
-    return np.concatenate(parts, 1)
+            for start, end in _target_runs(document):
+                # A block-causal model's first noisy block may hold the end of the prompt.
+                aligned_start = start - start % config.clean_block_size
+                streams.append(_noisy_blocks(document, aligned_start, end, config.block_size))
+        for records in streams:
+            records["document"] = number
+        pieces += streams
+    return _LaidOutRow(row, np.concatenate(pieces, dtype=_RECORD))
 
 
-def _slots(*fields: np.ndarray | int) -> np.ndarray:
-    return np.stack(np.broadcast_arrays(*fields)).astype(np.int64)
+def _target_runs(document: Document) -> np.ndarray:
+    """Return [runs, 2]: the start and the end of each unbroken run of targets, such as a reply."""
+    edges = np.flatnonzero(np.diff(document.target, append=False)) + 1
+    return edges.reshape(-1, 2)
 
 
-def _clean(number: int, document: Document, size: int) -> np.ndarray:
+def _records(shape: int | tuple[int, int], **fields: np.ndarray | int) -> np.ndarray:
+    """Return records with these `fields`. The others are zero, and there is no next token."""
+    records = np.zeros(shape, _RECORD)
+    records["next_token"] = NO_TARGET
+    for name, values in fields.items():
+        records[name] = values
+    return records
+
+
+def _clean_stream(document: Document, block_size: int) -> np.ndarray:
     position = np.arange(len(document.tokens))
-    next_token = np.append(np.where(document.target, document.tokens, NO_TARGET)[1:], NO_TARGET)
-    return _slots(
-        document.tokens, number, position, position - position % size, True, next_token, False, 0
+    targets = np.where(document.target, document.tokens, NO_TARGET)
+    return _records(
+        len(position),
+        token=document.tokens,
+        position=position,
+        block_start=position - position % block_size,
+        is_clean=True,
+        next_token=np.append(targets[1:], NO_TARGET),
     )
 
 
-def _blocks(number: int, document: Document, start: int, end: int, size: int) -> np.ndarray:
-    filler = (start - end) % size if document.ends else 0
-    position = np.arange(start, end + filler)
-    return _noisy(number, document, position, end, position - (position - start) % size)
+def _noisy_blocks(document: Document, start: int, end: int, block_size: int) -> np.ndarray:
+    num_filler = (start - end) % block_size if document.ends else 0
+    position = np.arange(start, end + num_filler)
+    return _noisy_stream(document, position, end, position - (position - start) % block_size)
 
 
-def _whole(number: int, document: Document) -> np.ndarray:
+def _one_noisy_block(document: Document) -> np.ndarray:
     position = np.arange(max(len(document.tokens), document.canvas))
-    return _noisy(number, document, position, len(document.tokens), 0)
+    return _noisy_stream(document, position, len(document.tokens), block_start=0)
 
 
-def _noisy(
-    number: int, document: Document, position: np.ndarray, end: int, block: np.ndarray | int
+def _noisy_stream(
+    document: Document, position: np.ndarray, end: int, block_start: np.ndarray | int
 ) -> np.ndarray:
+    """Copy the tokens at `position`. From `end` on, the last token is repeated as filler."""
     source = np.minimum(position, end - 1)
-    tokens, noised = document.tokens[source], document.target[source]
-    order = document.order[source] if len(document.order) else 0
-    return _slots(tokens, number, position, block, False, NO_TARGET, noised, order)
+    return _records(
+        len(position),
+        token=document.tokens[source],
+        position=position,
+        block_start=block_start,
+        can_be_hit=document.target[source],
+        unmasked_in_pass=document.order[source] if len(document.order) else 0,
+    )
 
 
-def _random_numbers(slots: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """One time per block, spread evenly over the row's blocks to lower the variance."""
-    _, document, _, block, clean, _, _, order = slots
-    noisy = clean == 0
-    blocks, member = np.unique(document[noisy] << 32 | block[noisy], return_inverse=True)
-    chance = rng.random((slots.shape[1], 3))
-    times = (rng.permutation(len(blocks)) + rng.random(len(blocks))) / len(blocks)
-    chance[noisy, 0] = times[member]
-    if len(ordered := order.nonzero()[0]):  # a block's own numbers, the lowest to the latest token
-        own, hit = member[order[noisy] > 0], chance[ordered, 1]
-        chance[ordered[np.lexsort((hit, -order[ordered], own))], 1] = hit[np.lexsort((hit, own))]
-    return chance
+def _draw_uniforms(records: np.ndarray, seed: Sequence[int]) -> np.ndarray:
+    """Return [3, length], with the fields of `Uniforms` in turn.
+
+    The blocks' times are stratified, which lowers the variance: each of a row's n blocks falls into
+    a different n-th of [0, 1).
+    """
+    rng = np.random.default_rng(seed)
+    time, hit, replacement = rng.random((len(records), len(Uniforms._fields))).T
+    is_noisy = ~records["is_clean"]
+    block_keys = records["document"] << _POSITION_BITS | records["block_start"]
+    blocks, block_index = np.unique(block_keys[is_noisy], return_inverse=True)
+    block_times = (rng.permutation(len(blocks)) + rng.random(len(blocks))) / len(blocks)
+    time[is_noisy] = block_times[block_index]
+
+    # In a teacher's reply, each block's numbers are dealt out again, with the lowest going to the
+    # token that was unmasked last. The count of masks stays, and they undo the teacher's order.
+    ordered = records["unmasked_in_pass"].nonzero()[0]
+    if len(ordered):
+        block = block_keys[ordered]
+        numbers = hit[ordered]
+        latest_first = np.lexsort((numbers, -records["unmasked_in_pass"][ordered], block))
+        hit[ordered[latest_first]] = numbers[np.lexsort((numbers, block))]
+    return np.stack([time, hit, replacement])

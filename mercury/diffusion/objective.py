@@ -1,160 +1,367 @@
-"""Score entropy on the noisy stream and next-token loss on the clean one, from one pass."""
+"""Take a batch through a loss: add noise, run both streams in one pass, and add up the terms.
+
+`Objective._evaluate` lists the steps, and a `Loss` has a say in four of them. Every result is a
+sum, so that a step may be split among batches and devices in any way and divided once at the end.
+Shapes: a batch has B rows of length T, and a stream has N targets in it.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
-from mercury.diffusion.layout import NO_TARGET, Batch, predicting_rows
-from mercury.diffusion.processes import Absorbing
+from mercury.diffusion.config import DiffusionConfig
+from mercury.diffusion.layout import NO_TARGET, Batch, flat_indices, position_keys, predicting_rows
+from mercury.diffusion.losses.base import (
+    NEXT_TOKEN,
+    SCORE_ENTROPY,
+    DefaultLoss,
+    Loss,
+    Noise,
+    Targets,
+    Term,
+)
+from mercury.diffusion.losses.functions import (
+    NO_TEACHER,
+    CleanStreamDivergence,
+    CrossEntropy,
+    ScoreEntropy,
+    head_terms,
+)
 from mercury.diffusion.schedules import MIN_TIME
-from mercury.kernels.head_loss import Term
+from mercury.errors import MercuryError
+from mercury.model.attention import Layout
 from mercury.model.head import Head
 from mercury.model.moe import Route
 from mercury.model.transformer import Transformer
 
-# Sees the experts' routes, the batch and its noise levels. It may return a further loss per row.
-Watch = Callable[[list[Route], Batch, Tensor], Tensor | None]
+# This is called with the experts' routes, the batch and its noise levels [B, T]. It may return an
+# auxiliary loss for each row, [B].
+RouteObserver = Callable[[list[Route], Batch, Tensor], Tensor | None]
 
-# Noise is reported by the percentage of tokens that it hits.
+# The logs sort noise into these bins, by the percentage of tokens that it hits.
 NOISE_LEVELS = ("noise_0-25", "noise_25-50", "noise_50-75", "noise_75-100")
 
 
 def noise_level(sigma: Tensor) -> Tensor:
-    """An index into `NOISE_LEVELS`."""
+    """Return the index into `NOISE_LEVELS` of each `sigma`."""
     return (-len(NOISE_LEVELS) * torch.expm1(-sigma)).long().clamp(max=len(NOISE_LEVELS) - 1)
 
 
-class Loss(NamedTuple):
-    """Nats summed over each row, [B]. Divide only once all of a step's rows are counted."""
+@dataclass(frozen=True)
+class LossOutput:
+    """What a loss comes to on one or more batches, in nats that are summed and not averaged."""
 
-    total: Tensor  # [1]: the weighted sum over the batch, and the one field with a gradient
-    score_entropy: Tensor
-    next_token: Tensor
-    targets: Tensor
-    predictions: Tensor  # slots that met the head
-    level_nats: Tensor  # [B, levels]: score entropy
-    level_slots: Tensor  # [B, levels]: the slots that noise of that level may hit
+    total: Tensor  # [batches]: what training minimises, and the only field that has a gradient
+    terms: dict[str, Tensor]  # [B] for each term: its sum over each row, without its coefficient
+    metrics: dict[str, Tensor]  # [2] for each name in the logs: a sum, and the count to divide by
+    num_targets: Tensor  # [B]
+    num_predictions: Tensor  # [batches]: the rows of hidden states that went through the head
+    layouts: list[Layout]  # of the forward passes that were made
+
+    @property
+    def score_entropy(self) -> Tensor:
+        return self.terms[SCORE_ENTROPY]
+
+    @property
+    def next_token(self) -> Tensor:
+        return self.terms[NEXT_TOKEN]
+
+    @property
+    def targets(self) -> Tensor:
+        """The former name of `num_targets`."""
+        return self.num_targets
 
     @classmethod
-    def join(cls, losses: Iterable["Loss"]) -> "Loss":
-        return cls(*map(torch.cat, zip(*losses, strict=True)))
+    def join(cls, outputs: Iterable["LossOutput"]) -> "LossOutput":
+        """Return the output of all these batches together."""
+        parts = list(outputs)
+        metrics = sum_metrics([part.metrics for part in parts])
+        return cls(
+            total=torch.cat([part.total for part in parts]),
+            terms={name: torch.cat([x.terms[name] for x in parts]) for name in parts[0].terms},
+            metrics=metrics,
+            num_targets=torch.cat([part.num_targets for part in parts]),
+            num_predictions=torch.cat([part.num_predictions for part in parts]),
+            layouts=[layout for part in parts for layout in part.layouts],
+        )
 
     def by_level(self) -> dict[str, float]:
-        """Score entropy per token at each noise level that occurred."""
-        pairs = zip(self.level_nats.sum(0).tolist(), self.level_slots.sum(0).tolist(), strict=True)
-        return {name: a / b for name, (a, b) in zip(NOISE_LEVELS, pairs, strict=True) if b}
+        """Return the score entropy per token at each noise level that occurred."""
+        return metric_means({name: self.metrics[name] for name in NOISE_LEVELS})
 
 
-class Noised(NamedTuple):
-    """A batch after the noise; each field is [B, T]."""
+def sum_metrics(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Add up the `LossOutput.metrics` of several batches."""
+    for part in parts:
+        if differing := part.keys() ^ parts[0].keys():
+            raise MercuryError(
+                f"the loss gave '{min(differing)}' for some batches only; it must name the same"
+                " terms and metrics for every batch"
+            )
+    return {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
 
-    tokens: Tensor
+
+def metric_means(metrics: Mapping[str, Tensor]) -> dict[str, float]:
+    """Divide each metric's sum by its count. One that counted nothing is left out."""
+    pairs = {name: pair.tolist() for name, pair in metrics.items()}
+    return {name: total / count for name, (total, count) in pairs.items() if count}
+
+
+class NoisyBatch(NamedTuple):
+    """What noise has made of a batch. Each field is [B, T]."""
+
+    tokens: Tensor  # what the model reads
     sigma: Tensor
-    weight: Tensor  # of each slot's score entropy
-    scored: Tensor
+    weight: Tensor  # on each position's score entropy
+    scored: Tensor  # whether the position is a target of the noisy stream
+
+
+class _Streams(NamedTuple):
+    """The targets of both streams."""
+
+    noisy: Targets
+    clean: Targets
+    # [B, T]: with `objective.targets=clean_stream`, the clean target that teaches each noisy one.
+    teacher_rows: Tensor | None
 
 
 class Objective:
-    def __init__(self, config: DiffusionConfig, vocab_size: int) -> None:
+    """Computes a model's training loss, and its bound on the likelihood, for a batch."""
+
+    def __init__(self, config: DiffusionConfig, vocab_size: int, loss: Loss | None = None) -> None:
         self.config = config
         self.process = config.process(vocab_size)
+        self._loss = DefaultLoss() if loss is None else loss
+        self._min_time = max(config.objective.min_time, MIN_TIME)
 
-    def loss(self, model: Transformer, batch: Batch, watch: Watch | None = None) -> Loss:
-        """The training loss. With `min_time` or `targets` set, its score entropy is not a bound."""
-        return self._evaluate(model, batch, self.config.objective, watch)
+    def loss(
+        self, model: Transformer, batch: Batch, observer: RouteObserver | None = None
+    ) -> LossOutput:
+        """Return the training loss, which need not be a bound on anything."""
+        return self._evaluate(model, batch, observer)
 
-    def bound(self, model: Transformer, batch: Batch, watch: Watch | None = None) -> Loss:
-        """Here `score_entropy` is an unbiased estimate of an upper bound on -log p(row)."""
+    def bound(
+        self, model: Transformer, batch: Batch, observer: RouteObserver | None = None
+    ) -> LossOutput:
+        """Return an output whose `score_entropy` estimates an upper bound on -log p(row).
+
+        The estimate is unbiased whatever the training loss is, and `next_token` is exact.
+        """
         plain = dataclasses.replace(self.config.objective, min_time=0, targets="tokens")
-        loss = self._evaluate(model, batch, plain, watch)
-        ends = self.process.end_points(*self.config.schedule.span()) * batch.noised.sum(1)
-        return loss._replace(score_entropy=loss.score_entropy + ends)
+        objective = Objective(
+            dataclasses.replace(self.config, objective=plain), self.process.vocab_size
+        )
+        output = objective.loss(model, batch, observer)
+        end_points = self.process.end_points(*self.config.schedule.span())
+        bound = output.score_entropy + end_points * batch.can_be_hit.sum(1)
+        return dataclasses.replace(output, terms={**output.terms, SCORE_ENTROPY: bound})
 
-    def add_noise(self, batch: Batch, min_time: float = MIN_TIME) -> Noised:
-        time_chance, hit_chance, token_chance = batch.chance.unbind(-1)
-        t = min_time + (1 - min_time) * time_chance
-        sigma = self.config.schedule.sigma(t)
-        hit = batch.noised & (hit_chance < -torch.expm1(-sigma))
-        tokens = torch.where(hit, self.process.pure_noise(token_chance), batch.tokens)
-        weight = self.config.schedule.rate(t) * (1 - min_time)
-        return Noised(tokens, sigma, weight, batch.noised & self.process.scored(hit))
+    def add_noise(self, batch: Batch, min_time: float = MIN_TIME) -> NoisyBatch:
+        """Return `batch` under the default noise, with times drawn from [`min_time`, 1)."""
+        return self._apply_noise(batch, [self._draw_noise(batch, min_time)])
 
     def _evaluate(
-        self, model: Transformer, batch: Batch, config: ObjectiveConfig, watch: Watch | None
-    ) -> Loss:
-        min_time = max(config.min_time, MIN_TIME)
-        noised = self.add_noise(batch, min_time)
-        predicts = (batch.next_token != NO_TARGET) & self.config.predicts_next_token
-        noisy, clean = (slots.flatten().nonzero()[:, 0] for slots in (noised.scored, predicts))
-        teachers = noisy[:0]
-        if config.targets == "clean_stream":
-            noisy, teachers = _taught_first(batch, noisy, clean)
-        select = torch.cat([predicting_rows(batch.layout, noisy, self.config), clean])
+        self, model: Transformer, batch: Batch, observer: RouteObserver | None
+    ) -> LossOutput:
+        # Noise. Each draw that the loss chooses gets a copy of the rows.
+        draws = self._choose_noise(batch)
+        copies = batch.repeat(len(draws))
+        noised = self._apply_noise(copies, draws)
+
+        # The forward pass, which returns the hidden states of the targets alone.
+        streams = self._find_targets(copies, noised)
+        noisy_rows = predicting_rows(copies.layout, streams.noisy._index, self.config)
+        selected = torch.cat([noisy_rows, streams.clean._index])
         routes: list[Route] = []
-        hidden = model(noised.tokens, batch.layout, noised.sigma, select, report=routes.append)
+        hidden = model(noised.tokens, copies.layout, noised.sigma, selected, report=routes.append)
 
-        rate, taught = noised.weight.take(noisy), len(teachers)
-        weight, sigma = config.score_entropy_weight * rate, noised.sigma.take(noisy)
-        known = noised.tokens.take(noisy), batch.tokens.take(noisy), sigma
-        even = rate.new_full(clean.shape, config.next_token_weight)
-        process, rest = self.process, tuple(x[taught:] for x in known)
-        terms = [
-            Term(process.score_entropy, weight[taught:], rest, process.fused_entropy, process),
-            Term(self._next_token, even, (batch.next_token.take(clean),), self._fused_next_token),
-        ]
-        head = model.head
-        if taught:
-            lesson = hidden.detach()[len(noisy) + teachers], sigma[:taught]
-            divergence = functools.partial(self._divergence, head)
-            terms.insert(0, Term(divergence, weight[:taught], lesson))
-        total, (*entropy, next_token) = head.loss(hidden, terms)
-        if watch is not None and (extra := watch(routes, batch, noised.sigma)) is not None:
-            total = total + extra.sum()
+        # The terms, and any auxiliary loss of the experts' routers.
+        head = model.head.banning(self.config.mask_token_id)
+        terms = self._choose_terms(streams, noised, head, hidden)
+        total, losses = _sum_terms(terms, streams, head, hidden)
+        auxiliary = None if observer is None else observer(routes, copies, noised.sigma)
+        if auxiliary is not None:
+            total = total + auxiliary.sum()
 
-        nats = torch.zeros_like(noised.sigma).put_(noisy, torch.cat(entropy) * rate)
-        level = F.one_hot(noise_level(noised.sigma), len(NOISE_LEVELS)) * batch.noised[..., None]
-        return Loss(
-            total=total[None],
-            score_entropy=nats.sum(1),
-            next_token=batch.row_sums(clean, next_token),
-            targets=batch.targets,
-            predictions=noised.scored.sum(1) + predicts.sum(1),
-            level_nats=(level * nats[..., None]).sum(1) / (1 - min_time),
-            level_slots=level.sum(1),
+        return self._summarise(batch, copies, noised, total / len(draws), terms, losses)
+
+    def _draw_noise(self, batch: Batch, min_time: float) -> Noise:
+        schedule = self.config.schedule
+        time = min_time + (1 - min_time) * batch.uniforms.time
+        sigma = schedule.sigma(time)
+        return Noise(
+            is_hit=batch.can_be_hit & (batch.uniforms.hit < -torch.expm1(-sigma)),
+            sigma=sigma,
+            # The second factor is the length of the interval that the time is drawn from.
+            weight=schedule.rate(time) * (1 - min_time),
+            time=time,
+            uniform=batch.uniforms.hit,
+            can_be_hit=batch.can_be_hit,
+            position=batch.layout.position,
+            block_start=batch.layout.block_start,
+            _schedule=schedule,
         )
 
-    def _next_token(self, logits: Tensor, target: Tensor) -> Tensor:
-        if isinstance(self.process, Absorbing):
-            logits = self.process.without_mask(logits)
-        return F.cross_entropy(logits, target, reduction="none")
+    def _choose_noise(self, batch: Batch) -> list[Noise]:
+        draws = self._loss.choose_noise(self._draw_noise(batch, self._min_time))
+        is_list = isinstance(draws, list | tuple) and all(isinstance(x, Noise) for x in draws)
+        if not is_list or not draws:
+            raise MercuryError("a loss's choose_noise must return a list of at least one Noise")
+        for noise in draws:
+            for name in ("is_hit", "sigma", "weight"):
+                if getattr(getattr(noise, name), "shape", None) != batch.tokens.shape:
+                    raise MercuryError(f"Noise.{name} must be a tensor of the batch's shape")
+        return draws
 
-    def _fused_next_token(self, logits: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        from mercury.kernels.score_entropy import masked_entropy
+    def _apply_noise(self, copies: Batch, draws: list[Noise]) -> NoisyBatch:
+        is_hit = torch.cat([noise.is_hit for noise in draws]).bool() & copies.can_be_hit
+        replacements = self.process.pure_noise(copies.uniforms.replacement)
+        return NoisyBatch(
+            tokens=torch.where(is_hit, replacements, copies.tokens),
+            sigma=torch.cat([noise.sigma for noise in draws]).double(),
+            weight=torch.cat([noise.weight for noise in draws]).double(),
+            scored=copies.can_be_hit & self.process.scored(is_hit),
+        )
 
-        return masked_entropy(logits, weight, target, self.config.mask_token_id, False)
+    def _find_targets(self, batch: Batch, noised: NoisyBatch) -> _Streams:
+        noisy = flat_indices(noised.scored)
+        clean = flat_indices((batch.next_token != NO_TARGET) & self.config.predicts_next_token)
+        teacher_rows = None
+        if self.config.objective.targets == "clean_stream":
+            teacher_rows = _teacher_rows(batch, clean)
+            has_teacher = teacher_rows.take(noisy) != NO_TEACHER
+            noisy = torch.cat([noisy[has_teacher], noisy[~has_teacher]])
 
-    def _divergence(self, head: Head, logits: Tensor, teacher: Tensor, sigma: Tensor) -> Tensor:
-        """Score entropy, with the distribution of `teacher`'s hidden states in a token's place."""
-        assert isinstance(self.process, Absorbing)
-        with torch.no_grad():
-            wanted = self.process.without_mask(head.logits(teacher).to(logits.dtype)).softmax(1)
-        cross = self.process.without_mask(logits).logsumexp(1) - (wanted * logits).sum(1)
-        return (cross - torch.special.entr(wanted).sum(1)) / sigma.expm1()
+        def targets(index: Tensor, tokens: Tensor, sigma: Tensor) -> Targets:
+            return Targets(
+                token=tokens.take(index),
+                input_token=noised.tokens.take(index),
+                position=batch.layout.position.take(index),
+                block_start=batch.layout.block_start.take(index),
+                sigma=sigma,
+                _index=index,
+            )
+
+        return _Streams(
+            noisy=targets(noisy, batch.tokens, noised.sigma.take(noisy)),
+            clean=targets(clean, batch.next_token, noised.sigma.new_zeros(len(clean))),
+            teacher_rows=teacher_rows,
+        )
+
+    def _choose_terms(
+        self, streams: _Streams, noised: NoisyBatch, head: Head, hidden: Tensor
+    ) -> dict[str, Term]:
+        """Offer the loss the default terms, and return the ones that it chooses."""
+        noisy, clean, teacher_rows = streams
+        score_entropy = ScoreEntropy(self.process)
+        function: Callable[[Tensor, Targets], Tensor] = score_entropy
+        if teacher_rows is not None:
+            clean_hidden = hidden.detach()[len(noisy.token) :]
+            function = CleanStreamDivergence(score_entropy, head, clean_hidden, teacher_rows)
+        factors = _per_target(self._loss.weigh(noisy), noisy, "what a loss's weigh returns")
+        weight = noised.weight.take(noisy._index) * factors
+        objective = self.config.objective
+        terms = self._loss.terms(
+            Term(noisy, function, weight, objective.score_entropy_weight),
+            Term(clean, CrossEntropy(head), 1.0, objective.next_token_weight),
+        )
+        is_dict = isinstance(terms, dict) and all(isinstance(x, Term) for x in terms.values())
+        if not is_dict or not terms:
+            raise MercuryError("a loss's terms must return a dict of at least one Term, by name")
+        checked = {}
+        for name, term in terms.items():
+            if term.targets is not noisy and term.targets is not clean:
+                raise MercuryError(
+                    f"the targets of the term '{name}' must be noisy.targets or clean.targets"
+                )
+            weight = _per_target(term.weight, term.targets, f"the weight of the term '{name}'")
+            checked[name] = dataclasses.replace(term, weight=weight)
+        return checked
+
+    def _summarise(
+        self,
+        batch: Batch,
+        copies: Batch,
+        noised: NoisyBatch,
+        total: Tensor,
+        terms: dict[str, Term],
+        losses: dict[str, Tensor],
+    ) -> LossOutput:
+        """Sum each term by row, and name what the logs show."""
+        num_targets = batch.num_targets.sum()
+        row_sums = {}
+        metrics = {"loss": _metric(total.detach(), num_targets)}
+        for name, term in terms.items():
+            nats = torch.zeros_like(noised.sigma)
+            nats.put_(term.targets._index, losses[name] * term.weight)
+            row_sums[name] = nats.sum(1).view(-1, len(batch.tokens)).mean(0)
+            metrics[name] = _metric(row_sums[name].sum(), num_targets)
+            if name == SCORE_ENTROPY:
+                metrics |= self._by_noise_level(nats, noised.sigma, copies.can_be_hit)
+        named = self._loss.metrics(terms, losses)
+        if not (isinstance(named, dict) and all(isinstance(x, Tensor) for x in named.values())):
+            raise MercuryError("a loss's metrics must return a dict of tensors, by name")
+        if "loss" in named or "loss" in terms:
+            raise MercuryError("'loss' names the total; give the term or the metric another name")
+        for name, values in named.items():
+            metrics[name] = _metric(values.detach().to(total).sum(), values.numel())
+        return LossOutput(
+            total=total[None],
+            terms=row_sums,
+            metrics=metrics,
+            num_targets=batch.num_targets,
+            num_predictions=num_targets.new_tensor([sum(map(len, losses.values()))]),
+            layouts=[copies.layout],
+        )
+
+    def _by_noise_level(self, nats: Tensor, sigma: Tensor, can_be_hit: Tensor) -> dict[str, Tensor]:
+        """Return score entropy, `nats` [B, T], as a metric for each of `NOISE_LEVELS`."""
+        is_at_level = F.one_hot(noise_level(sigma), len(NOISE_LEVELS)) * can_be_hit[..., None]
+        sums = (is_at_level * nats[..., None]).sum((0, 1)) / (1 - self._min_time)
+        counts = is_at_level.sum((0, 1)).double()
+        return dict(zip(NOISE_LEVELS, torch.stack([sums, counts], 1), strict=True))
 
 
-def _taught_first(batch: Batch, noisy: Tensor, clean: Tensor) -> tuple[Tensor, Tensor]:
-    """`noisy`, led by the slots that one of `clean` predicts too, and its index for each of those.
+def _sum_terms(
+    terms: dict[str, Term], streams: _Streams, head: Head, hidden: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the weighted sum of `terms`, which has a gradient, and each term's losses [N].
 
-    The others are filler after an end token.
+    `hidden` holds a row for each noisy target, and then one for each clean target.
     """
-    row = torch.arange(len(batch.tokens), device=noisy.device)[:, None]
-    place = (row << 20 | batch.layout.document) << 24 | batch.layout.position
-    wanted, offered = place.take(noisy), place.take(clean) + 1
-    taught = torch.isin(wanted, offered)
-    return torch.cat([noisy[taught], noisy[~taught]]), torch.searchsorted(offered, wanted[taught])
+    is_noisy = [term.targets is streams.noisy for term in terms.values()]
+    if is_noisy != [True, False]:  # The default terms take the rows as they lie, with no copy.
+        num_noisy = len(streams.noisy.token)
+        hidden = torch.cat([hidden[:num_noisy] if x else hidden[num_noisy:] for x in is_noisy])
+    parts = []
+    for name, term in terms.items():
+        assert isinstance(term.weight, Tensor)
+        parts += head_terms(name, term.function, term.targets, term.coefficient * term.weight, head)
+    total, losses = head.loss(hidden, parts)
+    sizes = [len(term.targets.token) for term in terms.values()]
+    return total, dict(zip(terms, torch.cat(losses).split(sizes), strict=True))
+
+
+def _teacher_rows(batch: Batch, clean: Tensor) -> Tensor:
+    """Return [B, T]: for each token, which of the indices `clean` predicts it, or NO_TEACHER."""
+    keys = position_keys(batch.layout.document, batch.layout.position)
+    predicted = keys.take(clean) + 1
+    return torch.where(torch.isin(keys, predicted), torch.searchsorted(predicted, keys), NO_TEACHER)
+
+
+def _per_target(values: Tensor | float, targets: Targets, description: str) -> Tensor:
+    """Return `values`, which may be one number, as float64 [N] with no gradient."""
+    if isinstance(values, int | float):
+        return torch.full_like(targets.sigma, values)
+    if not isinstance(values, Tensor) or values.shape not in ((), targets.sigma.shape):
+        raise MercuryError(f"{description} must be a number, or a tensor with one for each target")
+    return values.detach().to(targets.sigma).expand_as(targets.sigma)
+
+
+def _metric(total: Tensor, count: Tensor | int) -> Tensor:
+    return torch.stack([total, torch.as_tensor(count).to(total)])

@@ -22,65 +22,68 @@ from mercury.diffusion.schedules import Step
 _EXP_LIMIT = 30.0
 
 
-def _tame_exp(x: Tensor) -> Tensor:
-    """exp, continued along its tangent far beyond any true ratio, so it cannot overflow."""
+def _safe_exp(x: Tensor) -> Tensor:
+    """Return exp(x), continued along its tangent beyond any true ratio so it cannot overflow."""
     capped = x.clamp(max=_EXP_LIMIT)
     return capped.exp() * (1 + (x - capped))
 
 
-def _at(values: Tensor, tokens: Tensor) -> Tensor:
+def _gather(values: Tensor, tokens: Tensor) -> Tensor:
     return values.gather(-1, tokens[..., None])[..., 0]
 
 
 @dataclass(frozen=True)
 class Process(ABC):
+    """A way to corrupt tokens, with the score entropy that teaches a model to undo it."""
+
     vocab_size: int
     free_scores: bool  # the head gives log-scores of any scale, and not a distribution
 
     @abstractmethod
-    def pure_noise(self, chance: Tensor) -> Tensor:
-        """Tokens at t = 1, from uniform numbers in [0, 1)."""
+    def pure_noise(self, uniform: Tensor) -> Tensor:
+        """Return tokens as they are at t = 1, given `uniform` random numbers in [0, 1)."""
 
     @abstractmethod
     def scored(self, hit: Tensor) -> Tensor:
-        """The positions that have a loss, given those that the noise hit."""
+        """Return which positions have a loss, given those that the noise `hit`."""
 
     @abstractmethod
     def log_score(self, logits: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
-        """Log-scores from the head's output. The current token's entry is zero."""
+        """Return log-scores from the head's output. The current token's entry is zero."""
 
     @abstractmethod
     def score_entropy(self, logits: Tensor, noisy: Tensor, clean: Tensor, sigma: Tensor) -> Tensor:
-        """The loss at `scored` positions, before the weight d sigma / dt."""
+        """Return the loss at `scored` positions, before the weight d sigma / dt."""
 
     @abstractmethod
     def fused_entropy(
         self, logits: Tensor, weight: Tensor, noisy: Tensor, clean: Tensor, sigma: Tensor
     ) -> Tensor:
-        """`score_entropy` by its Triton kernel, which leaves the weighted gradient in `logits`."""
+        """Compute `score_entropy` in Triton, and overwrite `logits` with the weighted gradient."""
 
     @abstractmethod
     def end_points(self, sigma_min: float, sigma_max: float) -> float:
-        """The nats per token that the bound owes for the noise outside this range."""
+        """Return the nats per token that the bound must add for the noise outside this range."""
 
 
 @dataclass(frozen=True)
 class Absorbing(Process):
-    """Tokens turn into the mask, and stay there."""
+    """Absorbing noise turns tokens into the mask, and a masked token stays masked."""
 
     mask_id: int
 
-    def pure_noise(self, chance: Tensor) -> Tensor:
-        return torch.full_like(chance, self.mask_id, dtype=torch.long)
+    def pure_noise(self, uniform: Tensor) -> Tensor:
+        return torch.full_like(uniform, self.mask_id, dtype=torch.long)
 
     def scored(self, hit: Tensor) -> Tensor:
         return hit
 
     def without_mask(self, logits: Tensor) -> Tensor:
+        """Return `logits` with -inf for the mask, which is never a clean token."""
         return logits.index_fill(-1, torch.tensor([self.mask_id], device=logits.device), -torch.inf)
 
     def log_scale(self, log_normaliser: Tensor) -> Tensor:
-        """log Z, where a masked position's scores are Z softmax(logits) / (e^sigma - 1)."""
+        """Return log Z, where a masked position's scores are Z softmax(logits) / (e^sigma - 1)."""
         if self.free_scores:
             return log_normaliser - math.log(self.vocab_size - 1)
         return torch.zeros_like(log_normaliser)
@@ -97,7 +100,7 @@ class Absorbing(Process):
         loss = F.cross_entropy(logits, clean, reduction="none")
         if self.free_scores:
             log_scale = self.log_scale(logits.logsumexp(-1))
-            loss = loss + _tame_exp(log_scale) - 1 - log_scale
+            loss = loss + _safe_exp(log_scale) - 1 - log_scale
         return loss / sigma.expm1()
 
     def fused_entropy(
@@ -112,31 +115,34 @@ class Absorbing(Process):
         # Tokens that are already visible at the top, or still masked at the bottom, are guessed.
         return (math.exp(-sigma_max) - math.expm1(-sigma_min)) * math.log(self.vocab_size - 1)
 
-    def unmask_chance(self, log_normaliser: Tensor, step: Step, analytic: bool) -> Tensor:
-        """The probability that a masked position is revealed in `step`; above 1 means certain.
+    def unmask_probability(self, log_normaliser: Tensor, step: Step, analytic: bool) -> Tensor:
+        """Return the probability that `step` unmasks a position. Above 1, it is certain.
 
-        Both predictors draw the revealed token from softmax(logits), so this is all they differ in.
+        Both predictors (Euler and analytic) draw the token from softmax(logits), and differ
+        only in this.
         """
         drop = (step.sigma - step.sigma_next).expm1() if analytic else step.linear_drop
         return drop * self.log_scale(log_normaliser).exp() / step.sigma.expm1()
 
+    unmask_chance = unmask_probability  # This is its former name.
+
 
 @dataclass(frozen=True)
 class Uniform(Process):
-    """Tokens are replaced by uniformly random ones.
+    """Uniform noise replaces tokens by uniformly random ones.
 
     Normalised logits are **leave-one-out**: the distribution of a position's clean token given all
     the other positions. Only for those is the score exactly the ratio of its noised probabilities.
     """
 
-    def pure_noise(self, chance: Tensor) -> Tensor:
-        return (chance * self.vocab_size).long().clamp(max=self.vocab_size - 1)
+    def pure_noise(self, uniform: Tensor) -> Tensor:
+        return (uniform * self.vocab_size).long().clamp(max=self.vocab_size - 1)
 
     def scored(self, hit: Tensor) -> Tensor:
         return torch.ones_like(hit)
 
     def _log_odds(self, sigma: Tensor) -> Tensor:
-        """log q(x | x) / q(y | x): how much likelier a token is to be itself than a given other."""
+        """Return log(q(x | x) / q(y | x)), the odds that x stays itself against becoming one y."""
         return torch.log1p(self.vocab_size / sigma.expm1())
 
     def log_score(self, logits: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
@@ -144,16 +150,16 @@ class Uniform(Process):
             return logits.scatter(-1, noisy[..., None], 0.0)
         floor = (sigma.expm1() / self.vocab_size).to(logits.dtype)
         log_noised = (logits.softmax(-1) + floor[..., None]).log()
-        return log_noised - _at(log_noised, noisy)[..., None]
+        return log_noised - _gather(log_noised, noisy)[..., None]
 
     def log_score_given(self, clean: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
-        """The log-scores of a model that is sure of the clean token."""
+        """Return the log-scores of a model that is sure of the clean token."""
         log_noised = F.one_hot(clean, self.vocab_size) * self._log_odds(sigma)[..., None]
-        return log_noised - _at(log_noised, noisy)[..., None]
+        return log_noised - _gather(log_noised, noisy)[..., None]
 
     def posterior_logits(self, logits: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
-        """Logits of the clean token given the whole noisy sequence, its own position included."""
-        if self.free_scores:  # undo the noise; scores that no distribution has are clamped
+        """Return logits of the clean token given all the noisy tokens, this position's too."""
+        if self.free_scores:  # Undo the noise, and clamp scores that no distribution has.
             noised = self.log_score(logits, noisy, sigma).softmax(-1)
             floor = -torch.expm1(-sigma) / self.vocab_size
             logits = (noised - floor[..., None]).clamp(min=1e-300).log()
@@ -163,12 +169,14 @@ class Uniform(Process):
     def score_entropy(self, logits: Tensor, noisy: Tensor, clean: Tensor, sigma: Tensor) -> Tensor:
         # The true ratio takes two values. Every other token has 1 / odds if the current token is
         # the clean one. If it is not, they have 1, and the clean token has the odds.
-        log_score, log_odds = self.log_score(logits, noisy, sigma), self._log_odds(sigma)
-        kept, others = noisy == clean, self.vocab_size - 1
+        log_score = self.log_score(logits, noisy, sigma)
+        log_odds = self._log_odds(sigma)
+        kept = noisy == clean
+        others = self.vocab_size - 1
         log_ratio = -log_odds * kept
-        loss = _tame_exp(log_score).sum(-1) - 1
+        loss = _safe_exp(log_score).sum(-1) - 1
         loss = loss + log_ratio.exp() * (others * (log_ratio - 1) - log_score.sum(-1))
-        clean_term = log_odds.exp() * log_odds - log_odds.expm1() * (1 + _at(log_score, clean))
+        clean_term = log_odds.exp() * log_odds - log_odds.expm1() * (1 + _gather(log_score, clean))
         return (loss + clean_term * ~kept) / self.vocab_size
 
     def fused_entropy(
@@ -176,29 +184,37 @@ class Uniform(Process):
     ) -> Tensor:
         from mercury.kernels.score_entropy import uniform_entropy
 
-        size, kept, log_odds = self.vocab_size, noisy == clean, self._log_odds(sigma)
-        log_ratio, excess = -log_odds * kept, log_odds.expm1() * ~kept
+        # The kernel sums what depends on the logits. `rest` and `excess` are the constant parts.
+        size = self.vocab_size
+        kept = noisy == clean
+        log_odds = self._log_odds(sigma)
+        log_ratio = -log_odds * kept
+        excess = log_odds.expm1() * ~kept
         factors = torch.stack([weight / size, sigma.expm1() / size, log_ratio.exp(), excess], 1)
         loss = uniform_entropy(logits, torch.stack([noisy, clean], 1), factors, self.free_scores)
         rest = log_ratio.exp() * (size - 1) * (log_ratio - 1) + log_odds.exp() * log_odds * ~kept
         return (loss + rest - excess) / size
 
     def end_points(self, sigma_min: float, sigma_max: float) -> float:
-        # The distance from the prior at the top, and the noise still left at the bottom.
+        # This is the KL divergence from the prior at t = 1, and the noise still left at the end.
         return math.log(self.vocab_size) - self._entropy(sigma_max) + self._entropy(sigma_min)
 
     def _entropy(self, sigma: float) -> float:
+        """Return the entropy of a noisy token, given the clean one."""
         other = -math.expm1(-sigma) / self.vocab_size
         same = math.exp(-sigma) + other
         return -same * math.log(same) - (self.vocab_size - 1) * other * math.log(other)
 
     def step_weights(self, log_score: Tensor, noisy: Tensor, step: Step, analytic: bool) -> Tensor:
-        """Next-token weights that sum to 1. Inexact scores or long steps can make some negative."""
-        score, here = _tame_exp(log_score), noisy[..., None]
-        if analytic:  # Tweedie: take the step's noise out of the scores, then apply Bayes' rule
+        """Return the distribution of each token after `step`.
+
+        It sums to 1, but inexact scores or long steps can make some of its entries negative.
+        """
+        score = _safe_exp(log_score)
+        if analytic:  # Tweedie's formula takes the step's noise out, then applies Bayes' rule.
             hit = -torch.expm1(step.sigma_next - step.sigma)[..., None]
             undo = (step.sigma - step.sigma_next).exp()[..., None]
             weights = (score - hit * score.mean(-1, keepdim=True)) * undo * hit / self.vocab_size
         else:
             weights = score * step.linear_drop[..., None] / self.vocab_size
-        return weights.scatter_add(-1, here, 1 - weights.sum(-1, keepdim=True))
+        return weights.scatter_add(-1, noisy[..., None], 1 - weights.sum(-1, keepdim=True))

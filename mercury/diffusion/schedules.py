@@ -17,11 +17,11 @@ from mercury.errors import MercuryError
 from mercury.registry import Registered, Registry, register_class
 from mercury.schema import Positive, Range, build_named
 
-MIN_TIME = 1e-3  # the loss weight diverges at t = 0, so training and sampling both stop here
+MIN_TIME = 1e-3  # The loss's weight diverges at t = 0, so training and sampling stop here.
 
 
 class Step(NamedTuple):
-    """One step back in time."""
+    """The noise levels of one step back in time, from `sigma` to the lower `sigma_next`."""
 
     sigma: Tensor
     sigma_next: Tensor
@@ -32,22 +32,26 @@ SCHEDULES = Registry[type["Schedule"]]("schedule")
 
 
 class Schedule(Registered):
+    """The base of a noise schedule, which `schedule=NAME` chooses."""
+
     registry = SCHEDULES
 
     @abstractmethod
-    def sigma(self, t: Tensor) -> Tensor: ...
+    def sigma(self, t: Tensor) -> Tensor:
+        """Return the total noise at each time `t`. It must be positive and rise with `t`."""
 
     def rate(self, t: Tensor) -> Tensor:
-        """d sigma / dt."""
+        """Return d sigma / dt, by autograd unless a subclass has a formula."""
         with torch.inference_mode(False), torch.enable_grad():
             t = t.detach().clone().requires_grad_()
             return torch.autograd.grad(self.sigma(t).sum(), t)[0]
 
     def step(self, t: Tensor, dt: Tensor) -> Step:
+        """Return the step from `t` back to `t - dt`."""
         return Step(self.sigma(t), self.sigma(t - dt), self.rate(t) * dt)
 
     def span(self) -> tuple[float, float]:
-        """The least and the greatest sigma that a model meets."""
+        """Return the least and the greatest sigma that a model meets."""
         low, high = self.sigma(torch.tensor([MIN_TIME, 1.0], dtype=torch.float64)).tolist()
         return low, high
 
@@ -85,7 +89,7 @@ class Cosine(Schedule):
 @register_class
 @dataclass(frozen=True)
 class Geometric(Schedule):
-    """sigma_min^(1 - t) sigma_max^t."""
+    """The noise level is sigma_min^(1 - t) sigma_max^t, as in SEDD with uniform noise."""
 
     name = "geometric"
     sigma_min: Positive = 1e-4
@@ -104,6 +108,7 @@ class Geometric(Schedule):
 
 
 def schedule_from_dict(values: Mapping[str, Any]) -> Schedule:
+    """Make the schedule that `values["name"]` names, with the other values as its options."""
     schedule = build_named("schedule", SCHEDULES, values)
     sigma = schedule.sigma(torch.linspace(MIN_TIME, 1, 64, dtype=torch.float64, device="cpu"))
     if not (sigma.isfinite().all() and sigma[0] > 0 and (sigma.diff() > 0).all()):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,22 +11,31 @@ from lm_eval.api.registry import register_model
 
 from mercury.api import load
 from mercury.diffusion.config import ObjectiveConfig
-from mercury.diffusion.layout import NO_TARGET, Document, Row, make_batch
+from mercury.diffusion.layout import NO_TARGET, Document, Row, flat_indices, make_batch
 from mercury.engine.options import decoding_options
 from mercury.engine.request import Request
 from mercury.errors import MercuryError
 from mercury.evaluation.likelihood import row_losses
 from mercury.schema import Count, check, given
 
-_LOGITS = 2**26  # at a time
+_MAX_LOGITS_AT_ONCE = 2**26
+_DEFAULT_MAX_TOKENS = 256
+
+
+class _Likelihood(NamedTuple):
+    """What the harness wants to know of a continuation."""
+
+    log_prob: float
+    is_greedy: bool  # whether greedy decoding would have written it
 
 
 @register_model("mercury")
 class HarnessModel(LM):
-    """Takes the options of `load` and of decoding.
+    """Presents a checkpoint to the harness. It takes the options of `load` and of decoding.
 
-    Likelihoods are exact if the model has a causal stream. Else, or with `bound=True`, they are the
-    diffusion bound over `noise_samples` draws, and no continuation is reported as the greedy one.
+    Likelihoods are exact if the model predicts the next token. Otherwise, or with `bound=True`,
+    they are the diffusion bound over `noise_samples` draws of noise, and no continuation is
+    reported as the greedy one.
     """
 
     def __init__(
@@ -46,112 +55,134 @@ class HarnessModel(LM):
             raise MercuryError(f"{checkpoint} has no tokenizer; name one as tokenizer=")
         if bound and not lm.config.diffusion.denoises:
             raise MercuryError("bound=True needs a model trained with score entropy")
-        self._tokenizer, self._name, self._templated = lm.tokenizer, checkpoint, False
+        self._tokenizer = lm.tokenizer
+        self._name = checkpoint
+        self._uses_chat_template = False
         size = int(batch_size) if str(batch_size).isdecimal() else batch_size
         self._batch_size = check("batch_size", size, Count)
-        self._exact = lm.config.diffusion.predicts_next_token and not bound
-        self._draws = check("noise_samples", noise_samples, Count)
+        self._is_exact = lm.config.diffusion.predicts_next_token and not bound
+        self._noise_samples = check("noise_samples", noise_samples, Count)
 
     @property
     def tokenizer_name(self) -> str:
         return self._name.replace("/", "__")
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
-        self._templated = True
+        self._uses_chat_template = True
         return self._tokenizer.render_chat(chat_history, add_generation_prompt)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        """Return the reply to each request, whose `args` are a context and generation settings."""
         prepared = [self._request(n, *request.args) for n, request in enumerate(requests)]
-        return [reply.text for reply in self._lm.run(prepared, self._batch_size)]
+        return [generation.text for generation in self._lm.run(prepared, self._batch_size)]
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        return self._likelihoods([self._pair(*request.args) for request in requests])
+        """Return log p(continuation | context) for each request, and whether it is greedy."""
+        documents = [self._encode_pair(*request.args) for request in requests]
+        return [(found.log_prob, found.is_greedy) for found in self._likelihoods(documents)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        """In windows that predict disjoint tokens, each with all the context that fits."""
-        size, sums = self._lm.config.model.context_length - 1, []
+        """Return the log-probability of each request's whole text.
+
+        A long text is read in windows that predict disjoint tokens, with all the context that fits.
+        """
+        size = self._lm.config.model.context_length - 1
+        totals = []
         for request in requests:
             ids = [self._tokenizer.start_id, *self._tokenizer.encode(request.args[0])]
             starts = range(1, len(ids), size)
             windows = [self._document(ids[:start], ids[start : start + size]) for start in starts]
-            sums.append(sum(nats for nats, _ in self._likelihoods(windows)))
-        return sums
+            totals.append(sum(found.log_prob for found in self._likelihoods(windows)))
+        return totals
 
     def _encode(self, text: str) -> list[int]:
-        if self._templated:
+        if self._uses_chat_template:
             return self._tokenizer.encode_rendered(text)
         return self._lm.encode(text, plain=True)
 
-    def _request(self, number: int, context: str, asked: dict[str, Any]) -> Request:
-        asked = {"until": (), "max_gen_toks": None, **asked}
-        sampled = asked.pop("do_sample", bool(asked.get("temperature")))
-        temperature = asked.pop("temperature", 1.0)
-        protocol = {
-            "stop": tuple(filter(None, np.atleast_1d(asked.pop("until")).tolist())),
-            "max_tokens": asked.pop("max_new_tokens", asked.pop("max_gen_toks")) or 256,
-            "temperature": temperature if sampled else 0.0,
+    def _request(self, number: int, context: str, settings: dict[str, Any]) -> Request:
+        """Translate the harness's generation settings. This model's options win over them."""
+        settings = {"until": (), "max_gen_toks": None, **settings}
+        do_sample = settings.pop("do_sample", bool(settings.get("temperature")))
+        temperature = settings.pop("temperature", 1.0)
+        max_tokens = settings.pop("max_new_tokens", settings.pop("max_gen_toks"))
+        stops = np.atleast_1d(settings.pop("until")).tolist()
+        translated = {
+            "stop": tuple(stop for stop in stops if stop),
+            "max_tokens": max_tokens or _DEFAULT_MAX_TOKENS,
+            "temperature": temperature if do_sample else 0.0,
             "top_p": 1.0,
         }
-        options = self._lm.options(**{**protocol, **given(asked), **self._decoding})
-        # The repeats of a prompt must differ. A long one loses its start, as in lm-eval's models.
+        options = self._lm.options(**{**translated, **given(settings), **self._decoding})
+        # Each request has a different seed, because the repeats of a prompt must differ.
         options = dataclasses.replace(options, seed=(options.seed or 0) + number)
+        # A prompt that is too long loses its start, as it does in the harness's own models.
         room = max(self._lm.config.model.context_length - options.max_tokens, 1)
         return self._lm.request(self._encode(context)[-room:], options)
 
-    def _pair(self, context: str, continuation: str) -> Document:
-        """Tokenised together, as lm-eval does, so that a space goes with the word after it."""
-        known = self._encode(context.rstrip())
-        whole = self._encode(context + continuation) if context.strip() else None
-        rest = (
-            self._tokenizer.encode(context + continuation) if whole is None else whole[len(known) :]
-        )
-        return self._document(known, rest)
+    def _encode_pair(self, context: str, continuation: str) -> Document:
+        """Tokenise both together, as the harness does, so a space goes with the word after it."""
+        context_ids = self._encode(context.rstrip())
+        if context.strip():
+            continuation_ids = self._encode(context + continuation)[len(context_ids) :]
+        else:
+            continuation_ids = self._tokenizer.encode(context + continuation)
+        return self._document(context_ids, continuation_ids)
 
-    def _document(self, known: list[int], rest: list[int]) -> Document:
-        if len(rest) >= (context := self._lm.config.model.context_length):
+    def _document(self, context: list[int], continuation: list[int]) -> Document:
+        """Return the document whose targets are `continuation`, after the context that fits."""
+        limit = self._lm.config.model.context_length
+        if len(continuation) >= limit:
             raise MercuryError(
-                f"a continuation of {len(rest)} tokens exceeds the context of {context}"
+                f"a continuation of {len(continuation)} tokens exceeds the context of {limit}"
             )
-        tokens = np.array([*known, *rest][-context:])
-        return Document(tokens, np.arange(len(tokens)) >= len(tokens) - len(rest), ends=False)
+        tokens = np.array([*context, *continuation][-limit:])
+        is_target = np.arange(len(tokens)) >= len(tokens) - len(continuation)
+        return Document(tokens, is_target, ends=False)
 
     @torch.no_grad()
-    def _likelihoods(self, documents: Sequence[Document]) -> list[tuple[float, bool]]:
-        if not self._exact:
-            return [(self._bound(document), False) for document in documents]
-        order = sorted(range(len(documents)), key=lambda n: len(documents[n].tokens))
-        found: dict[int, tuple[float, bool]] = {}
-        for start in range(0, len(order), self._batch_size):
-            some = order[start : start + self._batch_size]
-            found.update(zip(some, self._causal([documents[n] for n in some]), strict=True))
+    def _likelihoods(self, documents: Sequence[Document]) -> list[_Likelihood]:
+        if not self._is_exact:
+            return [_Likelihood(self._bound(document), False) for document in documents]
+        by_length = sorted(range(len(documents)), key=lambda n: len(documents[n].tokens))
+        found: dict[int, _Likelihood] = {}
+        for start in range(0, len(by_length), self._batch_size):
+            numbers = by_length[start : start + self._batch_size]
+            likelihoods = self._exact_likelihoods([documents[n] for n in numbers])
+            found.update(zip(numbers, likelihoods, strict=True))
         return [found[n] for n in range(len(documents))]
 
-    def _causal(self, documents: Sequence[Document]) -> list[tuple[float, bool]]:
-        model, diffusion = self._lm.model, self._lm.config.diffusion
-        causal = dataclasses.replace(diffusion, objective=ObjectiveConfig(0, 1))
-        batch = make_batch([Row([one], [0]) for one in documents], causal).to(model.device)
-        slots = (batch.next_token != NO_TARGET).flatten().nonzero()[:, 0]
-        hidden, size = (
-            model(batch.tokens, batch.layout, select=slots),
-            _LOGITS // model.head.vocab_size,
-        )
-        chances, misses = [], []
-        for rows, wanted in zip(
-            hidden.split(size), batch.next_token.take(slots).split(size), strict=True
-        ):
-            logits = model.head.logits(rows).float()
-            if diffusion.mask_token_id is not None:
-                logits[:, diffusion.mask_token_id] = -torch.inf
-            chances.append(logits.log_softmax(1).gather(1, wanted[:, None])[:, 0].double())
-            misses.append((logits.argmax(1) != wanted).long())
-        sums, wrong = (batch.row_sums(slots, torch.cat(x)).tolist() for x in (chances, misses))
-        return [(total, not count) for total, count in zip(sums, wrong, strict=True)]
+    def _exact_likelihoods(self, documents: Sequence[Document]) -> list[_Likelihood]:
+        """Read one batch of documents with the clean stream alone."""
+        model = self._lm.model
+        clean_only = ObjectiveConfig(score_entropy_weight=0)
+        diffusion = dataclasses.replace(self._lm.config.diffusion, objective=clean_only)
+        rows = [Row([document], seed=[0]) for document in documents]
+        batch = make_batch(rows, diffusion).to(model.device)
+        indices = flat_indices(batch.next_token != NO_TARGET)
+        hidden = model(batch.tokens, batch.layout, select=indices)
+        targets = batch.next_token.take(indices)
+
+        head = model.head.banning(diffusion.mask_token_id)
+        chunk_size = _MAX_LOGITS_AT_ONCE // head.vocab_size
+        log_probs = []
+        misses = []
+        for states, tokens in zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True):
+            logits = head.logits(states)
+            log_probs.append(head.token_log_probs(logits, tokens).double())
+            misses.append((logits.argmax(1) != tokens).long())
+        totals = batch.row_sums(indices, torch.cat(log_probs)).tolist()
+        num_misses = batch.row_sums(indices, torch.cat(misses)).tolist()
+        return [_Likelihood(total, n == 0) for total, n in zip(totals, num_misses, strict=True)]
 
     def _bound(self, document: Document) -> float:
-        """Every continuation gets the same draws, so their differences vary less."""
+        """Estimate the lower bound on the document's log-probability.
+
+        Every continuation gets the same draws of noise, so that their differences vary less.
+        """
         diffusion = self._lm.config.diffusion
         batches = (
-            make_batch([Row([document], [n]) for n in draws.tolist()], diffusion)
-            for draws in torch.arange(self._draws).split(self._batch_size)
+            make_batch([Row([document], [seed]) for seed in seeds.tolist()], diffusion)
+            for seeds in torch.arange(self._noise_samples).split(self._batch_size)
         )
         return -row_losses(self._lm.model, diffusion, batches).score_entropy.mean().item()

@@ -1,11 +1,11 @@
-"""Losses on the head's logits, a chunk of tokens at a time.
+"""Losses on the head's logits, computed for a chunk of tokens at a time.
 
-Logits are by far the largest activations of a small model. Each chunk's are made, differentiated at
-once and dropped, so none is kept and none is made twice. The price is that every token's weight
-must be known beforehand: only the weighted sum has a gradient.
+Logits are by far the largest activations of a small model. Each chunk's logits are computed,
+differentiated at once and dropped, so none is kept and none is computed twice. The price is that
+every token's weight must be known beforehand, because only the weighted sum has a gradient.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,82 +13,73 @@ from torch import Tensor
 
 from mercury.kernels.dispatch import require_close, trusted
 
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # a GPU needs more to keep busy
+# This is the number of logits in a chunk, by device. A GPU needs more to keep it busy.
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+_NUM_CHECKED_TOKENS = 16
 
 
-class Term(NamedTuple):
-    """`loss(logits, *known)` for N tokens. It and every tensor here are [N]."""
+class HeadTerm(NamedTuple):
+    """A weighted loss on the logits [N, vocabulary] of N tokens."""
 
-    loss: Callable[..., Tensor]
-    weight: Tensor
-    known: tuple[Tensor, ...]
-    # `fused(logits, weight, *known)` gives the same, and leaves the weighted gradient in `logits`.
+    loss: Callable[..., Tensor]  # `loss(logits, *inputs)` returns [N]
+    weight: Tensor  # [N]
+    inputs: tuple[Tensor, ...]  # each has a row for each token, and is cut up with the logits
+    # `fused(logits, weight, *inputs)` is a kernel that returns the same as `loss`, and overwrites
+    # `logits` with the weighted gradient.
     fused: Callable[..., Tensor] | None = None
-    kind: Hashable = None  # what tells one `fused` from another
+    fused_variant: Hashable = None  # Each variant of the kernel is checked once.
+
+    def chunks(self, size: int) -> Iterator["HeadTerm"]:
+        """Yield the same term for `size` tokens at a time. An empty term yields one empty chunk."""
+        for start in range(0, max(len(self.weight), 1), size):
+            tokens = slice(start, start + size)
+            inputs = tuple(values[tokens] for values in self.inputs)
+            yield self._replace(weight=self.weight[tokens], inputs=inputs)
 
 
-def head_loss(hidden: Tensor, head: Tensor, terms: Sequence[Term]) -> tuple[Tensor, list[Tensor]]:
-    """The weighted sum, and each term's losses. The terms' tokens lie end to end in `hidden`."""
-    wanted = (torch.is_grad_enabled() and x.requires_grad for x in (hidden, head))
-    total, *losses = _HeadLoss.apply(hidden, head, terms, *wanted)
+def head_loss(
+    hidden: Tensor, head: Tensor, terms: Sequence[HeadTerm]
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the weighted sum of `terms`, and each term's losses, in float64.
+
+    The logits are `hidden @ head.T`, and the rows of `hidden` [N, width] belong to the terms in
+    turn. Only the sum has a gradient.
+    """
+    needs_hidden_grad = torch.is_grad_enabled() and hidden.requires_grad
+    needs_head_grad = torch.is_grad_enabled() and head.requires_grad
+    total, *losses = _HeadLoss.apply(hidden, head, terms, needs_hidden_grad, needs_head_grad)
     return total, losses
 
 
-def _differentiated(term: Term, logits: Tensor, wanted: bool) -> tuple[Tensor, Tensor | None]:
-    variant = term.kind, logits.dtype, logits.shape[1]
-    # A float16 gradient would underflow, and a float64 one is for checking others against.
-    usable = len(logits) and logits.dtype in (torch.float32, torch.bfloat16)
-    if term.fused and usable:  # noqa: SIM102
-        if trusted("the loss kernel", logits.device, variant, lambda: _check(term, logits)):
-            return term.fused(logits, term.weight, *term.known), logits if wanted else None
-    return _by_autograd(term, logits, wanted)
-
-
-def _by_autograd(term: Term, logits: Tensor, wanted: bool) -> tuple[Tensor, Tensor | None]:
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    with torch.set_grad_enabled(wanted):
-        loss = term.loss(wide.requires_grad_(wanted), *term.known)
-    if not wanted:
-        return loss, None
-    (grad,) = torch.autograd.grad(loss, wide, term.weight.to(loss.dtype))
-    return loss.detach(), grad.to(logits.dtype)
-
-
-@torch.inference_mode(False)
-def _check(term: Term, logits: Tensor) -> None:
-    """On the first tokens that it is given, with logits far from flat."""
-    assert term.fused is not None
-    weight, *known = (x[:16].clone() for x in (term.weight, *term.known))
-    own = torch.randn(len(weight), logits.shape[1], generator=torch.Generator().manual_seed(0))
-    own, few = (2 * own).to(logits), term._replace(weight=weight, known=tuple(known))
-    loss, grad = _by_autograd(few, own.clone(), True)
-    assert grad is not None
-    require_close(term.fused(own, weight, *known), loss, torch.float32)
-    require_close(own, grad, logits.dtype)
-
-
 class _HeadLoss(torch.autograd.Function):
+    """Computes the gradients in the forward pass, so that the backward pass only scales them."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         head: Tensor,
-        terms: Sequence[Term],
-        of_hidden: bool,
-        of_head: bool,
+        terms: Sequence[HeadTerm],
+        needs_hidden_grad: bool,
+        needs_head_grad: bool,
     ) -> tuple[Tensor, ...]:
-        grad_hidden = torch.empty_like(hidden) if of_hidden else None
-        grad_head = torch.zeros_like(head) if of_head else None
-        if torch.is_autocast_enabled(kind := hidden.device.type):
-            hidden, head = (x.to(torch.get_autocast_dtype(kind)) for x in (hidden, head))
-        size, first, losses = max(CHUNK_LOGITS[kind] // len(head), 1), 0, []
+        grad_hidden = torch.empty_like(hidden) if needs_hidden_grad else None
+        grad_head = torch.zeros_like(head) if needs_head_grad else None
+        needs_grad = needs_hidden_grad or needs_head_grad
+        device_type = hidden.device.type
+        if torch.is_autocast_enabled(device_type):
+            hidden = hidden.to(torch.get_autocast_dtype(device_type))
+            head = head.to(hidden.dtype)
+        chunk_size = max(CHUNK_LOGITS[device_type] // len(head), 1)
+        start = 0
+        losses = []
         for term in terms:
-            pieces = []
-            for weight, *known in zip(*(x.split(size) for x in (term.weight, *term.known))):  # noqa: B905
-                rows = slice(first, first := first + len(weight))
-                chunk = term._replace(weight=weight, known=tuple(known))
-                loss, grad = _differentiated(chunk, hidden[rows] @ head.T, of_hidden or of_head)
-                pieces.append(loss.double())
+            chunk_losses = []
+            for chunk in term.chunks(chunk_size):
+                rows = slice(start, start + len(chunk.weight))
+                start = rows.stop
+                loss, grad = _loss_and_grad(chunk, hidden[rows] @ head.T, needs_grad)
+                chunk_losses.append(loss.double())
                 if grad is None:
                     continue
                 if grad_hidden is not None:
@@ -97,13 +88,59 @@ class _HeadLoss(torch.autograd.Function):
                     grad_head.addmm_(grad.T, hidden[rows])
                 elif grad_head is not None:
                     grad_head += grad.T @ hidden[rows]
-            losses.append(torch.cat(pieces))
+            losses.append(torch.cat(chunk_losses))
         ctx.grads = grad_hidden, grad_head
         ctx.mark_non_differentiable(*losses)
         sums = [(term.weight * loss).sum() for term, loss in zip(terms, losses, strict=True)]
         return torch.stack(sums).sum(), *losses
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None  # scaled in place, so they serve once
-        return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None, None
+    def backward(ctx: Any, grad_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        # The gradients are scaled in place, so they can be used only once.
+        scaled = [None if grad is None else grad.mul_(grad_total) for grad in ctx.grads]
+        ctx.grads = None
+        return *scaled, None, None, None
+
+
+def _loss_and_grad(
+    term: HeadTerm, logits: Tensor, needs_grad: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return the losses, and if it is needed the gradient of their weighted sum by `logits`."""
+    if term.fused is None or not _can_fuse(term, logits):
+        return _by_autograd(term, logits, needs_grad)
+    loss = term.fused(logits, term.weight, *term.inputs)
+    return loss, logits if needs_grad else None
+
+
+def _can_fuse(term: HeadTerm, logits: Tensor) -> bool:
+    # A float16 gradient would underflow, and float64 is for checking the others against.
+    if len(logits) == 0 or logits.dtype not in (torch.float32, torch.bfloat16):
+        return False
+    variant = term.fused_variant, logits.dtype, logits.shape[1]
+    return trusted("the loss kernel", logits.device, variant, lambda: _check_kernel(term, logits))
+
+
+def _by_autograd(term: HeadTerm, logits: Tensor, needs_grad: bool) -> tuple[Tensor, Tensor | None]:
+    widened = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    with torch.set_grad_enabled(needs_grad):
+        loss = term.loss(widened.requires_grad_(needs_grad), *term.inputs)
+    if not needs_grad:
+        return loss, None
+    if not loss.requires_grad:  # A term such as accuracy is there only to be logged.
+        return loss, torch.zeros_like(logits)
+    (grad,) = torch.autograd.grad(loss, widened, term.weight.to(loss.dtype))
+    return loss.detach(), grad.to(logits.dtype)
+
+
+@torch.inference_mode(False)
+def _check_kernel(term: HeadTerm, like: Tensor) -> None:
+    """Compare the kernel with autograd on the term's first tokens, under logits far from flat."""
+    assert term.fused is not None
+    weight = term.weight[:_NUM_CHECKED_TOKENS].clone()
+    inputs = tuple(values[:_NUM_CHECKED_TOKENS].clone() for values in term.inputs)
+    generator = torch.Generator().manual_seed(0)
+    logits = (2 * torch.randn(len(weight), like.shape[1], generator=generator)).to(like)
+    loss, grad = _by_autograd(term._replace(weight=weight, inputs=inputs), logits.clone(), True)
+    assert grad is not None
+    require_close(term.fused(logits, weight, *inputs), loss, torch.float32)
+    require_close(logits, grad, like.dtype)

@@ -8,13 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mercury.kernels.head_loss import Term, head_loss
+from mercury.kernels.head_loss import HeadTerm, head_loss
 from mercury.kernels.matmul import dense, linear, lookup
 from mercury.kernels.sampling import Draw, SamplingParams, sample_logits, sample_tokens
 
 # A bias is stored as one more column of the matrix, which meets a hidden value of 1, so no kernel
 # needs to know of it. Columns of zeros after it keep the rows aligned for a GPU.
 BIAS_COLUMNS = 8
+
+# Where a gradient is taken, a banned token gets this logit. Its probability is exactly zero, as
+# with -inf, but a loss such as sum(p * log p) stays finite.
+_BANNED_LOGIT = -1e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,33 +57,54 @@ class Head:
         rows = lookup(self.weight, self.scale, tokens, torch.float32).float()
         return self._capped((self._with_bias_input(hidden).float() * rows).sum(1))
 
+    def without_banned(self, logits: Tensor) -> Tensor:
+        """Return `logits` [..., vocabulary] in at least float32, without the banned token."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.banned_token is None:
+            return logits
+        banned = torch.tensor([self.banned_token], device=logits.device)
+        return logits.index_fill(-1, banned, _BANNED_LOGIT)
+
+    def token_log_probs(
+        self, logits: Tensor, tokens: Tensor, temperature: Tensor | float | None = None
+    ) -> Tensor:
+        """Return [N]: the log-probability of each of `tokens` [N] under `logits` [N, vocabulary].
+
+        The banned token is left out of the softmax. `temperature` is a number or [N, 1].
+        """
+        logits = self.without_banned(logits)
+        if temperature is not None:
+            logits = logits / temperature
+        return -F.cross_entropy(logits, tokens, reduction="none")
+
     def sample(self, hidden: Tensor, params: SamplingParams) -> Draw:
         """Draw a token for each row of `hidden` [N, width]."""
         if params.banned != self.banned_token:
             params = params._replace(banned=self.banned_token)
-        if self.soft_cap is not None:  # the fused step has no cap
+        if self.soft_cap is not None:  # The fused step has no cap.
             return sample_logits(self.logits(hidden), params)
         return sample_tokens(self._with_bias_input(hidden), self.weight, params, self.scale)
 
-    def loss(self, hidden: Tensor, terms: Sequence[Term]) -> tuple[Tensor, list[Tensor]]:
+    def loss(self, hidden: Tensor, terms: Sequence[HeadTerm]) -> tuple[Tensor, list[Tensor]]:
         """Return the weighted sum of `terms`, which has a gradient, and each term's losses.
 
         The rows of `hidden` [N, width] belong to the terms in turn. A term gets the logits of the
-        whole vocabulary, and leaves out the mask itself.
+        whole vocabulary, since its kernel leaves out the mask as it goes. A term with no kernel
+        calls `without_banned` or `token_log_probs`.
         """
         # In training this is the weight itself. It is a copy only where no gradient is wanted.
         matrix = dense(self.weight, self.scale, hidden.dtype)
         if hidden.dtype == torch.float32:
             matrix = matrix.float()
-        if self.soft_cap is not None:  # the fused losses have no cap
+        if self.soft_cap is not None:  # The fused losses have no cap.
             terms = [
-                Term(functools.partial(self._capped_loss, term.loss), term.weight, term.known)
+                HeadTerm(functools.partial(self._capped_loss, term.loss), term.weight, term.inputs)
                 for term in terms
             ]
         return head_loss(self._with_bias_input(hidden), matrix, terms)
 
-    def _capped_loss(self, loss: Callable[..., Tensor], logits: Tensor, *known: Tensor) -> Tensor:
-        return loss(self._capped(logits), *known)
+    def _capped_loss(self, loss: Callable[..., Tensor], logits: Tensor, *inputs: Tensor) -> Tensor:
+        return loss(self._capped(logits), *inputs)
 
     def _capped(self, logits: Tensor) -> Tensor:
         if self.soft_cap is None:

@@ -1,1 +1,6 @@
-"""The Lightning module and what surrounds it. No other package imports Lightning or wandb."""
+"""Training. No other package imports Lightning or DeepSpeed.
+
+`run.train` is the entry point. It gets a model from `start`, rows from a `BatchSource`, and a
+strategy from `strategies`, and hands Lightning the `DiffusionModule`, which takes the steps.
+`callbacks` log and validate between the steps, and `checkpointing` saves and resumes.
+"""

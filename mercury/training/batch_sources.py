@@ -1,20 +1,91 @@
-"""Where a run's rows come from."""
+"""Where a run's batches come from: the data itself, or a teacher's replies to its prompts."""
 
 import dataclasses
+import itertools
+from abc import ABC, abstractmethod
+
+from torch.utils.data import DataLoader
 
 from mercury.api.packing import packer_for
-from mercury.checkpoint.config import CheckpointConfig
+from mercury.checkpoint.export import Export
+from mercury.data.batches import MicroBatch, MicroBatches
 from mercury.data.corpus import Corpus, packed
 from mercury.data.source import Source, Split
-from mercury.text.tokenizer import Tokenizer
+from mercury.model.transformer import Transformer
+from mercury.training.config import RunConfig
+from mercury.training.signals import ignore_stop_signals
+from mercury.training.teacher import teacher_corpus
 
 
-def corpus_of(
-    source: Source, split: Split, config: CheckpointConfig, tokenizer: Tokenizer | None
-) -> Corpus:
-    """Held-out texts are never rearranged, so their metrics compare whatever the mix."""
-    packer = packer_for(config, tokenizer, source.config.max_length)
+class BatchSource(ABC):
+    """Supplies each rank's micro-batches, in two stages.
+
+    `loader` reads ahead of training, perhaps in worker processes, so it cannot see the model.
+    `prepare` is called just before each forward pass, with the model as it then is. Both must
+    depend on the step and not on earlier calls, so that a resumed run equals an unbroken one.
+    """
+
+    def __init__(self, config: RunConfig, data: Source, start: Export) -> None:
+        self.config = config
+        self.diffusion = start.config.diffusion
+        self.corpus = self.build_corpus(data, start)
+
+    @abstractmethod
+    def build_corpus(self, data: Source, start: Export) -> Corpus:
+        """Return the rows that the steps are drawn from."""
+
+    def loader(self, first_step: int, rank: int) -> DataLoader:
+        """Return the micro-batches of `rank` from `first_step` on. They never run out."""
+        config = self.config
+        micro_batches = MicroBatches(
+            self.corpus,
+            self.diffusion,
+            config.data.batch_size,
+            config.micro_batches_per_step,
+            config.seed,
+            single_pass=config.trainer.strategy != "ddp",
+        )
+        first = first_step * config.micro_batches_per_step + rank
+        return DataLoader(
+            micro_batches,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=itertools.count(first, config.trainer.world_size),
+            num_workers=config.data.workers,
+            worker_init_fn=ignore_stop_signals,
+        )
+
+    def prepare(self, loaded: MicroBatch, model: Transformer, step: int) -> MicroBatch:
+        """Return what to train on in `step`. An on-policy source generates its rollouts here."""
+        return loaded
+
+
+class CorpusSource(BatchSource):
+    """Trains on the data as it is written."""
+
+    def build_corpus(self, data: Source, start: Export) -> Corpus:
+        return corpus_of(data, "train", start)
+
+
+class TeacherSource(BatchSource):
+    """Trains on the replies that `init_from` writes to the data's prompts before the first step."""
+
+    def build_corpus(self, data: Source, start: Export) -> Corpus:
+        return teacher_corpus(self.config, data)
+
+
+def batch_source_for(config: RunConfig, data: Source, start: Export) -> BatchSource:
+    if config.teacher.sampler:
+        return TeacherSource(config, data, start)
+    return CorpusSource(config, data, start)
+
+
+def corpus_of(data: Source, split: Split, start: Export) -> Corpus:
+    """Return one split of the data, tokenised and packed for the model `start`.
+
+    Held-out texts are never rearranged for filling in, so their metrics compare between runs.
+    """
+    packer = packer_for(start.config, start.tokenizer, data.config.max_length)
     if split == "train":
-        share = source.config.fim_share
-        packer = dataclasses.replace(packer, fill_in=config.fill_in, fim_share=share)
-    return packed(source, split, packer)
+        share = data.config.fim_share
+        packer = dataclasses.replace(packer, fill_in=start.config.fill_in, fim_share=share)
+    return packed(data, split, packer)

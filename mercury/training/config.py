@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from mercury.data.source import DataConfig
+from mercury.diffusion.losses import Loss, loss_from_dict
 from mercury.errors import MercuryError
 from mercury.model.config import MoEConfig
 from mercury.schema import (
@@ -22,6 +23,8 @@ from mercury.schema import (
 
 @dataclass(frozen=True)
 class OptimizerConfig(Checked):
+    """Sets the optimizer, the learning-rate schedule, clipping and the EMA of the weights."""
+
     name: Literal["adamw", "muon"] = "muon"
     lr: Positive | None = None
     muon_lr: Positive | None = None
@@ -39,41 +42,48 @@ class OptimizerConfig(Checked):
         if self.name != "muon" and self.muon_lr is not None:
             raise MercuryError("optimizer.muon_lr goes with optimizer=muon, and only with it")
 
-    def rates(self, parameters: int) -> tuple[float, float]:
-        """AdamW's peak rate, and that of the matrices inside the layers.
+    def peak_lr(self, num_parameters: int) -> float:
+        """Return AdamW's rate. Its default is a rule of thumb: 3e-3 at 1M, and 1.4e-5 at 8B."""
+        return self.lr or 3e-3 * min(1e6 / num_parameters, 1) ** 0.6
 
-        The rule of thumb for `lr` runs from 3e-3 at 1M parameters to 1.4e-5 at 8B.
-        """
-        lr = self.lr or 3e-3 * min(1e6 / parameters, 1) ** 0.6
-        return lr, (self.muon_lr or lr * 4 / 3) if self.name == "muon" else lr
+    def peak_matrix_lr(self, num_parameters: int) -> float:
+        """Return the rate for the matrices inside the layers."""
+        lr = self.peak_lr(num_parameters)
+        if self.name == "muon":
+            return self.muon_lr or lr * 4 / 3
+        return lr
 
 
 @dataclass(frozen=True)
 class BalanceConfig(Checked):
+    """Sets how strongly a mixture's experts are pushed towards an even load."""
+
     loss_weight: NonNegative = 0.0
     z_weight: NonNegative = 0.0
     bias_rate: NonNegative = 0.0
 
 
-_BALANCE = {
+_BALANCE_DEFAULTS = {
     "softmax": {"loss_weight": 0.1, "z_weight": 0.001},
     "sigmoid": {"loss_weight": 0.1, "bias_rate": 0.001},
 }
 
 
 def balance_for(moe: MoEConfig | None, chosen: Mapping[str, Any]) -> BalanceConfig:
-    """The router's defaults under what was `chosen`, which must apply to that router."""
-    defaults = _BALANCE[moe.router] if moe else {}
+    """Return the router's defaults, overridden by `chosen`, which must apply to that router."""
+    defaults = _BALANCE_DEFAULTS[moe.router] if moe else {}
     config = build(BalanceConfig, {**defaults, **given(chosen)}, "balance.")
-    for name in given(chosen).keys() - defaults.keys():
+    if unused := given(chosen).keys() - defaults.keys():
         cause = f"model.moe.router={moe.router}" if moe else "a model that has no experts"
-        raise MercuryError(f"balance.{name} has no effect with {cause}")
+        raise MercuryError(f"balance.{min(unused)} has no effect with {cause}")
     return config
 
 
 @dataclass(frozen=True)
 class LoraConfig(Checked):
-    rank: Count | None = None  # None trains every weight
+    """Sets the LoRA adapters, which are trained in place of the model's weights."""
+
+    rank: Count | None = None  # None trains every weight.
     alpha: Positive | None = None
 
     def __post_init__(self) -> None:
@@ -83,20 +93,26 @@ class LoraConfig(Checked):
 
     @property
     def scale(self) -> float:
+        """The factor on each adapter's output, which is 1 unless `alpha` is given."""
         return self.alpha / self.rank if self.alpha and self.rank else 1.0
 
 
 @dataclass(frozen=True)
 class DrafterConfig(Checked):
-    rank: Count | None = None  # None trains the clean stream too
+    """Sets the drafter: adapters for the noisy stream of a model that is otherwise frozen."""
+
+    rank: Count | None = None  # None trains the clean stream too.
 
 
 @dataclass(frozen=True)
 class TeacherConfig(Checked):
-    """How `init_from` decodes the replies that are trained on."""
+    """Says how `init_from` decodes the replies that are trained on.
 
-    sampler: str | None = None  # None trains on the data itself
-    refinement_steps: Count | None = None  # None: a pass for each token
+    The name of a run's stored replies is a hash of this class's `repr`.
+    """
+
+    sampler: str | None = None  # None trains on the data itself.
+    refinement_steps: Count | None = None  # None allows a pass for each token.
     temperature: NonNegative | None = None
     top_p: Annotated[float, Range(0, 1, "(]")] | None = None
     revision: Annotated[float, Range(0, 1)] | None = None
@@ -105,9 +121,11 @@ class TeacherConfig(Checked):
 
 @dataclass(frozen=True)
 class TrainerConfig(Checked):
+    """Says how long a run is, what it runs on, and how often it logs, validates and saves."""
+
     max_steps: Count
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
-    devices: Count | None = 1  # on each node; `cluster.placed` replaces None
+    devices: Count | None = 1  # This is for each node. `cluster.resolve_devices` replaces None.
     num_nodes: Count = 1
     zero_stage: Annotated[int, Range(1, 3)] | None = None
     expert_parallel: Count = 1
@@ -125,22 +143,19 @@ class TrainerConfig(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        refusals = {
-            "trainer.zero_stage goes with trainer=deepspeed, which needs one": (
-                (self.strategy == "deepspeed") != (self.zero_stage is not None)
-            ),
-            "trainer.expert_parallel needs trainer=fsdp": (
-                self.expert_parallel > 1 and self.strategy != "fsdp"
-            ),
-            f"trainer.expert_parallel ({self.expert_parallel}) must divide the run's"
-            f" {self.world_size} devices": self.devices and self.world_size % self.expert_parallel,
-            "trainer.compile cannot trace ZeRO-3's gathering; use zero_stage=2 or trainer=fsdp": (
-                self.compile and self.zero_stage == 3
-            ),
-        }
-        for message, refused in refusals.items():
-            if refused:
-                raise MercuryError(message)
+        if (self.strategy == "deepspeed") != (self.zero_stage is not None):
+            raise MercuryError("trainer.zero_stage goes with trainer=deepspeed, which needs one")
+        if self.expert_parallel > 1 and self.strategy != "fsdp":
+            raise MercuryError("trainer.expert_parallel needs trainer=fsdp")
+        if self.devices and self.world_size % self.expert_parallel:
+            raise MercuryError(
+                f"trainer.expert_parallel ({self.expert_parallel}) must divide the run's"
+                f" {self.world_size} devices"
+            )
+        if self.compile and self.zero_stage == 3:
+            raise MercuryError(
+                "trainer.compile cannot trace ZeRO-3's gathering; use zero_stage=2 or trainer=fsdp"
+            )
 
     @property
     def world_size(self) -> int:
@@ -149,6 +164,8 @@ class TrainerConfig(Checked):
 
 @dataclass(frozen=True)
 class LoggerConfig(Checked):
+    """Says where the metrics go, besides the CSV file that is always written."""
+
     name: Literal["csv", "wandb"] = "csv"
     project: str | None = None
     entity: str | None = None
@@ -157,6 +174,8 @@ class LoggerConfig(Checked):
 
 @dataclass(frozen=True)
 class RunConfig(Checked):
+    """Holds all the settings of a run. `checkpointing.recipe` lists those that a resume repeats."""
+
     run_dir: str
     data: DataConfig
     optimizer: OptimizerConfig
@@ -165,11 +184,14 @@ class RunConfig(Checked):
     lora: LoraConfig = field(default_factory=LoraConfig)
     drafter: DrafterConfig = field(default_factory=DrafterConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
-    task: dict[str, Any] | None = None  # scored at each validation
+    task: dict[str, Any] | None = None  # It is scored at each validation.
+    loss: dict[str, Any] = field(default_factory=dict)  # This holds its name and its options.
     seed: Annotated[int, Range(0, 2**32, "[)")] = 0
     device: str = "auto"
     init_from: str | None = None
     mask_token_id: Index | None = None
+    # These are the options of a plugin model family, with which `init_from` is loaded.
+    family_options: dict[str, Any] = field(default_factory=dict)
     # Whatever is None or absent below comes from `init_from`, or else has its usual default.
     noise: Literal["absorbing", "uniform"] | None = None
     block_size: Count | None = None
@@ -181,14 +203,16 @@ class RunConfig(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.data.batch_size % self.parts:
+        self.build_loss()  # A wrong name or option is refused before any work is done.
+        if self.data.batch_size % self.micro_batches_per_step:
             raise MercuryError(
                 f"data.batch_size ({self.data.batch_size}) must be a multiple of trainer.devices"
-                f" x trainer.num_nodes x trainer.accumulate_grad_batches ({self.parts})"
+                " x trainer.num_nodes x trainer.accumulate_grad_batches"
+                f" ({self.micro_batches_per_step})"
             )
         if self.init_from == "":
             raise MercuryError("init_from is required: give a folder or a hub id")
-        if self.freezes and not self.init_from:
+        if self.freezes_weights and not self.init_from:
             name = "lora" if self.lora.rank else "drafter"
             raise MercuryError(f"{name}.rank adapts a trained model; give one as init_from")
         if self.drafter.rank and (self.lora.rank or given(self.balance)):
@@ -206,12 +230,16 @@ class RunConfig(Checked):
             )
         if self.mask_token_id is not None and not self.init_from:
             raise MercuryError("mask_token_id is for init_from; a new model adds its own mask")
+        if self.family_options and not self.init_from:
+            raise MercuryError(f"{min(self.family_options)} is for loading init_from; give one")
 
     @property
-    def freezes(self) -> bool:
+    def freezes_weights(self) -> bool:
         return bool(self.lora.rank or self.drafter.rank)
 
     @property
-    def parts(self) -> int:
-        """The micro-batches in one step."""
+    def micro_batches_per_step(self) -> int:
         return self.trainer.world_size * self.trainer.accumulate_grad_batches
+
+    def build_loss(self) -> Loss:
+        return loss_from_dict(self.loss)

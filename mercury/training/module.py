@@ -1,129 +1,148 @@
-"""The one Lightning module. It knows neither its objective nor how its weights are held."""
+"""The Lightning module, which takes the steps. It is the same for every loss and every strategy."""
 
+import logging
 import math
-import sys
 from typing import Any, cast
 
 import lightning
 import torch
 from torch import Tensor
 
-from mercury.data.batches import Part
+from mercury.data.batches import MicroBatch
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.objective import Loss, Objective
+from mercury.diffusion.objective import LossOutput, Objective
 from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
+from mercury.training.batch_sources import BatchSource
 from mercury.training.config import RunConfig, balance_for
-from mercury.training.meter import Meter, peak_flops
+from mercury.training.meter import StepMeter, peak_flops
 from mercury.training.optimizer import MuonAdamW, learning_rate_factor, parameter_groups
-from mercury.training.periodic import ends_step
 from mercury.training.routing import Balancer
-from mercury.training.strategies import Holding
+from mercury.training.steps import ends_step
+from mercury.training.strategies import TrainingStrategy
 
-_MOST_BAD_STEPS_IN_A_ROW = 10
+logger = logging.getLogger(__name__)
+
+_MAX_CONSECUTIVE_SKIPS = 10
 
 
 class DiffusionModule(lightning.LightningModule):
-    def __init__(self, model: Transformer, diffusion: DiffusionConfig, config: RunConfig) -> None:
+    """Holds the model and its objective. A checkpoint names tensors by these attributes."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        diffusion: DiffusionConfig,
+        config: RunConfig,
+        batch_source: BatchSource,
+    ) -> None:
         super().__init__()
-        self.model, self.config = model.train(), config
-        self.objective = Objective(diffusion, model.config.vocab_size)
-        balance = balance_for(model.config.moe, config.balance)
-        routes = model.config.moe and not config.drafter.rank
-        self.balancer = Balancer(model.config, balance) if routes else None
+        self.model = model.train()
+        self.config = config
+        self.batch_source = batch_source
+        self.objective = Objective(diffusion, model.config.vocab_size, config.build_loss())
+        self.balancer = None
+        if model.config.moe and not config.drafter.rank:  # A drafter leaves the routers frozen.
+            self.balancer = Balancer(model.config, balance_for(model.config.moe, config.balance))
         self.groups = parameter_groups(model, config.optimizer)
-        self.buffer_averages: dict[str, Tensor] = {}  # those of parameters are in the optimizer
-        self.figures: dict[str, float] = {}  # of the latest step
+        self.buffer_ema: dict[str, Tensor] = {}  # The optimizer holds the EMA of the parameters.
+        self.metrics: dict[str, float] = {}  # of the latest step
         self.skipped_steps = 0
-        self.compute_dtype = (
-            torch.bfloat16 if config.trainer.precision == "bf16-mixed" else torch.float32
-        )
-        self._bad_in_a_row = 0
-        self._meter = Meter(model)
+        is_mixed = config.trainer.precision == "bf16-mixed"
+        self.compute_dtype = torch.bfloat16 if is_mixed else torch.float32
+        self._consecutive_skips = 0
+        self._meter = StepMeter(model)
         model.gradient_checkpointing = config.trainer.gradient_checkpointing
-        for layer in model.layers if config.trainer.compile else ():
-            layer.compile_branches()
+        if config.trainer.compile:
+            for layer in model.layers:
+                layer.compile_branches()
 
     @property
-    def holding(self) -> Holding:
-        return cast(Holding, self.trainer.strategy)
+    def strategy(self) -> TrainingStrategy:
+        return cast(TrainingStrategy, self.trainer.strategy)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        # Sharding has replaced the parameters by now, so they are looked up by name.
         groups = [
-            {**group, "params": list(map(self.model.get_parameter, group["names"]))}
+            {**group, "params": [self.model.get_parameter(name) for name in group["names"]]}
             for group in self.groups
         ]
-        return MuonAdamW(groups, self.config.optimizer)
+        return MuonAdamW(groups, self.config.optimizer, self.strategy.orthogonalise)
+
+    def train_dataloader(self) -> Any:
+        return self.batch_source.loader(self.trainer.global_step, self.trainer.global_rank)
 
     def on_fit_start(self) -> None:
-        self.buffer_averages = {name: x.clone() for name, x in self.model.named_buffers()}
-        self._peak = peak_flops(self.holding.root_device, self.compute_dtype)
+        self.buffer_ema = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        device_peak = peak_flops(self.strategy.root_device, self.compute_dtype)
+        self._peak_flops = device_peak * self.trainer.world_size
 
-    def forward(self, part: Part) -> Tensor:
-        """Sharded weights are gathered around this call, so the head and the loss are inside it."""
-        mixed = self.compute_dtype != torch.float32
-        with torch.autocast(self.holding.root_device.type, torch.bfloat16, enabled=mixed):
-            loss = Loss.join(
-                self.objective.loss(self.model, batch, self.balancer) for batch in part.batches
+    def training_step(self, loaded: MicroBatch) -> Tensor:
+        """Return this micro-batch's share of the step's loss per target token."""
+        micro_batch = self.batch_source.prepare(loaded, self.model, self.global_step)
+        wrapped = self.strategy.model  # This is the module inside DDP's or DeepSpeed's wrapper.
+        assert wrapped is not None
+        # The shares of a step must add up, and the first factor undoes Lightning's averaging.
+        per_step = self.config.micro_batches_per_step
+        return wrapped(micro_batch) * per_step / max(micro_batch.num_step_targets, 1)
+
+    def forward(self, micro_batch: MicroBatch) -> Tensor:
+        """Return the summed loss. The head is used here too, where sharded weights are whole."""
+        is_mixed = self.compute_dtype != torch.float32
+        with torch.autocast(self.strategy.root_device.type, torch.bfloat16, enabled=is_mixed):
+            output = LossOutput.join(
+                self.objective.loss(self.model, batch, self.balancer)
+                for batch in micro_batch.batches
             )
-        self._meter.add(part, loss)
-        return loss.total.sum()
-
-    def training_step(self, part: Part) -> Tensor:
-        assert self.holding.model is not None
-        # The parts of a step must add up, but Lightning averages them.
-        return self.holding.model(part) * self.config.parts / max(part.step_targets, 1)
+        self._meter.add(micro_batch, output)
+        return output.total.sum()
 
     def optimizer_step(self, *arguments: Any, **options: Any) -> None:
-        optimizer, step = self.holding.optimizer, self.global_step
-        factor = learning_rate_factor(step, self.trainer.max_steps, self.config.optimizer)
-        optimizer.prepare(step - self.skipped_steps, factor)
+        """Take the step, unless its gradient is not finite, and gather its metrics."""
+        optimizer = self.strategy.optimizer
+        step = self.global_step
+        lr_factor = learning_rate_factor(step, self.trainer.max_steps, self.config.optimizer)
+        optimizer.prepare(step - self.skipped_steps, lr_factor)
         super().optimizer_step(*arguments, **options)
-        applied = math.isfinite(self.holding.grad_norm)
-        self._count(applied, step + 1)
-        self.figures = {
-            **self._meter.finish_step(self.add_up, self._peak * self.trainer.world_size),
-            "grad_norm": self.holding.grad_norm,
-            "lr": optimizer.param_groups[0]["lr"],
-            "skipped_steps": self.skipped_steps,
-        }
+        was_applied = math.isfinite(self.strategy.grad_norm)
+        if was_applied:
+            self._consecutive_skips = 0
+        else:
+            self._note_skipped(step + 1)
+
+        all_reduce = self.strategy.all_reduce
+        of_loss, of_trainer = self._meter.finish_step(all_reduce, self._peak_flops)
+        of_trainer["grad_norm"] = self.strategy.grad_norm
+        of_trainer["lr"] = optimizer.param_groups[0]["lr"]
+        of_trainer["skipped_steps"] = self.skipped_steps
         if self.balancer is not None:
-            rate = factor if applied else None
-            self.figures |= self.balancer.finish_step(self.model, self.add_up, rate)
-        for name, buffer in self.model.named_buffers() if applied else ():
-            self.buffer_averages[name].lerp_(buffer, 1 - optimizer.average_decay)
-
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """Over the devices."""
-        return self.holding.reduce(tensor, reduce_op="sum")
-
-    def _count(self, applied: bool, step: int) -> None:
-        self._bad_in_a_row = 0 if applied else self._bad_in_a_row + 1
-        if applied:
-            return
-        self.skipped_steps += 1
-        if self._bad_in_a_row >= _MOST_BAD_STEPS_IN_A_ROW:
+            factor = lr_factor if was_applied else None
+            of_trainer |= self.balancer.finish_step(self.model, all_reduce, factor)
+        if taken := of_loss.keys() & of_trainer.keys():
             raise MercuryError(
-                f"training diverged: no finite gradient in the {self._bad_in_a_row} steps up to"
-                f" step {step}; lower the learning rate"
+                f"the trainer logs '{min(taken)}' itself; give the term or the metric another name"
             )
-        self.print(f"warning: step {step} was skipped: its gradient is not finite", file=sys.stderr)
+        self.metrics = of_loss | of_trainer
+
+        if was_applied:
+            for name, buffer in self.model.named_buffers():
+                self.buffer_ema[name].lerp_(buffer, 1 - optimizer.ema_decay)
+
+    def _note_skipped(self, step: int) -> None:
+        self.skipped_steps += 1
+        self._consecutive_skips += 1
+        if self._consecutive_skips >= _MAX_CONSECUTIVE_SKIPS:
+            raise MercuryError(
+                f"training diverged: no finite gradient in the {self._consecutive_skips} steps up"
+                f" to step {step}; lower the learning rate"
+            )
+        if self.trainer.is_global_zero:
+            logger.warning("warning: step %d was skipped: its gradient is not finite", step)
 
     def on_train_start(self) -> None:
-        self._meter.restart()
+        self._meter.restart_clock()
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if ends_step(self.trainer, batch_idx):  # after the callbacks
-            self._meter.restart()
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["skipped_steps"] = self.skipped_steps
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.skipped_steps = checkpoint["skipped_steps"]
-        # Lightning steps when its count of micro-batches is a multiple of the accumulation, which
-        # may not be the one that they were counted under.
-        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        wanted = checkpoint["global_step"] * self.trainer.accumulate_grad_batches
-        for counts in (progress["total"], progress["current"]):
-            counts.update({name: n + wanted - counts["ready"] for name, n in counts.items()})
+        # Lightning calls this after the callbacks, so their time is not counted.
+        if ends_step(self.trainer, batch_idx):
+            self._meter.restart_clock()

@@ -1,7 +1,8 @@
 """AdamW, with Muon (Jordan et al., 2024) for the matrices inside the layers.
 
-The moving average of the weights is part of its state. Everything here but Muon's orthogonalising
-is then element by element, and works on whatever share of a parameter a device holds.
+The exponential moving average (EMA) of the weights is part of the optimizer's state. Everything
+here but Muon's orthogonalisation then works element by element, and so on whatever shard of a
+parameter a device holds.
 
 PyTorch's own Muon would be a second optimizer, takes no sharded or stacked weights, and works in
 bfloat16, which most CPUs multiply several times slower than float32.
@@ -18,130 +19,174 @@ from mercury.model.projection import Projection
 from mercury.model.transformer import Transformer
 from mercury.training.config import OptimizerConfig
 
-AVERAGE = "average"
-_MOMENTUM = 0.95
-_EPS = 1e-8
+EMA = "ema"  # This is the moving average's key in a parameter's state.
+_EMA_WARMUP = 9
+_ADAM_EPS = 1e-8
+_MUON_MOMENTUM = 0.95
+_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.775, 2.0315
 
-Group = dict[str, Any]
+# As in PyTorch, with the keys "names", "peak_lr", and for the layers' matrices "muon" and "decay".
+ParamGroup = dict[str, Any]
+# For each key of the optimizer's state, this device's shard for each parameter of a group.
+_States = dict[str, list[Tensor]]
 
 
-def parameter_groups(model: Transformer, config: OptimizerConfig) -> list[Group]:
-    """Of the model as one process holds it, since the default rate depends on its size."""
-    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    inner = {f"{name}.weight" for name, m in model.named_modules() if isinstance(m, Projection)}
-    lr, inner_lr = config.rates(sum(model.get_parameter(name).numel() for name in trained))
-    matrices = {"peak_lr": inner_lr, "muon": config.name == "muon", "decay": config.weight_decay}
-    groups: list[Group] = [
-        {"names": [name for name in trained if name in inner], **matrices},
-        {"names": [name for name in trained if name not in inner], "peak_lr": lr},
+def parameter_groups(model: Transformer, config: OptimizerConfig) -> list[ParamGroup]:
+    """Group the names of the trained parameters: the matrices inside the layers, and the rest.
+
+    Call this before the model is sharded, since the default learning rate depends on its size.
+    """
+    trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
+    matrices = {f"{name}.weight" for name, x in model.named_modules() if isinstance(x, Projection)}
+    num_parameters = sum(parameter.numel() for parameter in trained.values())
+    groups: list[ParamGroup] = [
+        {
+            "names": [name for name in trained if name in matrices],
+            "peak_lr": config.peak_matrix_lr(num_parameters),
+            "muon": config.name == "muon",
+            "decay": config.weight_decay,
+        },
+        {
+            "names": [name for name in trained if name not in matrices],
+            "peak_lr": config.peak_lr(num_parameters),
+        },
     ]
     return [group for group in groups if group["names"]]
 
 
 def learning_rate_factor(step: int, max_steps: int, config: OptimizerConfig) -> float:
-    """Up in a line, level, then down in a line to reach zero just after the last step."""
+    """Warmup-stable-decay: return the factor on the learning rate at `step`, which counts from 0.
+
+    Both ramps are linear, and the second would reach zero just after the last step.
+    """
     warmup = (step + 1) / (min(config.warmup_steps, max_steps // 4) + 1)
     decay = (max_steps - step) / max(config.decay_share * max_steps, 1)
     return min(warmup, 1.0, decay)
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This device's share of a tensor that may be sharded."""
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return this device's shard of a `DTensor`, or a plain tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def orthogonalise(directions: list[Tensor]) -> None:
+    """Turn whole matrices, or stacks of them, into Muon's updates in place."""
+    batches = defaultdict(list)
+    for index, direction in enumerate(directions):
+        # Matrices of one shape are done together. A layer's stack of experts is a batch already.
+        batches[direction.shape if direction.ndim == 2 else index].append(direction)
+    for batch in batches.values():
+        stack = torch.stack(batch)
+        updates = _newton_schulz(stack.flatten(0, -3)).unflatten(0, stack.shape[:-2])
+        scale = max(1, stack.shape[-2] / stack.shape[-1]) ** 0.5
+        for direction, update in zip(batch, updates, strict=True):
+            direction.copy_(update).mul_(scale)
+
+
+def _newton_schulz(matrices: Tensor) -> Tensor:
+    """Move the singular values of `matrices` [N, rows, columns] close to 1.
+
+    Each step is X <- a X + (b G + c G G) X, where G = X X^T.
+    """
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.bfloat16() if x.is_cuda else x
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x.mT if is_tall else x
+
+
 class MuonAdamW(torch.optim.Optimizer):
-    """It counts no steps: `prepare` says which comes next, since ZeRO takes one in many calls."""
+    """Updates each group by Muon or by AdamW, and keeps an EMA of the weights.
 
-    def __init__(self, groups: list[Group], config: OptimizerConfig) -> None:
+    It does not count steps, because ZeRO takes one step in several calls. Call `prepare` before
+    each. A strategy that shards the matrices passes its own way to `orthogonalise` them.
+    """
+
+    def __init__(
+        self,
+        groups: list[ParamGroup],
+        config: OptimizerConfig,
+        orthogonalise: Callable[[list[Tensor]], None] = orthogonalise,
+    ) -> None:
         super().__init__(groups, {"lr": 0.0, "muon": False, "decay": 0.0})
-        self.config, self._taken = config, 0
-        self.orthogonalise: Callable[[list[Tensor]], None] = orthogonalise
+        self.config = config
+        self._orthogonalise = orthogonalise
+        self._steps_taken = 0
 
-    def prepare(self, taken: int, factor: float) -> None:
-        self._taken = taken
+    def prepare(self, steps_taken: int, lr_factor: float) -> None:
+        """Set the next step's number and its learning rates."""
+        self._steps_taken = steps_taken
         for group in self.param_groups:
-            group["lr"] = group["peak_lr"] * factor
+            group["lr"] = group["peak_lr"] * lr_factor
 
     @property
-    def average_decay(self) -> float:
-        """A short memory at first, or the average would be mostly the random start."""
-        return min(self.config.ema_decay, self._taken / (self._taken + 9))
+    def ema_decay(self) -> float:
+        """This step's decay. It starts low, or the EMA would be mostly the initial weights."""
+        return min(self.config.ema_decay, self._steps_taken / (self._steps_taken + _EMA_WARMUP))
 
-    def state_keys(self, group: Group) -> list[str]:
+    def state_keys(self, group: ParamGroup) -> list[str]:
+        """Return the names of the tensors that are kept for each parameter of `group`."""
         moments = ["momentum"] if group["muon"] else ["exp_avg", "exp_avg_sq"]
-        return moments + [AVERAGE] * bool(self.config.ema_decay)
+        return [*moments, EMA] if self.config.ema_decay else moments
 
-    def start_state(self, parameter: Tensor, group: Group) -> None:
+    def init_state(self, parameter: Tensor, group: ParamGroup) -> None:
+        """Allocate the state now, so that a checkpoint can be restored into it before any step."""
         for key in self.state_keys(group):
-            start = parameter.detach().clone() if key == AVERAGE else torch.zeros_like(parameter)
-            self.state[parameter][key] = start
+            initial = parameter.detach().clone() if key == EMA else torch.zeros_like(parameter)
+            self.state[parameter][key] = initial
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if not (parameters := [one for one in group["params"] if one.grad is not None]):
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if not parameters:
                 continue
-            weights, grads = list(map(local, parameters)), [one.grad for one in parameters]
-            state = {
-                key: [local(self.state[one][key]) for one in parameters]
+            weights = [local_shard(parameter) for parameter in parameters]
+            grads = [parameter.grad for parameter in parameters]
+            states = {
+                key: [local_shard(self.state[parameter][key]) for parameter in parameters]
                 for key in self.state_keys(group)
             }
-            (self._muon if group["muon"] else self._adamw)(weights, grads, state, group)
-            if AVERAGE in state:
-                torch._foreach_lerp_(state[AVERAGE], weights, 1 - self.average_decay)
+            if group["muon"]:
+                self._muon(weights, grads, states, group)
+            else:
+                self._adamw(weights, grads, states, group)
+            if EMA in states:
+                torch._foreach_lerp_(states[EMA], weights, 1 - self.ema_decay)
 
-    def _muon(self, weights: list[Tensor], grads: list[Tensor], state: Group, group: Group) -> None:
-        directions = list(map(local, grads))  # the gradients are overwritten
-        torch._foreach_lerp_(state["momentum"], directions, 1 - _MOMENTUM)
-        torch._foreach_lerp_(directions, state["momentum"], _MOMENTUM)
-        self.orthogonalise(grads)
+    def _muon(
+        self, weights: list[Tensor], grads: list[Tensor], states: _States, group: ParamGroup
+    ) -> None:
+        """Step along the orthogonalised Nesterov momentum, which overwrites the gradients."""
+        directions = [local_shard(grad) for grad in grads]
+        torch._foreach_lerp_(states["momentum"], directions, 1 - _MUON_MOMENTUM)
+        torch._foreach_lerp_(directions, states["momentum"], _MUON_MOMENTUM)
+        self._orthogonalise(grads)
         torch._foreach_mul_(weights, 1 - group["lr"] * group["decay"])
         torch._foreach_add_(weights, directions, alpha=-group["lr"])
 
     def _adamw(
-        self, weights: list[Tensor], grads: list[Tensor], state: Group, group: Group
+        self, weights: list[Tensor], grads: list[Tensor], states: _States, group: ParamGroup
     ) -> None:
-        step = torch.full((), self._taken + 1.0, device=weights[0].device)
+        step = torch.full((), self._steps_taken + 1.0, device=weights[0].device)
         torch._fused_adamw_(
             weights,
-            [local(grad).contiguous() for grad in grads],
-            state["exp_avg"],
-            state["exp_avg_sq"],
+            [local_shard(grad).contiguous() for grad in grads],
+            states["exp_avg"],
+            states["exp_avg_sq"],
             [],
             [step] * len(weights),
             lr=group["lr"],
             beta1=self.config.betas[0],
             beta2=self.config.betas[1],
             weight_decay=group["decay"],
-            eps=_EPS,
+            eps=_ADAM_EPS,
             amsgrad=False,
             maximize=False,
         )
-
-
-def orthogonalise(directions: list[Tensor]) -> None:
-    """Turn whole matrices into Muon's updates, in place."""
-    batches = defaultdict(list)
-    for index, direction in enumerate(directions):  # a layer's experts are a batch already
-        batches[direction.shape if direction.ndim == 2 else index].append(direction)
-    for batch in batches.values():
-        stack = torch.stack(batch)
-        updates = _newton_schulz(stack.flatten(0, -3)).unflatten(0, stack.shape[:-2])
-        size = max(1, stack.shape[-2] / stack.shape[-1]) ** 0.5
-        for direction, update in zip(batch, updates, strict=True):
-            direction.copy_(update).mul_(size)
-
-
-def _newton_schulz(matrices: Tensor) -> Tensor:
-    """Move the singular values of each of [N, rows, columns] close to 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = x.bfloat16() if x.is_cuda else x
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
-    return x.mT if tall else x

@@ -1,4 +1,4 @@
-"""What a run would train on, token by token, without loading or making a weight."""
+"""Show what a run would train on, token by token, without loading or making any weights."""
 
 import itertools
 import json
@@ -14,45 +14,55 @@ from mercury.training.batch_sources import corpus_of
 from mercury.training.config import RunConfig
 from mercury.training.start import starting_model
 
+_MAX_FILES_SHOWN = 3
 
-def preview(config: RunConfig, rows: int) -> str:
-    source = Source(config.data)
-    start = starting_model(config, source, weights=False)
-    corpus = corpus_of(source, "train", start.config, start.tokenizer)
-    held_out = corpus_of(source, "validation", start.config, start.tokenizer)
+
+def preview(config: RunConfig, num_rows: int) -> str:
+    """Return what `mercury data` prints: the first rows, and then counts for the whole data."""
+    data = Source(config.data)
+    start = starting_model(config, data, with_weights=False)
+    corpus = corpus_of(data, "train", start)
+    held_out = corpus_of(data, "validation", start)
     lines = []
-    for number, row in enumerate(corpus.take(np.arange(min(rows, len(corpus)))), 1):
+    for number, row in enumerate(corpus.take(np.arange(min(num_rows, len(corpus)))), 1):
         for index, document in enumerate(row, 1):
-            lines.append(f"row {number}" + f", document {index}" * (len(row) > 1))
-            lines += _runs(document, start.tokenizer)
+            lines.append(f"row {number}, document {index}" if len(row) > 1 else f"row {number}")
+            lines += _document_lines(document, start.tokenizer)
         lines.append("")
-    seen = config.trainer.max_steps * config.data.batch_size
-    counts = {
-        "files": ", ".join(map(str, source.files[:3])) + ", ..." * (len(source.files) > 3)
-        or "none",
-        "training": _counts(corpus),
-        "held out": _counts(held_out),
+
+    files = [str(path) for path in data.files[:_MAX_FILES_SHOWN]]
+    if len(data.files) > _MAX_FILES_SHOWN:
+        files.append("...")
+    num_too_long = corpus.too_long + held_out.too_long
+    rows_in_run = config.trainer.max_steps * config.data.batch_size
+    epochs = rows_in_run / max(len(corpus), 1)
+    summary = {
+        "files": ", ".join(files) or "none",
+        "training": _size_of(corpus),
+        "held out": _size_of(held_out),
         "truncated": "none: a text runs on into the next row, and an answer is never cut",
-        "left out": f"{corpus.too_long + held_out.too_long:,} longer than"
-        f" data.max_length={config.data.max_length}",
-        "the run": f"{seen:,} rows, or {seen / max(len(corpus), 1):.2f} times through the data",
+        "left out": f"{num_too_long:,} longer than data.max_length={config.data.max_length}",
+        "the run": f"{rows_in_run:,} rows, or {epochs:.2f} times through the data",
     }
     if config.teacher.sampler:
-        counts["teacher"] = (
+        summary["teacher"] = (
             "its replies will replace each last answer, and each text after its start"
         )
-    return "\n".join([*lines, *(f"{name:11}{value}" for name, value in counts.items())])
+    lines += [f"{name:11}{value}" for name, value in summary.items()]
+    return "\n".join(lines)
 
 
-def _counts(corpus: Corpus) -> str:
+def _size_of(corpus: Corpus) -> str:
     return (
         f"{len(corpus):,} rows, {corpus.tokens:,} tokens, {corpus.targets.sum():,} of them learnt"
     )
 
 
-def _runs(document: Document, tokenizer: Tokenizer | None) -> Iterator[str]:
+def _document_lines(document: Document, tokenizer: Tokenizer | None) -> Iterator[str]:
+    """Yield a line for each run of tokens that are learnt, and for each run that is given."""
+    spell = str if tokenizer is None else tokenizer.spelling
     pairs = zip(document.tokens.tolist(), document.target.tolist(), strict=True)
-    for learnt, run in itertools.groupby(pairs, lambda pair: pair[1]):
-        spell = str if tokenizer is None else tokenizer.spelling
+    for is_target, run in itertools.groupby(pairs, lambda pair: pair[1]):
+        # JSON's escapes make a line break or a tab visible.
         pieces = (json.dumps(spell(token), ensure_ascii=False)[1:-1] for token, _ in run)
-        yield f"  {'learnt' if learnt else 'given ':8}{'│'.join(pieces)}"
+        yield f"  {'learnt' if is_target else 'given':8}{'│'.join(pieces)}"

@@ -2,21 +2,16 @@
 
 import contextlib
 import dataclasses
-import itertools
+import logging
 import secrets
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import lightning
 import torch
-from lightning.pytorch.utilities import rank_zero_only
-from torch.utils.data import DataLoader
 
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export, holds_weights, save_export, stored_card
-from mercury.checkpoint.stored_config import config_to_dict
-from mercury.data.batches import TrainingParts
 from mercury.data.corpus import Corpus
 from mercury.data.source import Source
 from mercury.engine.resolve import resolve_options
@@ -24,128 +19,64 @@ from mercury.errors import MercuryError
 from mercury.model.devices import choose_device
 from mercury.model.transformer import from_state_dict, meta_model
 from mercury.schema import given
-from mercury.training import adapters, cluster, monitor
-from mercury.training.batch_sources import corpus_of
+from mercury.training import adapters, cluster
+from mercury.training.batch_sources import batch_source_for, corpus_of
+from mercury.training.callbacks import MetricsLogger, ProgressBar, Validation
+from mercury.training.checkpointing import Checkpointer, RunFolder, RunRecord, SavedRun, recipe_of
 from mercury.training.config import RunConfig, balance_for
-from mercury.training.folder import RunFolder, Saved, recipe_of
 from mercury.training.module import DiffusionModule
-from mercury.training.saving import Saving, ignore_signals
 from mercury.training.start import starting_model
 from mercury.training.strategies import make_strategy
-from mercury.training.teacher import trajectories
-from mercury.training.validation import Validation
+
+logger = logging.getLogger(__name__)
 
 
 def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Path:
-    """Train, or go on training, in `config.run_dir`. Returns the folder of the export."""
-    config, folder = cluster.placed(config), RunFolder(config.run_dir)
-    trainer = _trainer(config)
-    source = Source(config.data)
-    folder.refuse_own_logs(source)
-    with folder.claimed() if trainer.is_global_zero else contextlib.nullcontext():
-        recipe = recipe_of(config, source)
-        saved = folder.saved(recipe)
-        start = _start(config, source, folder, saved, trainer.is_global_zero)
-        if saved is not None and saved.step >= config.trainer.max_steps:
-            _say(f"{folder.path} has taken {saved.step} steps; raise trainer.max_steps to go on")
-        else:
-            run_id = (saved and saved.run_id) or secrets.token_hex(6)
-            record = {"recipe": recipe, "card": config_to_dict(start.config), "run_id": run_id}
-            saving = Saving(folder, config.trainer.checkpoint_every_n_steps, record)
-            trainer.strategy.checkpoint_io = saving.writer
-            corpus, held_out = _corpora(config, source, start)
-            trainer.callbacks += [  # type: ignore[attr-defined]
-                monitor.StepLog(config, run_id),
-                *([monitor.Progress()] if config.trainer.enable_progress_bar else []),
-                saving,
-                Validation(config, start, held_out, corpus),
-                *callbacks,
-            ]
-            if saved is None and trainer.is_global_zero:
-                folder.begin(start)
-                folder.keep_held_out(source)
-            _announce(config, start, saved)
-            trainer.fit(
-                DiffusionModule(start.model, start.config.diffusion, config),
-                datamodule=_Feed(config, corpus, start.config),
-                ckpt_path=folder.checkpoint if saved else None,
-                weights_only=True,
+    """Train, or go on training, in `config.run_dir`. Return the folder of the export."""
+    config = cluster.resolve_devices(config)
+    trainer = _make_trainer(config)
+    is_rank_zero = trainer.is_global_zero
+    folder = RunFolder(config.run_dir)
+    data = Source(config.data)
+    folder.check_outside_data(data)
+    with folder.locked() if is_rank_zero else contextlib.nullcontext():
+        recipe = recipe_of(config, data)
+        saved = folder.saved_run(recipe)
+        start = _model_to_train(config, data, folder, saved, is_rank_zero)
+        if saved is None or saved.step < config.trainer.max_steps:
+            run_id = saved.record.run_id if saved else None
+            record = RunRecord(start.config, recipe, run_id or secrets.token_hex(6))
+            _fit(trainer, config, data, folder, start, saved, record, callbacks)
+        elif is_rank_zero:
+            logger.info(
+                "%s has taken %d steps; raise trainer.max_steps to go on", folder.path, saved.step
             )
-        if trainer.is_global_zero:
-            weights = folder.weights(averaged=True, frozen=config.freezes)
-            model = from_state_dict(start.config.model, adapters.merged(weights, config.lora))
-            card = start.config
-            if saved is not None and holds_weights(folder.export, model):
-                card = _as_adjusted(card, saved.card, folder.export)
-            save_export(Export(card, model, start.tokenizer), folder.export)
-    _say(f"exported {folder.export}")
+        if is_rank_zero:
+            _export(config, folder, start, saved)
+            logger.info("exported %s", folder.export)
     return folder.export
 
 
-def _start(
-    config: RunConfig, source: Source, folder: RunFolder, saved: Saved | None, first: bool
-) -> Export:
-    """Only the first rank has weights. The others get theirs from it."""
-    if saved is None:
-        start = starting_model(config, source, weights=first)
-    else:
-        start = Export(saved.card, meta_model(saved.card.model, torch.float32), folder.tokenizer())
-    model, moe, devices = start.model, start.config.model.moe, config.trainer.expert_parallel
-    balance_for(moe, config.balance)  # refused now, before the data is tokenised
-    if devices > 1 and (moe is None or moe.experts % devices):
-        raise MercuryError(
-            f"trainer.expert_parallel ({devices}) must divide the model's experts"
-            f" ({moe.experts if moe else 'none'})"
-        )
-    if config.lora.rank:
-        adapters.adapt(model, config.lora, config.seed)
-    if config.drafter.rank:
-        adapters.freeze_clean_stream(model)
-    if model.embedding.is_meta:
-        model.to_empty(device="cpu")
-    if saved is not None and first:
-        model.load_state_dict(folder.weights(averaged=False, frozen=config.freezes))
-    return dataclasses.replace(start, config=_with_decoding(start.config, config))
-
-
-def _with_decoding(card: CheckpointConfig, config: RunConfig) -> CheckpointConfig:
-    """A whole-sequence model is trained on no blocks, so there `block_size` is for decoding."""
-    size = config.block_size if card.diffusion.objective.whole_sequence else None
-    chosen = given({**config.decoding, "block_size": size})
-    decoding = {**card.decoding, **chosen}
-    # `threshold` is a default for that sampler, whichever one the run itself uses.
-    resolve_options(card.diffusion, decoding, {**chosen, "threshold": None})
-    return dataclasses.replace(card, decoding=decoding)
-
-
-def _as_adjusted(
-    card: CheckpointConfig, trained: CheckpointConfig, export: Path
-) -> CheckpointConfig:
-    """Exporting the same weights again keeps what `tune` and `calibrate` saved with them."""
-    with contextlib.suppress(MercuryError):  # a damaged export is simply replaced
-        if (stored := stored_card(export)) is not None:
-            new = {k for k, v in card.decoding.items() if trained.decoding.get(k) != v}
-            tuned = {name: value for name, value in stored.tuned.items() if name not in new}
-            return dataclasses.replace(stored, decoding=card.decoding, tuned=tuned)
-    return card
-
-
-def _trainer(config: RunConfig) -> lightning.Trainer:
-    device, count = choose_device(config.device), config.trainer.devices or 1
-    first = device.index or 0
+def _make_trainer(config: RunConfig) -> lightning.Trainer:
+    device = choose_device(config.device)
+    num_devices = config.trainer.devices or 1
+    devices: list[int] | int = num_devices
     if device.type == "cuda":
+        first = device.index or 0
         device = torch.device("cuda", first)
+        devices = list(range(first, first + num_devices))
     return lightning.Trainer(
         accelerator=device.type,
-        devices=list(range(first, first + count)) if device.type == "cuda" else count,
+        devices=devices,
         num_nodes=config.trainer.num_nodes,
         strategy=make_strategy(config.trainer, device),
         plugins=cluster.environment(),
         max_steps=config.trainer.max_steps,
         max_epochs=-1,
         accumulate_grad_batches=config.trainer.accumulate_grad_batches,
-        logger=False,  # `monitor.StepLog` opens them
         default_root_dir=config.run_dir,
+        # Our callbacks and the batch source do these jobs, in steps and not in epochs.
+        logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -154,62 +85,144 @@ def _trainer(config: RunConfig) -> lightning.Trainer:
     )
 
 
-def _corpora(config: RunConfig, source: Source, start: Export) -> tuple[Corpus, Corpus]:
-    if config.teacher.sampler:
-        corpus = trajectories(config, source)
-    else:
-        corpus = corpus_of(source, "train", start.config, start.tokenizer)
-    held_out = corpus_of(source, "validation", start.config, start.tokenizer)
-    too_long = f"longer than data.max_length={source.config.max_length}"
-    if not corpus:
-        cause = f"every row is {too_long}" if corpus.too_long else "it has no text"
-        raise MercuryError(f"nothing to train on in {source.config.path or 'the data'}: {cause}")
-    targets = corpus.targets.sum()
-    _say(f"data: {len(corpus):,} rows with {targets:,} targets, {len(held_out):,} held out")
-    if dropped := corpus.too_long + held_out.too_long:
-        _say(f"warning: left out {dropped} rows {too_long}")
-    if not held_out:
-        _say("warning: nothing is held out, so no likelihood is logged; see data.validation_path")
-    return corpus, held_out
+def _model_to_train(
+    config: RunConfig, data: Source, folder: RunFolder, saved: SavedRun | None, is_rank_zero: bool
+) -> Export:
+    """Return the model of a new run or of a resumed one, with any adapters in place.
 
-
-def _announce(config: RunConfig, start: Export, saved: Saved | None) -> None:
-    parameters = list(start.model.parameters())
-    size, trained = (sum(x.numel() for x in parameters if x.requires_grad >= t) for t in (0, 1))
-    adapters = f", {trained:,} of them trained" * (trained < size)
-    vocabulary = f"{start.config.model.vocab_size} tokens in the vocabulary"
-    _say(f"model: {size / 1e6:.2f}M parameters{adapters}, {vocabulary}")
-    if (devices := config.trainer.world_size) > 1:
-        _say(f"devices: {devices}, under {config.trainer.strategy}")
+    Only rank 0 gets values for the weights. The strategy sends them to the other ranks.
+    """
     if saved is None:
-        _say(f"starting from {config.init_from or 'random weights'}")
+        start = starting_model(config, data, with_weights=is_rank_zero)
     else:
-        _say(f"resuming {config.run_dir} at step {saved.step} of {config.trainer.max_steps}")
+        stored = saved.record.config
+        start = Export(stored, meta_model(stored.model, torch.float32), folder.tokenizer())
+    _check_experts(config, start.config)
+    model = start.model
+    if config.lora.rank:
+        adapters.add_lora(model, config.lora, config.seed)
+    if config.drafter.rank:
+        adapters.freeze_clean_stream(model)
+    if model.embedding.is_meta:
+        model.to_empty(device="cpu")
+    if saved is not None and is_rank_zero:
+        model.load_state_dict(folder.weights(use_ema=False, with_frozen=config.freezes_weights))
+    return dataclasses.replace(start, config=_with_decoding_defaults(start.config, config))
 
 
-class _Feed(lightning.LightningDataModule):
-    """This rank's parts, from the step that the trainer has reached. There are no epochs."""
-
-    def __init__(self, config: RunConfig, corpus: Corpus, card: CheckpointConfig) -> None:
-        super().__init__()
-        steps = config.data.batch_size, config.parts, config.seed
-        self._parts = TrainingParts(
-            corpus, card.diffusion, *steps, config.trainer.strategy != "ddp"
+def _check_experts(config: RunConfig, start: CheckpointConfig) -> None:
+    """Refuse settings that do not suit the model's experts, before the data is tokenised."""
+    moe = start.model.moe
+    balance_for(moe, config.balance)
+    group_size = config.trainer.expert_parallel
+    if group_size > 1 and (moe is None or moe.experts % group_size):
+        raise MercuryError(
+            f"trainer.expert_parallel ({group_size}) must divide the model's experts"
+            f" ({moe.experts if moe else 'none'})"
         )
-        self._workers = config.data.workers
 
-    def train_dataloader(self) -> DataLoader:
-        assert self.trainer is not None
-        first = self.trainer.global_step * self._parts.parts + self.trainer.global_rank
-        return DataLoader(
-            self._parts,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=itertools.count(first, self.trainer.world_size),
-            num_workers=self._workers,
-            worker_init_fn=ignore_signals,
+
+def _with_decoding_defaults(start: CheckpointConfig, config: RunConfig) -> CheckpointConfig:
+    """Return `start` with the run's decoding options as its defaults, if they are valid."""
+    # A whole-sequence model is not trained on blocks, so for it `block_size` is a decoding option.
+    block_size = config.block_size if start.diffusion.objective.whole_sequence else None
+    chosen = given({**config.decoding, "block_size": block_size})
+    decoding = {**start.decoding, **chosen}
+    # `threshold` is a default for that sampler, and is allowed whichever one the run itself uses.
+    resolve_options(start.diffusion, decoding, {**chosen, "threshold": None})
+    return dataclasses.replace(start, decoding=decoding)
+
+
+def _fit(
+    trainer: lightning.Trainer,
+    config: RunConfig,
+    data: Source,
+    folder: RunFolder,
+    start: Export,
+    saved: SavedRun | None,
+    record: RunRecord,
+    extra_callbacks: Sequence[lightning.Callback],
+) -> None:
+    """Take the steps that remain. The last one ends in a checkpoint."""
+    batch_source = batch_source_for(config, data, start)
+    corpus = batch_source.corpus
+    held_out = corpus_of(data, "validation", start)
+    if not corpus:
+        too_long = f"every row is longer than data.max_length={config.data.max_length}"
+        cause = too_long if corpus.too_long else "it has no text"
+        raise MercuryError(f"nothing to train on in {config.data.path or 'the data'}: {cause}")
+    if trainer.is_global_zero:
+        _log_data(config, corpus, held_out)
+
+    checkpointer = Checkpointer(folder, config.trainer.checkpoint_every_n_steps, record)
+    trainer.strategy.checkpoint_io = checkpointer.writer
+    callbacks: list[lightning.Callback] = [MetricsLogger(config, record.run_id)]
+    if config.trainer.enable_progress_bar:
+        callbacks.append(ProgressBar())
+    # Saving comes before validating, so that a validation that fails loses no steps.
+    callbacks += [checkpointer, Validation(config, start, held_out, corpus), *extra_callbacks]
+    trainer.callbacks += callbacks  # type: ignore[attr-defined]
+
+    if trainer.is_global_zero:
+        if saved is None:
+            folder.save_constants(start)
+            folder.save_held_out(data)
+        _log_start(config, start, saved)
+    module = DiffusionModule(start.model, start.config.diffusion, config, batch_source)
+    trainer.fit(module, ckpt_path=folder.checkpoint if saved else None, weights_only=True)
+
+
+def _export(config: RunConfig, folder: RunFolder, start: Export, saved: SavedRun | None) -> None:
+    """Export the last checkpoint's EMA, with any LoRA adapters merged in."""
+    weights = folder.weights(use_ema=True, with_frozen=config.freezes_weights)
+    model = from_state_dict(start.config.model, adapters.merge_lora(weights, config.lora))
+    exported = start.config
+    if saved is not None and holds_weights(folder.export, model):
+        exported = _keep_tuning(exported, saved.record.config, folder.export)
+    save_export(Export(exported, model, start.tokenizer), folder.export)
+
+
+def _keep_tuning(
+    new: CheckpointConfig, trained: CheckpointConfig, export: Path
+) -> CheckpointConfig:
+    """Return the config for weights exported again, with what `tune` and `calibrate` found.
+
+    A decoding option that this command has changed from `trained` wins over a tuned one.
+    """
+    try:
+        stored = stored_card(export)
+    except MercuryError:  # A damaged export is simply replaced.
+        return new
+    if stored is None:
+        return new
+    changed = {name for name, value in new.decoding.items() if trained.decoding.get(name) != value}
+    tuned = {name: value for name, value in stored.tuned.items() if name not in changed}
+    return dataclasses.replace(stored, decoding=new.decoding, tuned=tuned)
+
+
+def _log_data(config: RunConfig, corpus: Corpus, held_out: Corpus) -> None:
+    targets = corpus.targets.sum()
+    logger.info(f"data: {len(corpus):,} rows with {targets:,} targets, {len(held_out):,} held out")
+    if dropped := corpus.too_long + held_out.too_long:
+        max_length = config.data.max_length
+        logger.warning(f"warning: left out {dropped} rows longer than data.max_length={max_length}")
+    if not held_out:
+        logger.warning(
+            "warning: nothing is held out, so no likelihood is logged; see data.validation_path"
         )
 
 
-@rank_zero_only
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)
+def _log_start(config: RunConfig, start: Export, saved: SavedRun | None) -> None:
+    parameters = list(start.model.parameters())
+    total = sum(parameter.numel() for parameter in parameters)
+    trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    size = f"{total / 1e6:.2f}M parameters"
+    if trained < total:
+        size += f", {trained:,} of them trained"
+    logger.info(f"model: {size}, {start.config.model.vocab_size} tokens in the vocabulary")
+    if config.trainer.world_size > 1:
+        logger.info(f"devices: {config.trainer.world_size}, under {config.trainer.strategy}")
+    if saved is None:
+        logger.info(f"starting from {config.init_from or 'random weights'}")
+    else:
+        logger.info(f"resuming {config.run_dir} at step {saved.step} of {config.trainer.max_steps}")

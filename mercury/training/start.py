@@ -4,17 +4,19 @@ import dataclasses
 import itertools
 
 import torch
+from torch import Tensor
 
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
 from mercury.checkpoint.loading import LoadOverrides, load_checkpoint
 from mercury.data.examples import texts_of
 from mercury.data.source import Source
-from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
-from mercury.diffusion.schedules import LogLinear, schedule_from_dict
+from mercury.diffusion.config import NO_LOSS, DiffusionConfig, ObjectiveConfig
+from mercury.diffusion.losses import DefaultLoss
+from mercury.diffusion.schedules import schedule_from_dict
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
-from mercury.model.transformer import Transformer
+from mercury.model.transformer import Transformer, from_state_dict
 from mercury.schema import build, flatten, given
 from mercury.text.bpe import train_bpe
 from mercury.text.fill_in import MARKERS, FillIn
@@ -23,25 +25,33 @@ from mercury.training.adapters import with_drafter
 from mercury.training.config import RunConfig
 
 _DEFAULT_VOCAB_SIZE = 2048
-_TOKENIZER_CHARACTERS = 20_000_000  # a BPE gains little from more
+_TOKENIZER_CHARACTERS = 20_000_000  # A BPE gains little from more text.
+# Each weight, and the setting that says outright whether the model has that weight's stream.
+_STREAM_SETTINGS = {"score_entropy_weight": "denoises", "next_token_weight": "predicts_next_token"}
 
 
-def starting_model(config: RunConfig, source: Source, weights: bool = True) -> Export:
-    device = torch.device("cpu" if weights else "meta")
+def starting_model(config: RunConfig, data: Source, with_weights: bool = True) -> Export:
+    """Return the model, its config and its tokenizer. Without weights, its tensors are `meta`."""
+    device = torch.device("cpu" if with_weights else "meta")
     with device:
-        name = config.init_from
-        start = _inherited(config, name, device) if name else _new(config, source)
+        if config.init_from:
+            start = _inherited_model(config, config.init_from, device)
+        else:
+            start = _new_model(config, data)
     if config.data.max_length > start.config.model.context_length:
         raise MercuryError(
             f"data.max_length ({config.data.max_length}) exceeds model.context_length"
             f" ({start.config.model.context_length})"
         )
-    chat, fill_in = start.config.chat or source.has_chats, _fill_in(config, start)
-    card = dataclasses.replace(start.config, chat=chat, fill_in=fill_in)
-    return dataclasses.replace(start, config=card)
+    completed = dataclasses.replace(
+        start.config,
+        chat=start.config.chat or data.has_chats,
+        fill_in=_fill_in_markers(config, start),
+    )
+    return dataclasses.replace(start, config=completed)
 
 
-def _fill_in(config: RunConfig, start: Export) -> FillIn | None:
+def _fill_in_markers(config: RunConfig, start: Export) -> FillIn | None:
     if start.config.diffusion.objective.whole_sequence:
         if config.data.fim_share:
             raise MercuryError("data.fim_share is not for whole-sequence models: they fill any gap")
@@ -53,93 +63,121 @@ def _fill_in(config: RunConfig, start: Export) -> FillIn | None:
     return FillIn.of(start.tokenizer)
 
 
-def _new(config: RunConfig, source: Source) -> Export:
-    if config.data.tokenizer:
-        tokenizer = Tokenizer.load(config.data.tokenizer)
+def _new_model(config: RunConfig, data: Source) -> Export:
+    tokenizer = _new_tokenizer(config, data)
+    is_uniform = config.noise == "uniform"
+    if is_uniform:
+        vocab_size = len(tokenizer)
+        base = DiffusionConfig("uniform")
     else:
-        texts, size = [], 0
-        for text in itertools.chain.from_iterable(map(texts_of, source.examples("train"))):
-            texts.append(text)
-            if (size := size + len(text)) > _TOKENIZER_CHARACTERS:
-                break
-        markers = MARKERS if config.data.fim_share else ()
-        tokenizer = train_bpe(texts, config.data.vocab_size or _DEFAULT_VOCAB_SIZE, markers)
-    absorbing = config.noise != "uniform"
-    base = DiffusionConfig(
-        "absorbing" if absorbing else "uniform",
-        len(tokenizer) if absorbing else None,  # outside the tokenizer, so no text can hold it
-        LogLinear(),
-    )
-    diffusion = _diffusion(config, base, base.mask_token_id)
-    derived = {"vocab_size": len(tokenizer) + absorbing, "stream_embedding": not absorbing}
-    # Masks show how noisy a block is, and normalised scores need to know no more.
-    needs_time = diffusion.denoises and (not absorbing or diffusion.objective.scores == "free")
+        # The mask's id is outside the tokenizer, so no text can hold it.
+        vocab_size = len(tokenizer) + 1
+        base = DiffusionConfig("absorbing", mask_token_id=len(tokenizer))
+    diffusion = _diffusion(config, base, _objective(config, base.objective), base.mask_token_id)
+    # Masks show how noisy a block is, and normalised scores need to know no more than that.
+    needs_time = diffusion.denoises and (is_uniform or diffusion.objective.scores == "free")
     defaults = {"context_length": config.data.max_length, "time_conditioning": needs_time}
+    derived = {"vocab_size": vocab_size, "stream_embedding": is_uniform}
     shape = build(ModelConfig, {**defaults, **given(config.model), **derived}, "model.")
     torch.manual_seed(config.seed)
-    return Export(
-        CheckpointConfig(shape, diffusion, tokenizer.end_ids), Transformer(shape), tokenizer
-    )
+    model = Transformer(shape)
+    return Export(CheckpointConfig(shape, diffusion, tokenizer.end_ids), model, tokenizer)
 
 
-def _inherited(config: RunConfig, name: str, device: torch.device) -> Export:
-    changes = LoadOverrides(
+def _new_tokenizer(config: RunConfig, data: Source) -> Tokenizer:
+    """Load the tokenizer that the run names, or train a BPE on the start of its data."""
+    if config.data.tokenizer:
+        return Tokenizer.load(config.data.tokenizer)
+    texts = []
+    num_characters = 0
+    for text in itertools.chain.from_iterable(map(texts_of, data.examples("train"))):
+        texts.append(text)
+        num_characters += len(text)
+        if num_characters > _TOKENIZER_CHARACTERS:
+            break
+    markers = MARKERS if config.data.fim_share else ()
+    return train_bpe(texts, config.data.vocab_size or _DEFAULT_VOCAB_SIZE, markers)
+
+
+def _inherited_model(config: RunConfig, name: str, device: torch.device) -> Export:
+    overrides = LoadOverrides(
         quantize="none", mask_token_id=config.mask_token_id, tokenizer=config.data.tokenizer
     )
-    base = load_checkpoint(name, device, torch.float32, changes)
-    old = dataclasses.asdict(base.config.model)
-    context = max(old["context_length"], config.data.max_length)
-    chosen = flatten(given({"model": config.model, "noise": config.noise}))
-    context = chosen.pop("model.context_length", context)
-    shape = build(ModelConfig, {**old, "context_length": context}, "model.")
-    fixed = flatten({"model": old, "noise": base.config.diffusion.noise})
-    for key, wanted in chosen.items():
-        if wanted != (found := fixed.get(key, "no such setting")):
-            raise MercuryError(
-                f"{key}={wanted} contradicts init_from, which has {found};"
-                " experiment=finetune takes the model as it is"
-            )
-    base.model.config, was = shape, base.config.diffusion
-    mask = was.mask_token_id
-    if mask is None and was.noise == "absorbing" and config.objective.get("score_entropy_weight"):
-        mask = _add_mask(base.model, base.tokenizer)
-    diffusion = _diffusion(config, was, mask)
+    base = load_checkpoint(name, device, torch.float32, overrides)
+    old = base.config.diffusion
+    shape = _inherited_shape(config, base.config)
+    weights = base.model.state_dict()
+    objective = _objective(config, old.objective)
+    mask = old.mask_token_id
+    if mask is None and old.noise == "absorbing" and objective.trains_noisy_stream:
+        # The mask takes a row that the tokenizer leaves unused, or else a new one.
+        mask = shape.vocab_size if base.tokenizer is None else len(base.tokenizer)
+        shape = dataclasses.replace(shape, vocab_size=max(shape.vocab_size, mask + 1))
+        for table in weights.keys() & {"embedding", "untied_head"}:
+            weights[table] = _with_mask_row(weights[table], mask)
+    model = from_state_dict(shape, weights)
+    diffusion = _diffusion(config, old, objective, mask)
+
     if config.drafter.rank:
-        if not (was.predicts_next_token and diffusion.can_verify):
+        if not (old.predicts_next_token and diffusion.can_verify):
             raise MercuryError(
                 "drafter.rank needs an init_from that predicts the next token, and objective=block"
                 " with absorbing noise"
             )
-        base = dataclasses.replace(
-            base, model=with_drafter(base.model, config.drafter.rank, config.seed)
-        )
-    same_kind = diffusion.objective.whole_sequence == was.objective.whole_sequence
-    kept = {k: v for k, v in base.config.decoding.items() if same_kind or k != "block_size"}
-    card = dataclasses.replace(
-        base.config, model=base.model.config, diffusion=diffusion, decoding=kept, tuned={}
+        model = with_drafter(model, config.drafter.rank, config.seed)
+    decoding = dict(base.config.decoding)
+    if objective.whole_sequence != old.objective.whole_sequence:
+        decoding.pop("block_size", None)  # It means something else for the other kind of model.
+    inherited = dataclasses.replace(
+        base.config, model=model.config, diffusion=diffusion, decoding=decoding, tuned={}
     )
-    return dataclasses.replace(base, config=card)
+    return dataclasses.replace(base, config=inherited, model=model)
 
 
-def _add_mask(model: Transformer, tokenizer: Tokenizer | None) -> int:
-    """Take a row that the tokenizer leaves unused, or add one. It starts as the mean token."""
-    size = model.config.vocab_size
-    mask = size if tokenizer is None else len(tokenizer)
-    for name in ("embedding", "untied_head"):
-        if (table := getattr(model, name)) is not None:
-            rows = [table[:mask], table[:mask].mean(0, keepdim=True), table[mask + 1 :]]
-            setattr(model, name, torch.nn.Parameter(torch.cat(rows).detach()))
-    model.config = dataclasses.replace(model.config, vocab_size=max(size, mask + 1))
-    return mask
+def _inherited_shape(config: RunConfig, base: CheckpointConfig) -> ModelConfig:
+    """Return the shape of `base`, of which a run may change only the context length."""
+    old = dataclasses.asdict(base.model)
+    chosen = flatten(given({"model": config.model, "noise": config.noise}))
+    long_enough = max(base.model.context_length, config.data.max_length)
+    context_length = chosen.pop("model.context_length", long_enough)
+    shape = build(ModelConfig, {**old, "context_length": context_length}, "model.")
+    fixed = flatten({"model": old, "noise": base.diffusion.noise})
+    for key, wanted in chosen.items():
+        found = fixed.get(key, "no such setting")
+        if wanted != found:
+            raise MercuryError(
+                f"{key}={wanted} contradicts init_from, which has {found};"
+                " experiment=finetune takes the model as it is"
+            )
+    return shape
 
 
-def _diffusion(config: RunConfig, base: DiffusionConfig, mask: int | None) -> DiffusionConfig:
-    objective = {**dataclasses.asdict(base.objective), **given(config.objective)}
+def _with_mask_row(table: Tensor, mask: int) -> Tensor:
+    """Return `table` [vocabulary, width] with the mean of the tokens' rows as the row `mask`."""
+    return torch.cat([table[:mask], table[:mask].mean(0, keepdim=True), table[mask + 1 :]])
+
+
+def _objective(config: RunConfig, base: ObjectiveConfig) -> ObjectiveConfig:
+    """Return `base` with the settings that the run gives."""
+    chosen = given(config.objective)
+    # A new weight overrides what `base` said of its stream, as `objective=autoregressive` must.
+    unstated = {setting: None for weight, setting in _STREAM_SETTINGS.items() if weight in chosen}
+    values = {**dataclasses.asdict(base), **unstated, **chosen}
+    objective = build(ObjectiveConfig, values, "objective.")
+    has_weight = objective.score_entropy_weight or objective.next_token_weight
+    if not has_weight and isinstance(config.build_loss(), DefaultLoss):
+        raise MercuryError(NO_LOSS)
+    return objective
+
+
+def _diffusion(
+    config: RunConfig, base: DiffusionConfig, objective: ObjectiveConfig, mask: int | None
+) -> DiffusionConfig:
     return dataclasses.replace(
         base,
         mask_token_id=mask,
         schedule=schedule_from_dict(config.schedule) if given(config.schedule) else base.schedule,
-        objective=build(ObjectiveConfig, objective, "objective."),
+        objective=objective,
         block_size=config.block_size or base.block_size,
-        temperature_weights=None,
+        temperature_weights=None,  # They were fitted to the weights that training will change.
     )

@@ -1,12 +1,12 @@
-"""Self-distillation's data: `init_from`'s own replies to the prompts of the training data.
+"""The data for self-distillation: the replies of `init_from` to the training data's prompts.
 
-Each keeps the order in which its tokens were settled. Noise undoes that order, so a noisy block is
-a state that the teacher went through, and its target is where the teacher ended many passes later.
+Each reply keeps the order in which its tokens were unmasked, and noise undoes that order. So a
+noisy block is a state that the teacher went through, and its target is where the teacher ended up
+many passes later.
 """
 
 import dataclasses
-import itertools
-import sys
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,79 +24,83 @@ from mercury.errors import MercuryError
 from mercury.schema import given
 from mercury.training.config import RunConfig
 
-_OPENING = 16  # tokens of a plain text that serve as its prompt
+logger = logging.getLogger(__name__)
+
+_TEXT_PROMPT_TOKENS = 16  # This much of a plain text serves as its prompt.
 _BATCH_SIZE = 64
 _REPORT_EVERY = 1000
 
 
-def trajectories(config: RunConfig, source: Source) -> Corpus:
-    """Kept in the run's folder, so that a resumed run needs no teacher."""
-    identity = (
-        config.init_from,
-        config.teacher,
-        source.identity,
-        config.seed,
-        config.data.max_length,
-    )
-    return Corpus(Path(config.run_dir, "teacher"), identity, lambda: _rows(config, source))
+def teacher_corpus(config: RunConfig, data: Source) -> Corpus:
+    """Return the teacher's replies. They are kept in the run's folder, so a resume needs none."""
+    identity = config.init_from, config.teacher, data.identity, config.seed, config.data.max_length
+    return Corpus(Path(config.run_dir, "teacher"), identity, lambda: _write_rows(config, data))
 
 
-def _rows(config: RunConfig, source: Source) -> Iterator[list[Document]]:
+def _write_rows(config: RunConfig, data: Source) -> Iterator[list[Document]]:
+    """Yield a row for each example, in the order in which the replies finish."""
     assert config.init_from is not None
-    named = {"mask_token_id": config.mask_token_id, "tokenizer": config.data.tokenizer}
-    lm = load(config.init_from, config.device, **named)  # type: ignore[arg-type]
-    requests, engine = _requests(lm, config, source), lm.engine(_BATCH_SIZE)
-    written = 0
-    while True:
-        unread = False
-        for request in itertools.islice(requests, _BATCH_SIZE - len(engine.scheduler)):
-            if request is None:
-                yield []  # which a corpus counts as too long
-            else:
-                engine.submit(request)
-            unread = True
-        if not (engine.busy or unread):
-            return
-        for reply in engine.step():
-            if reply.finish_reason:
-                yield [_trajectory(reply)]
-                if (written := written + 1) % _REPORT_EVERY == 0:
-                    print(f"the teacher has written {written:,} replies", file=sys.stderr)
+    teacher = load(
+        config.init_from,
+        config.device,
+        mask_token_id=config.mask_token_id,
+        tokenizer=config.data.tokenizer,
+        **config.family_options,
+    )
+    options = _decoding_options(teacher, config)
+    max_length = min(config.data.max_length, teacher.config.model.context_length)
+    packer = packer_for(teacher.config, teacher.tokenizer, max_length)
+    num_too_long = 0
+
+    def requests() -> Iterator[Request]:
+        nonlocal num_too_long
+        for number, example in enumerate(data.examples("train")):
+            prompt = _prompt_of(packer.documents(example)[-1])
+            if len(prompt) >= max_length:
+                num_too_long += 1
+                continue
+            max_tokens = min(options.max_tokens, max_length - len(prompt))
+            seed = config.seed << 32 | number
+            chosen = dataclasses.replace(options, max_tokens=max_tokens, seed=seed)
+            yield teacher.request(prompt, chosen)
+
+    logger.info("the teacher is writing replies with sampler=%s", options.sampler)
+    steps = teacher.engine(_BATCH_SIZE).drain(requests())
+    finished = (sequence for step in steps for sequence in step.finished)
+    for count, sequence in enumerate(finished, 1):
+        yield [_document_of(sequence)]
+        if count % _REPORT_EVERY == 0:
+            logger.info("the teacher has written %s replies", f"{count:,}")
+    for _ in range(num_too_long):
+        yield []  # A corpus counts an empty row as one that was too long.
 
 
-def _requests(lm: LanguageModel, config: RunConfig, source: Source) -> Iterator[Request | None]:
-    options = _options(lm, config)
-    longest = min(config.data.max_length, lm.config.model.context_length)
-    packer = packer_for(lm.config, lm.tokenizer, longest)
-    print(f"the teacher is writing replies with sampler={options.sampler}", file=sys.stderr)
-    for number, example in enumerate(source.examples("train")):
-        prompt = _prompt(packer.documents(example)[-1])
-        if (room := longest - len(prompt)) > 0:
-            own = {"max_tokens": min(options.max_tokens, room), "seed": config.seed << 32 | number}
-            yield lm.request(prompt, dataclasses.replace(options, **own))  # type: ignore[arg-type]
-        else:
-            yield None
-
-
-def _options(lm: LanguageModel, config: RunConfig) -> Options:
-    chosen = given(dataclasses.asdict(config.teacher))
+def _decoding_options(teacher: LanguageModel, config: RunConfig) -> Options:
     try:
-        options = lm.options(**chosen)
+        options = teacher.options(**given(dataclasses.asdict(config.teacher)))
     except MercuryError as error:
         raise MercuryError(f"teacher: {error}") from error
+    # By default the teacher may take a pass for each token.
     steps = config.teacher.refinement_steps or options.block_size or options.max_tokens
     return dataclasses.replace(options, refinement_steps=steps)
 
 
-def _prompt(document: Document) -> list[int]:
-    """All before the last answer, or the opening of a text."""
-    start = np.flatnonzero(document.target[1:] & ~document.target[:-1])[-1] + 1
-    opening = min(_OPENING, len(document.tokens) // 2)
-    return document.tokens[: start if start > 1 else opening].tolist()
+def _prompt_of(document: Document) -> list[int]:
+    """Return all that comes before a chat's last reply, or the first tokens of a plain text."""
+    reply_starts = np.flatnonzero(document.target[1:] & ~document.target[:-1]) + 1
+    length = reply_starts[-1]
+    if length == 1:  # Every token but the first is a target, so this is a plain text.
+        length = min(_TEXT_PROMPT_TOKENS, len(document.tokens) // 2)
+    return document.tokens[:length].tolist()
 
 
-def _trajectory(reply: Sequence) -> Document:
-    ends = reply.finish_reason == "stop"
-    length = reply.num_committed + ends
-    target, canvas = np.arange(length) >= reply.num_prompt_tokens, len(reply.tokens)
-    return Document(reply.tokens[:length], target, ends, canvas, reply.unmasked_in_pass[:length])
+def _document_of(sequence: Sequence) -> Document:
+    has_end_token = sequence.finish_reason == "stop"
+    length = sequence.num_committed + int(has_end_token)
+    return Document(
+        tokens=sequence.tokens[:length],
+        target=np.arange(length) >= sequence.num_prompt_tokens,
+        ends=has_end_token,
+        canvas=len(sequence.tokens),
+        order=sequence.unmasked_in_pass[:length],
+    )

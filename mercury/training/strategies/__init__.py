@@ -1,19 +1,22 @@
-"""How a run's weights are held: by one device, by each, or shared out among them."""
+"""How a run's weights are spread over its devices: on one, copied to each, or sharded."""
 
-from typing import Any
+import torch
 
 from mercury.training.config import TrainerConfig
-from mercury.training.strategies.whole import Alone, Holding, Replicated
+from mercury.training.strategies.base import DDP, SingleDevice, TrainingStrategy
+
+__all__ = ["TrainingStrategy", "make_strategy"]
 
 
-def make_strategy(config: TrainerConfig, device: Any) -> Holding:
+def make_strategy(config: TrainerConfig, device: torch.device) -> TrainingStrategy:
+    """Return the strategy that `config` asks for. A sharded one is imported only if it is used."""
     if config.strategy == "deepspeed":
-        from mercury.training.strategies.zero import Zero
+        from mercury.training.strategies.zero import ZeRO
 
         assert config.zero_stage is not None
-        return Zero(config.zero_stage, device.type)
+        return ZeRO(config.zero_stage, device.type)
     if config.strategy == "fsdp":
-        from mercury.training.strategies.fsdp import FullySharded
+        from mercury.training.strategies.fsdp import FSDP
 
-        return FullySharded(config.expert_parallel)
-    return Replicated() if config.world_size > 1 else Alone(device)
+        return FSDP(config.expert_parallel)
+    return DDP() if config.world_size > 1 else SingleDevice(device)

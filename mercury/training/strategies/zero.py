@@ -1,8 +1,8 @@
 """DeepSpeed's ZeRO, stages 1 to 3.
 
 Lightning's own strategy refuses CPUs, and its checkpoints fit one count of devices only. This one
-drives the engine directly. The engine holds float32, and bf16-mixed is the module's autocast:
-DeepSpeed's bfloat16 would round the noise levels and the router too.
+drives DeepSpeed's engine directly. That holds float32, and bf16-mixed is the module's autocast,
+because DeepSpeed's bfloat16 would round the noise levels and the router too.
 """
 
 import contextlib
@@ -17,70 +17,79 @@ from torch import Tensor
 
 from mercury.errors import MercuryError
 from mercury.training.optimizer import orthogonalise
-from mercury.training.periodic import ends_step
-from mercury.training.strategies.whole import Replicated
+from mercury.training.steps import ends_step
+from mercury.training.strategies.base import DDP
 
-_DIRECTION = "direction"  # scratch among Muon's state, through which ZeRO gathers each matrix
+# This is a scratch tensor among Muon's state, through which ZeRO gathers each matrix's direction.
+_DIRECTION = "direction"
+_MAX_BUCKET_SIZE = 2**27
 
 
-class Zero(Replicated):
-    shards = True
+class ZeRO(DDP):
+    """Shards the optimizer's state, from stage 2 the gradients, and in stage 3 the weights too."""
+
+    is_sharded = True
 
     def __init__(self, stage: int, device_type: str) -> None:
         super().__init__()
-        self._stage, self._deepspeed = stage, _import_deepspeed(device_type)
+        self._stage = stage
+        self._deepspeed = _import_deepspeed(device_type)
 
     def setup_distributed(self) -> None:
         super().setup_distributed()
-        ranks = {"RANK": self.global_rank, "LOCAL_RANK": self.local_rank}
-        os.environ.update({k: str(v) for k, v in {**ranks, "WORLD_SIZE": self.world_size}.items()})
+        os.environ["RANK"] = str(self.global_rank)
+        os.environ["LOCAL_RANK"] = str(self.local_rank)
+        os.environ["WORLD_SIZE"] = str(self.world_size)
         self._deepspeed.init_distributed(self.process_group_backend, dist_init_required=False)
 
     def model_to_device(self) -> None:
-        self.receive(self.module, parameters=self._stage < 3)
-        if self._stage == 3:  # it takes rank 0's parameters one by one, so the model need not fit
+        self.broadcast_module(self.module, with_parameters=self._stage < 3)
+        if self._stage == 3:
+            # This takes rank 0's parameters one by one, so the model need not fit the device.
             self._deepspeed.zero.Init(self.module, dtype=torch.float32)
             # The loss uses the head after the backbone has returned.
-            self._deepspeed.zero.register_external_parameter(
-                self.module, self.module.model.head.weight
-            )
+            self._deepspeed.zero.register_external_parameter(self.module, self.backbone.head.weight)
 
     def configure_ddp(self) -> None:
-        pass
+        """Leave the module unwrapped, since DeepSpeed's engine reduces the gradients."""
 
-    def start_optimizer(self) -> None:
-        optimizer, module = self.optimizer, self.module
+    def init_optimizer(self) -> None:
+        """Start the engine, which replaces each group's parameters by one flat shard of them."""
+        optimizer = self.optimizer
         groups = optimizer.param_groups
-        self._matrices = [one for group in groups if group["muon"] for one in group["params"]]
-        size = sum(getattr(one, "ds_numel", one.numel()) for one in module.parameters())
-        zero = {
-            "stage": self._stage,
-            "sub_group_size": 2**62,  # one flat tensor for each group
-            "reduce_bucket_size": min(size, 2**27),
-            "stage3_param_persistence_threshold": 0,
-        }
-        config = {
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_accumulation_steps": module.trainer.accumulate_grad_batches,
-            "gradient_clipping": optimizer.config.clip_norm or 0.0,
-            "zero_allow_untested_optimizer": True,
-            "zero_optimization": zero,
-        }
-        self._engine, wrapper, *_ = self._deepspeed.initialize(
-            model=module, optimizer=optimizer, config=config, dist_init_required=False
+        self._muon_matrices = [x for group in groups if group["muon"] for x in group["params"]]
+        self._engine, zero_optimizer, *_ = self._deepspeed.initialize(
+            model=self.module,
+            optimizer=optimizer,
+            config=self._engine_config(),
+            dist_init_required=False,
         )
         self.model = self._engine
         if self._stage == 3:
-            flats = wrapper.fp32_partitioned_groups_flat
+            flat_shards = zero_optimizer.fp32_partitioned_groups_flat
         else:
-            flats = wrapper.single_partition_of_fp32_groups
-        for flat, group in zip(flats, groups, strict=True):
-            optimizer.start_state(flat, group)
+            flat_shards = zero_optimizer.single_partition_of_fp32_groups
+        for shard, group in zip(flat_shards, groups, strict=True):
+            optimizer.init_state(shard, group)
             if group["muon"]:
-                self._scratch = optimizer.state[flat][_DIRECTION] = torch.zeros_like(flat)
-        if self._stage < 3:  # else there is no reading or restoring the state before a step
-            wrapper._lazy_init_hp_params_optimizer_state()
-        optimizer.orthogonalise = self._orthogonalise
+                self._scratch = optimizer.state[shard][_DIRECTION] = torch.zeros_like(shard)
+        if self._stage < 3:  # Without this, the state cannot be read or restored before a step.
+            zero_optimizer._lazy_init_hp_params_optimizer_state()
+
+    def _engine_config(self) -> dict[str, Any]:
+        num_parameters = sum(getattr(x, "ds_numel", x.numel()) for x in self.module.parameters())
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": self.module.trainer.accumulate_grad_batches,
+            "gradient_clipping": self.optimizer.config.clip_norm or 0.0,
+            "zero_allow_untested_optimizer": True,
+            "zero_optimization": {
+                "stage": self._stage,
+                "sub_group_size": 2**62,  # With no limit, each group is one flat tensor.
+                "reduce_bucket_size": min(num_parameters, _MAX_BUCKET_SIZE),
+                "stage3_param_persistence_threshold": 0,
+            },
+        }
 
     def gather(self, parameter: Tensor, key: str | None = None) -> Tensor:
         if key is not None:
@@ -92,36 +101,36 @@ class Zero(Replicated):
         if self._stage < 3:
             self._deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, key)
             return
-        size = parameter.ds_tensor.numel()  # the last shares are padded
-        own = whole.flatten()[size * self.global_rank :][:size]
-        own = F.pad(own, (0, size - len(own)))
-        self._deepspeed.utils.safe_set_local_optimizer_state(parameter, own, key)
+        size = parameter.ds_tensor.numel()
+        shard = whole.flatten()[size * self.global_rank :][:size]
+        shard = F.pad(shard, (0, size - len(shard)))  # The last ranks' shards may be short.
+        self._deepspeed.utils.safe_set_local_optimizer_state(parameter, shard, key)
 
-    def _orthogonalise(self, directions: list[Tensor]) -> None:
-        (flat,) = directions
-        self._scratch.copy_(flat)
-        for parameter in self._matrices:
-            orthogonalise([whole := self.gather(parameter, _DIRECTION)])
+    def orthogonalise(self, directions: list[Tensor]) -> None:
+        """Gather each matrix out of the flat shards, orthogonalise it, and scatter it back."""
+        (flat_shard,) = directions
+        self._scratch.copy_(flat_shard)
+        for parameter in self._muon_matrices:
+            whole = self.gather(parameter, _DIRECTION)
+            orthogonalise([whole])
             self.scatter(parameter, _DIRECTION, whole)
-        flat.copy_(self._scratch)
+        flat_shard.copy_(self._scratch)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._engine.set_gradient_accumulation_boundary(ends_step(self.module.trainer, batch_idx))
 
     def block_backward_sync(self) -> Any:
-        return contextlib.nullcontext()  # the engine knows when to reduce
+        return contextlib.nullcontext()  # The engine knows when to reduce.
 
     def backward(self, closure_loss: Tensor, *_: Any, **__: Any) -> Tensor:
         self._engine.backward(closure_loss, scale_wrt_gas=False)
         return closure_loss
 
-    def take_step(self) -> float:
+    def clip_and_step(self) -> float:
         self._engine.step()
-        return (
-            float(self._engine.get_global_grad_norm())
-            if self._engine.was_step_applied()
-            else math.nan
-        )
+        if not self._engine.was_step_applied():
+            return math.nan
+        return float(self._engine.get_global_grad_norm())
 
 
 def _import_deepspeed(device_type: str) -> Any:
@@ -133,6 +142,6 @@ def _import_deepspeed(device_type: str) -> Any:
             "trainer=deepspeed needs its extra: pip install '.[deepspeed]'"
         ) from error
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    if device_type == "cpu":  # an optional collective that takes minutes to compile
+    if device_type == "cpu":  # This optional collective takes minutes to compile.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

@@ -1,0 +1,74 @@
+"""Write a run's metrics to its CSV file, and to Weights & Biases if that is asked for."""
+
+import dataclasses
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import lightning
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+
+from mercury.errors import MercuryError
+from mercury.training.callbacks.periodic import PeriodicCallback
+from mercury.training.config import RunConfig
+from mercury.training.module import DiffusionModule
+
+
+def log_metrics(trainer: lightning.Trainer, prefix: str, metrics: dict[str, float]) -> None:
+    """Log each of `metrics` as `prefix/name` at the current step, and flush the loggers."""
+    named = {f"{prefix}/{name}": value for name, value in metrics.items()}
+    for logger in trainer.loggers:
+        logger.log_metrics(named, trainer.global_step)
+        logger.save()
+
+
+def log_table(trainer: lightning.Trainer, name: str, rows: list[dict[str, Any]]) -> None:
+    """Log `rows` as a table. Only wandb takes tables."""
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLogger):
+            columns = list(dict.fromkeys(key for row in rows for key in row))
+            table: list[list[Any]] = [[row.get(key) for key in columns] for row in rows]
+            logger.log_text(name, columns, table, step=trainer.global_step)
+
+
+class MetricsLogger(PeriodicCallback):
+    """Opens the loggers on rank 0, and logs the training metrics.
+
+    The CSV file is always written, so a run's folder is complete without any service.
+    """
+
+    def __init__(self, config: RunConfig, run_id: str | None) -> None:
+        super().__init__(config.trainer.log_every_n_steps)
+        self._config = config
+        self._run_id = run_id
+        if config.logger.name == "wandb" and importlib.util.find_spec("wandb") is None:
+            raise MercuryError("logger=wandb needs the wandb package: pip install wandb")
+
+    def on_fit_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        folder = Path(self._config.run_dir)
+        settings = self._config.logger
+        loggers: list[Logger] = [CSVLogger(folder, "logs")]
+        if settings.name == "wandb":
+            wandb = WandbLogger(
+                folder.name,
+                folder,
+                offline=settings.offline,
+                id=self._run_id,  # If a run has this id already, wandb continues it.
+                project=settings.project,
+                entity=settings.entity,
+            )
+            loggers.append(wandb)
+        trainer.loggers = loggers
+        for logger in loggers:
+            logger.log_hyperparams(dataclasses.asdict(self._config))
+
+    def after_step(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
+        log_metrics(trainer, "train", module.metrics)
+
+    def on_fit_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        # Lightning leaves a wandb run open, and the next job of a sweep would log into it.
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.experiment.finish()

@@ -1,0 +1,185 @@
+"""Validation: the held-out likelihood, samples, and a task's accuracy.
+
+Rank 0 does it alone, on a plain model with the EMA of the weights, as a user of the export would.
+"""
+
+import dataclasses
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+
+from mercury.api import LanguageModel
+from mercury.checkpoint.export import Export
+from mercury.data.batches import validation_batches
+from mercury.data.corpus import Corpus
+from mercury.diffusion.layout import Document
+from mercury.errors import MercuryError
+from mercury.evaluation import questions
+from mercury.evaluation.likelihood import row_losses, summarise
+from mercury.evaluation.tasks import task_from_dict
+from mercury.evaluation.tasks.base import QuestionTask
+from mercury.model.transformer import from_state_dict
+from mercury.schema import given
+from mercury.training.adapters import merge_lora
+from mercury.training.callbacks.loggers import log_metrics, log_table
+from mercury.training.callbacks.periodic import PeriodicCallback
+from mercury.training.checkpointing import gather_ema_weights
+from mercury.training.config import RunConfig
+from mercury.training.module import DiffusionModule
+from mercury.training.routing import LEVELS, RoutingStats
+
+logger = logging.getLogger(__name__)
+
+_TASK_BATCH_SIZE = 32
+_TASK_METRICS = ("accuracy", "unparsed_rate", "tokens_per_forward")
+
+
+class Validation(PeriodicCallback):
+    """Validates every `trainer.val_every_n_steps` steps, on the same rows, noise and seeds."""
+
+    def __init__(self, config: RunConfig, start: Export, held_out: Corpus, train: Corpus) -> None:
+        super().__init__(config.trainer.val_every_n_steps)
+        self._config = config
+        self._start = start
+        batch_size = config.data.batch_size // config.micro_batches_per_step
+        self._batches = validation_batches(
+            held_out, start.config.diffusion, batch_size, config.trainer.val_rows
+        )
+        corpus = held_out or train
+        rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))
+        self._prompts = [self._prompt_of(documents[0]) for documents in rows]
+        self._task: QuestionTask | None = None
+        if config.task is not None:
+            self._prepare_task(config.task)
+
+    def _prompt_of(self, document: Document) -> list[int]:
+        """Return a chat up to its first reply. A plain text is sampled from the empty prompt."""
+        first_target = int(document.target.argmax())
+        if first_target > 1 or self._start.tokenizer is None:
+            return document.tokens[:first_target].tolist()
+        return [self._start.tokenizer.start_id]
+
+    def _prepare_task(self, settings: Mapping[str, Any]) -> None:
+        """Read and encode the questions now, so that a bad task is refused before any step."""
+        task = task_from_dict(settings)
+        if not isinstance(task, QuestionTask):
+            raise MercuryError(f"task={task.name} asks no questions; see data.validation_path")
+        self._task = task
+        self._items = task.items()
+        task.check()
+        lm = LanguageModel(self._start)
+        chosen = given({"max_tokens": self._start.config.decoding.get("max_tokens")})
+        if task.samples > 1:
+            chosen["temperature"] = lm.options().temperature
+        self._options = questions.task_options(lm, task, chosen)
+        keys = questions.row_keys(task, self._items, self._config.trainer.val_questions)
+        self._task_prompts = questions.build_prompts(
+            questions.model_info(lm), task, self._items, keys
+        )
+        questions.refuse_if_none_fits(lm, self._task_prompts, self._options)
+
+    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        """Log the likelihood of `init_from`, which is what training is to improve on."""
+        if self._config.init_from and trainer.global_step == 0 and self._batches:
+            lm = self._gather_model(module)
+            if lm is not None:
+                self._log_likelihood(trainer, lm)
+
+    def after_step(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
+        if not (self._batches or self._prompts or self._task):
+            return
+        lm = self._gather_model(module)
+        if lm is None:
+            return
+        if self._batches:
+            self._log_likelihood(trainer, lm)
+        if self._prompts:
+            self._log_samples(trainer, lm)
+        if self._task:
+            self._log_accuracy(trainer, lm, self._task)
+
+    def _gather_model(self, module: DiffusionModule) -> LanguageModel | None:
+        """Return the model as it would be exported now. Other ranks than 0 help, and get None."""
+        weights = gather_ema_weights(module)
+        if not module.trainer.is_global_zero:
+            return None
+        model = from_state_dict(self._start.config.model, merge_lora(weights, self._config.lora))
+        device = module.strategy.root_device
+        dtype = module.compute_dtype if device.type == "cuda" else torch.float32
+        for parameter in model.parameters():  # The buffers keep their precision.
+            parameter.data = parameter.data.to(device, dtype)
+        return LanguageModel(dataclasses.replace(self._start, model=model.to(device)))
+
+    def _log_likelihood(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
+        model = lm.model
+        diffusion = lm.config.diffusion
+        stats = RoutingStats(model.config, model.device) if model.config.moe else None
+        losses = row_losses(model, diffusion, self._batches, stats.add if stats else None)
+        metrics = summarise(losses, diffusion)
+        message = f"step {trainer.global_step}: held-out nats per token: {_describe(metrics)}"
+        if stats is not None:
+            metrics |= stats.metrics()
+            message += f"; the busiest expert has {metrics['experts/busiest']:.2f}x the mean load"
+            message += f", {metrics['experts/idle']:.0f} are idle"
+            loads = dict(zip(LEVELS, stats.load.transpose(0, 1).long().tolist(), strict=True))
+            self._append_rows(trainer, "expert_load", [loads])
+        log_metrics(trainer, "val", metrics | losses.by_level())
+        logger.info(message)
+
+    def _log_samples(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
+        seeds = [self._config.seed + index for index in range(len(self._prompts))]
+        tokenizer = lm.tokenizer
+        options = lm.options()
+        generations = lm.generate(self._prompts, seed=seeds)
+        rows = [
+            {
+                "refinement_steps": options.refinement_steps,
+                "temperature": options.temperature,
+                "prompt": str(prompt) if tokenizer is None else tokenizer.decode(prompt),
+                "text": str(generation.token_ids) if tokenizer is None else generation.text,
+            }
+            for prompt, generation in zip(self._prompts, generations, strict=True)
+        ]
+        log_table(trainer, "val/samples", self._append_rows(trainer, "samples", rows))
+        logger.info(f"  sample: {rows[0]['text']!r:.160}")
+
+    def _log_accuracy(
+        self, trainer: lightning.Trainer, lm: LanguageModel, task: QuestionTask
+    ) -> None:
+        finished = questions.generate_rows(self._options, _TASK_BATCH_SIZE, lm, self._task_prompts)
+        samples = sorted(questions.grade_rows(task, self._items, finished), key=questions.row_key)
+        metrics = task.metrics(samples) | questions.cost_metrics(samples)
+        log_metrics(trainer, f"val/{task.name}", {name: metrics[name] for name in _TASK_METRICS})
+        answers = self._append_rows(trainer, "answers", samples)
+        if not task.private:
+            log_table(trainer, "val/answers", answers)
+        logger.info(f"  {task.name}: {metrics['accuracy']:.1%} of {metrics['n']}")
+
+    def _append_rows(
+        self, trainer: lightning.Trainer, name: str, rows: Sequence[Mapping[str, Any]]
+    ) -> list[dict[str, Any]]:
+        """Add the step to each of `rows`, append them to `logs/NAME.jsonl`, and return them."""
+        with_step = [{"step": trainer.global_step, **row} for row in rows]
+        path = Path(self._config.run_dir, "logs", f"{name}.jsonl")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in with_step)
+        return with_step
+
+
+def _describe(likelihoods: Mapping[str, float]) -> str:
+    """Return text such as "bound 2.104 +/- 0.031". A single row has no standard error."""
+    parts = []
+    for name in ("bound", "causal"):
+        if name in likelihoods:
+            error = likelihoods[f"{name}_stderr"]
+            text = f"{name} {likelihoods[name]:.3f}"
+            parts.append(text if math.isnan(error) else f"{text} +/- {error:.3f}")
+    return ", ".join(parts)

@@ -1,0 +1,98 @@
+"""A run's recipe: the settings that decide what is learnt, which a resumed run must repeat.
+
+The recipe's keys are stored in checkpoints, so they are frozen and listed here, and the config
+classes are free to change. A key that was added later is written only when its setting is not the
+default. So a run that uses nothing new has the same recipe in every release.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from mercury.data.source import Source
+from mercury.diffusion.losses import DefaultLoss, loss_to_dict
+from mercury.schema import flatten
+from mercury.training.config import RunConfig
+
+# Each key, and the attribute of `RunConfig` that it is read from. An attribute that holds a group
+# of settings gives a key for each of them, such as "model.width". Data files are not compared by
+# their paths, but by a hash of their contents.
+RECIPE_ATTRIBUTES = {
+    "data.word_problems": "data.word_problems",
+    "data.validation_share": "data.validation_share",
+    "data.separator": "data.separator",
+    "data.columns.text": "data.columns.text",
+    "data.columns.prompt": "data.columns.prompt",
+    "data.columns.response": "data.columns.response",
+    "data.columns.messages": "data.columns.messages",
+    "data.limit": "data.limit",
+    "data.fim_share": "data.fim_share",
+    "data.tokenizer": "data.tokenizer",
+    "data.vocab_size": "data.vocab_size",
+    "data.max_length": "data.max_length",
+    "data.batch_size": "data.batch_size",
+    "optimizer.name": "optimizer.name",
+    "optimizer.lr": "optimizer.lr",
+    "optimizer.muon_lr": "optimizer.muon_lr",
+    "optimizer.betas": "optimizer.betas",
+    "optimizer.weight_decay": "optimizer.weight_decay",
+    "optimizer.warmup_steps": "optimizer.warmup_steps",
+    "optimizer.decay_share": "optimizer.decay_share",
+    "optimizer.clip_norm": "optimizer.clip_norm",
+    "optimizer.ema_decay": "optimizer.ema_decay",
+    "lora.rank": "lora.rank",
+    "lora.alpha": "lora.alpha",
+    "drafter.rank": "drafter.rank",
+    "teacher.sampler": "teacher.sampler",
+    "teacher.refinement_steps": "teacher.refinement_steps",
+    "teacher.temperature": "teacher.temperature",
+    "teacher.top_p": "teacher.top_p",
+    "teacher.revision": "teacher.revision",
+    "teacher.max_tokens": "teacher.max_tokens",
+    "seed": "seed",
+    "init_from": "init_from",
+    "mask_token_id": "mask_token_id",
+    "noise": "noise",
+    "block_size": "block_size",
+    "model": "model",
+    "schedule": "schedule",
+    "objective": "objective",
+    "balance": "balance",
+    "family_options": "family_options",
+}
+_DATA_HASH = "the data's hash"
+_DATA_HASH_LENGTH = 16
+
+# The keys that version 1 did not have, and what it means when one is absent. The options of a loss
+# are written whenever its name is.
+_ADDED_LATER = {
+    "loss.name": DefaultLoss.name,
+    "objective.denoises": None,
+    "objective.predicts_next_token": None,
+}
+
+
+def recipe_of(config: RunConfig, data: Source) -> dict[str, Any]:
+    """Return the run's recipe as it is stored, by dotted keys."""
+    settings = {"loss": loss_to_dict(config.build_loss())}
+    for key, attribute in RECIPE_ATTRIBUTES.items():
+        value: Any = operator.attrgetter(attribute)(config)
+        is_group = dataclasses.is_dataclass(type(value))
+        settings[key] = dataclasses.asdict(value) if is_group else value
+    recipe = flatten(settings)
+    for key, default in _ADDED_LATER.items():
+        if recipe.get(key) == default:
+            recipe.pop(key, None)
+    return {**recipe, _DATA_HASH: data.hash[:_DATA_HASH_LENGTH]}
+
+
+def first_difference(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
+    """Describe the first setting of the `stored` recipe that `current` does not repeat."""
+    now = {**_ADDED_LATER, **current}
+    # A model family's option is written only when it is given.
+    not_given = {key: None for key in current if key.startswith("family_options.")}
+    for key, value in {**_ADDED_LATER, **not_given, **stored}.items():
+        if now.get(key) != value:
+            return f"{key} is {value}, not {now.get(key)}"
+    return None
