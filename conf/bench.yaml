@@ -4,21 +4,21 @@ defaults:
   - _self_
 
 checkpoint: null         # a folder or a hub id, in place of a preset
-vocab_size: null         # of a preset (49152)
-device: auto
-dtype: float32
-quantize: null           # fp8, int8 or none
-kv_cache: null           # full, fp8, int4 or adaptive
-kv_budget: null
-mask_token_id: null      # for an imported checkpoint that does not name its own
+vocab_size: null         # the size of a preset's vocabulary (49152)
+device: auto             # auto, cpu, cuda or cuda:N
+dtype: float32           # float32, bfloat16 or float16
+quantize: null           # store the weights as fp8, int8 or none
+kv_cache: null           # how the KV cache is stored: full, fp8, int4 or adaptive (full)
+kv_budget: null          # the KV cache's memory, such as 2GB
+mask_token_id: null      # the mask token, for an imported checkpoint that does not name it
 
-modes: null              # of diffusion, verified and autoregressive; null is all that the model has
+modes: null              # any of diffusion, verified and autoregressive; null is all that the model supports
 batch_sizes: [1, 8, 32]
-lengths: [32, 128]       # of the replies
-prompt_length: 128
-block_size: 32
-refinement_steps: 4      # diffusion takes exactly these for each block
-format: markdown         # or csv or latex
+lengths: [32, 128]       # tokens in a reply
+prompt_length: 128       # tokens in a prompt
+block_size: 32           # tokens in a diffusion block
+refinement_steps: 4      # diffusion takes exactly this many passes for each block
+format: markdown         # markdown, csv or latex
 
 hydra:
   help:

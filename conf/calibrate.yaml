@@ -3,10 +3,10 @@ defaults:
   - task: generation     # only its prompts are used
   - _self_
 
-rounds: 6
-replies: 256             # in each round
-limit: null              # only the first prompts
-output: null             # a new folder; null changes the checkpoint's own config.json
+rounds: 6                # steps of the fit
+replies: 256             # replies that are drawn in each round
+limit: null              # use only this many prompts
+output: null             # a new folder for the result; null changes the checkpoint's own config.json
 
 hydra:
   help:

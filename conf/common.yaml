@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 device: auto             # auto, cpu, cuda or cuda:N
-mask_token_id: null      # for an imported checkpoint that does not name its own
+mask_token_id: null      # the mask token, for an imported checkpoint that does not name it

@@ -2,7 +2,7 @@ defaults:
   - train
   - _self_
 
-rows: 3                  # how many to show
+rows: 3                  # how many rows to show
 
 hydra:
   help:

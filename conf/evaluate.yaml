@@ -5,12 +5,12 @@ defaults:
   - experiment: null
 
 run_dir: runs/eval/${now:%Y-%m-%d_%H-%M-%S}  # the same command with the same run_dir resumes
-limit: null              # only the first rows
+limit: null              # use only this many items of the task
 predictions: null        # a JSONL file of `id` and `text` to grade, in place of a checkpoint
 endpoint: null           # a server to ask, such as http://127.0.0.1:8000, in place of a checkpoint
-endpoint_model: null     # which of its models, if it has several
-workers: 1               # processes that share the rows; one for each GPU
-rows: null               # of a table: for each name, the options that it changes
+endpoint_model: null     # which of the server's models to ask, if it has several
+workers: 1               # processes that share the items; use one for each GPU
+rows: null               # makes a table: maps each row's name to the options that the row changes
 
 hydra:
   help:

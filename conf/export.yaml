@@ -5,11 +5,11 @@ defaults:
 checkpoint: null         # a folder or a hub id
 output: null             # a new folder
 dtype: float32           # float32, bfloat16 or float16
-quantize: null           # fp8, int8 or none; null is as it is
-mask_token_id: null      # these four are for an imported checkpoint that lacks them
-block_size: null
-tokenizer: null
-chat: null
+quantize: null           # store the weights as fp8, int8 or none; null keeps them as they are
+mask_token_id: null      # the mask token, for an imported checkpoint that does not name it
+block_size: null         # tokens in a diffusion block, for a checkpoint that does not say
+tokenizer: null          # a folder or a hub id, for a checkpoint that has none
+chat: null               # whether a text prompt is a user's turn; null is as the checkpoint says
 
 hydra:
   help:

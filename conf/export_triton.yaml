@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 output: null             # a new folder
-name: mercury            # of the model in Triton
+name: mercury            # the model's name in Triton
 streaming: true          # false gives whole replies only, which Triton's HTTP infer needs
 
 hydra:

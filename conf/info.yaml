@@ -4,12 +4,12 @@ defaults:
   - _self_
 
 checkpoint: null         # a folder or a hub id, in place of a preset
-vocab_size: null         # of a preset (50258)
+vocab_size: null         # the size of a preset's vocabulary (50258)
 length: null             # tokens in a sequence (a checkpoint's context, or 1024)
-memory: 80GB
-dtype: bfloat16
-quantize: null           # fp8, int8 or none
-kv_cache: null           # full, fp8, int4 or adaptive
+memory: 80GB             # the memory that the largest batch must fit in
+dtype: bfloat16          # float32, bfloat16 or float16
+quantize: null           # store the weights as fp8, int8 or none
+kv_cache: null           # how the KV cache is stored: full, fp8, int4 or adaptive (full)
 
 hydra:
   help:

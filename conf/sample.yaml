@@ -3,10 +3,10 @@ defaults:
   - _self_
 
 prompts: null            # a file of prompts, in any form that training reads; or use --prompt
-prompt_column: null      # if its rows have none of the usual names
+prompt_column: null      # the column that holds the prompt, if it has none of the usual names
 output: null             # a JSONL file for the replies; standard output if null
-trace: null              # an HTML file that replays how the reply was settled
-show: auto               # auto: live in a terminal and plain text in a pipe; passes: every draft
+trace: null              # an HTML file to write, which replays how the reply was unmasked
+show: auto               # auto redraws the draft in a terminal and prints text in a pipe; passes prints each draft
 
 hydra:
   help:

@@ -3,9 +3,9 @@ defaults:
   - task: word_problems
   - _self_
 
-allowed_loss: 0.01       # of accuracy, against one token per pass; 0.01 is one point
-limit: null              # only the first rows; half of them tune and half confirm
-output: null             # a new folder; null changes the checkpoint's own config.json
+allowed_loss: 0.01       # the accuracy that may be lost against one token per pass; 0.01 is one point
+limit: null              # use only this many items; half are for the search, and half confirm it
+output: null             # a new folder for the result; null changes the checkpoint's own config.json
 
 hydra:
   help:

@@ -1,4 +1,4 @@
-"""`generate` and `stream`, as a model from `mercury.load` has them."""
+"""A client with the `generate` and `stream` methods of a model from `mercury.load`."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,29 +8,41 @@ from typing import Any
 from mercury_client.errors import ClientError
 from mercury_client.transport import Transport
 
+# A prompt is text, a list of chat messages or a list of token ids.
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 
-_LOOPBACK = "http://127.0.0.1:8000"
+_DEFAULT_BASE_URL = "http://127.0.0.1:8000"
 
 
 @dataclass(frozen=True)
 class Response:
+    """A finished reply."""
+
     text: str
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # This is "stop" or "length".
     prompt_tokens: int
     completion_tokens: int
-    forward_passes: int | None  # None from a server that does not count them
+    forward_passes: int | None  # This is None if the server does not count them.
 
 
 @dataclass(frozen=True)
 class Update:
-    text: str  # all that is final; it only grows
-    delta: str  # what this update added to `text`
-    draft: str  # with `diffusing=True`, `text` and then the block being refined
-    result: Response | None  # set on the last update
+    """The state of a reply after one chunk of a stream."""
+
+    text: str  # The committed text, which only grows.
+    delta: str  # What this update added to `text`.
+    draft: str  # With `diffusing=True`, `text` followed by the block that is being refined.
+    result: Response | None  # This is set on the last update.
 
 
 class MercuryClient:
+    """A client for `mercury serve`, or for another server of OpenAI's API.
+
+    `api_key` and `base_url` default to the environment's MERCURY_API_KEY and MERCURY_BASE_URL.
+    `timeout` is the longest time, in seconds, that the server may send nothing. `model` chooses
+    among the models of a server that has several.
+    """
+
     def __init__(
         self,
         api_key: str | None = None,
@@ -38,42 +50,49 @@ class MercuryClient:
         timeout: float | None = 600,
         model: str | None = None,
     ) -> None:
-        """`timeout` is the longest silence, in seconds. `model` is for a server with several."""
-        address = base_url or os.environ.get("MERCURY_BASE_URL") or _LOOPBACK
-        self._http = Transport(address, api_key or os.environ.get("MERCURY_API_KEY"), timeout)
-        self.base_url, self._name = self._http.base_url, model
-        self._model: dict[str, Any] | None = None
+        base_url = base_url or os.environ.get("MERCURY_BASE_URL") or _DEFAULT_BASE_URL
+        self._transport = Transport(base_url, api_key or os.environ.get("MERCURY_API_KEY"), timeout)
+        self.base_url = self._transport.base_url
+        self._model_name = model
+        self._model_entry: dict[str, Any] | None = None
 
     def model(self) -> dict[str, Any]:
-        """The model's entry in `/v1/models`, which is asked for once."""
-        if self._model is None:
-            listed = self._http.call("/v1/models").get("data") or []
-            named = [entry for entry in listed if entry.get("id") == self._name]
-            if len(named or listed) != 1:
-                names = ", ".join(str(entry.get("id")) for entry in listed) or "none"
+        """Return the model's entry in `/v1/models`. The server is asked only once."""
+        if self._model_entry is None:
+            entries = self._transport.call("/v1/models").get("data") or []
+            matches = [entry for entry in entries if entry.get("id") == self._model_name] or entries
+            if len(matches) != 1:
+                names = ", ".join(str(entry.get("id")) for entry in entries) or "none"
                 raise ClientError(f"name one of the models at {self.base_url}: {names}")
-            self._model = (named or listed)[0]
-        return self._model
+            self._model_entry = matches[0]
+        return self._model_entry
 
     def generate(self, prompt: Prompt, **options: Any) -> Response:
-        """Text is a user's turn for a model that chats, and is continued by any other."""
-        answer = self._http.call(*self._call(prompt, options))
-        (choice,) = answer["choices"]
-        return _response(_text(choice), choice["finish_reason"], answer.get("usage"))
+        """Return the reply. A chat model answers a text prompt, and any other continues it."""
+        route, body = self._route_and_body(prompt, options)
+        completion = self._transport.call(route, body)
+        (choice,) = completion["choices"]
+        return _response(_text_of(choice), choice["finish_reason"], completion.get("usage"))
 
     def stream(
         self, prompt: Prompt, *, diffusing: bool = False, **options: Any
     ) -> Iterator[Update]:
-        """Closing the iterator cancels the reply."""
-        route, body = self._call(prompt, options)
+        """Return an iterator of the reply's updates. Closing it cancels the reply."""
+        route, body = self._route_and_body(prompt, options)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        chunks = self._http.events(route, body | ({"diffusing": True} if diffusing else {}))
-        return _updates(chunks, diffusing)
+        if diffusing:
+            body["diffusing"] = True
+        return _updates(self._transport.events(route, body), diffusing)
 
-    def _call(self, prompt: Prompt, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        for name in sorted(options.keys() & {"stream", "n"}):
-            raise ClientError(f"{name} is no option here: call generate or stream for each reply")
-        body = {"model": self._name or self.model()["id"], **options}
+    def _route_and_body(
+        self, prompt: Prompt, options: dict[str, Any]
+    ) -> tuple[str, dict[str, Any]]:
+        for name in ("n", "stream"):
+            if name in options:
+                raise ClientError(
+                    f"{name} is no option here: call generate or stream for each reply"
+                )
+        body = {"model": self._model_name or self.model()["id"], **options}
         if isinstance(prompt, str):
             if options.get("suffix") is not None:
                 return "/v1/fim/completions", body | {"prompt": prompt}
@@ -87,27 +106,41 @@ class MercuryClient:
 
 
 def _updates(chunks: Iterator[Any], diffusing: bool) -> Iterator[Update]:
-    text, draft, reason, usage = "", "", "", None
+    """Yield an update for each chunk that changes the text or the draft, and then the result."""
+    text = ""
+    draft = ""
+    finish_reason = ""
+    usage = None
     for chunk in chunks:
         usage = chunk.get("usage") or usage
         for choice in chunk.get("choices") or []:
-            reason, before = choice.get("finish_reason") or reason, (text, draft)
+            finish_reason = choice.get("finish_reason") or finish_reason
+            previous_text = text
+            previous_draft = draft
             if diffusing:
-                draft = _text(choice) or draft
-                text = draft[: choice.get("committed", len(draft) if reason else 0)]
+                draft = _text_of(choice) or draft
+                # If a server does not say how much is committed, nothing is until the end.
+                text = draft[: choice.get("committed", len(draft) if finish_reason else 0)]
             else:
-                text = draft = text + _text(choice)
-            if (text, draft) != before:
-                yield Update(text, text[len(before[0]) :], draft, None)
-    yield Update(text, "", text, _response(text, reason, usage))
+                text += _text_of(choice)
+                draft = text
+            if text != previous_text or draft != previous_draft:
+                yield Update(text, text[len(previous_text) :], draft, None)
+    yield Update(text, "", text, _response(text, finish_reason, usage))
 
 
-def _text(choice: dict[str, Any]) -> str:
-    part = choice.get("message") or choice.get("delta") or {}
-    return part.get("content") or choice.get("text") or ""
+def _text_of(choice: dict[str, Any]) -> str:
+    """Return the text of a choice from any route, whole or streamed."""
+    message = choice.get("message") or choice.get("delta") or {}
+    return message.get("content") or choice.get("text") or ""
 
 
 def _response(text: str, finish_reason: str, usage: dict[str, Any] | None) -> Response:
     usage = usage or {}
-    counts = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
-    return Response(text, finish_reason, *counts, usage.get("forward_passes"))
+    return Response(
+        text,
+        finish_reason,
+        prompt_tokens=usage.get("prompt_tokens", 0),
+        completion_tokens=usage.get("completion_tokens", 0),
+        forward_passes=usage.get("forward_passes"),
+    )

@@ -12,7 +12,7 @@ from helpers import QUICK, ROOT, load_rows, mercury_cli, python, refusal, write_
 
 import mercury
 from mercury.api import LanguageModel
-from mercury.cli.main import _COMMANDS
+from mercury.cli.commands import COMMANDS
 from mercury.schema import flatten
 
 AWKWARD = [
@@ -169,7 +169,7 @@ def test_the_line_is_all_that_a_process_prints(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("command", _COMMANDS)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help_shows_examples_without_loading_torch_or_hydra(command):
     script = ROOT / f"{command}.py"
     start = [script] if script.exists() else ["-m", "mercury", command]

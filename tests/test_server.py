@@ -1,4 +1,4 @@
-"""OpenAI's client, Mercury's and ours, against a real server process."""
+"""OpenAI's client, Inception's and ours, against a real server process."""
 
 import json
 import random
@@ -118,7 +118,7 @@ def test_completions_continue_text_for_each_prompt_and_sample(theirs, lm):
     assert streamed == texts
 
 
-def test_mercurys_client_sees_every_draft(inception, lm):
+def test_inceptions_client_sees_every_draft(inception, lm):
     call = ask(temperature=0, max_tokens=20, reasoning_effort="low")
     updates = list(lm.stream("hello", temperature=0, max_tokens=20, refinement_steps=2))
     assert inception.chat.completions.create(**call).choices[0].message.content == updates[-1].text

@@ -12,7 +12,7 @@ from helpers import ROOT, Scripted, diffusion_config, language_model, python, re
 from servers import CHAT, ask, babbler, eventually, serving
 
 from mercury import MercuryError
-from mercury.serving.async_engine import Job, Runner
+from mercury.serving.async_engine import AsyncEngine, RequestGroup
 from mercury.serving.limits import Limits
 from mercury_client import ClientError, ConnectionFailed, MercuryClient, TimedOut
 
@@ -116,46 +116,46 @@ def test_one_failing_request_leaves_the_others_whole(fault):
         return rows * torch.nan if (tokens == poison).any() else rows
 
     lm = language_model(Scripted(24, logits), diffusion_config())
-    runner, news = Runner(lm, Limits()), queue.Queue()
-    requests = runner.requests([[1], [2, 3], [4, poison], [5]], {"max_tokens": 40}, 1, True)
-    runner.start(Job(lambda *pair: news.put(pair), "end"), requests)
-    found = dict(news.get(timeout=30) for _ in requests)
-    runner.close()
+    engine, outputs = AsyncEngine(lm, Limits()), queue.Queue()
+    requests = engine.prepare([[1], [2, 3], [4, poison], [5]], {"max_tokens": 40}, 1, True)
+    engine.submit(RequestGroup(lambda *pair: outputs.put(pair), "final"), requests)
+    found = dict(outputs.get(timeout=30) for _ in requests)
+    engine.close()
     assert isinstance(found.pop(2), Exception) and gate.is_set() == (fault == "raises")
     for index, update in found.items():
         assert update.result == next(lm.run([requests[index]], 1))
-    assert (runner.running, runner.waiting, runner.cache_bytes) == (0, 0, 0)
+    assert (engine.num_running, engine.num_waiting, engine.cache_bytes) == (0, 0, 0)
     with pytest.raises(RuntimeError if fault == "raises" else MercuryError):
         lm.generate([[1], [poison]])
 
 
 def test_a_stream_that_is_run_again_repeats_nothing(monkeypatch):
-    lm, news = babbler(), queue.Queue()
-    runner = Runner(lm, Limits())
-    step, calls = runner._engine.step, iter(range(10**6))
+    lm, outputs = babbler(), queue.Queue()
+    engine = AsyncEngine(lm, Limits())
+    step, calls = engine._engine.step, iter(range(10**6))
     monkeypatch.setattr(
-        runner._engine, "step", lambda strict: 1 / (next(calls) - 9) and step(strict)
+        engine._engine, "step", lambda strict: 1 / (next(calls) - 9) and step(strict)
     )
-    requests = runner.requests(["a", "b"], {"max_tokens": 60, "ignore_eos": True}, 1, False)
-    runner.start(Job(lambda *pair: news.put(pair), "text"), requests)
-    runner.close(30)
+    requests = engine.prepare(["a", "b"], {"max_tokens": 60, "ignore_eos": True}, 1, False)
+    engine.submit(RequestGroup(lambda *pair: outputs.put(pair), "text"), requests)
+    engine.close(30)
     texts = ["", ""]
-    for index, update in news.queue:
+    for index, update in outputs.queue:
         texts[index] += update.delta
     assert texts == [out.text for out in lm.run(requests, 2)]
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_no_caller_waits_for_an_engine_that_is_dead(monkeypatch):
-    runner, news = Runner(babbler(), Limits(batch_size=1)), queue.Queue()
+    engine, outputs = AsyncEngine(babbler(), Limits(batch_size=1)), queue.Queue()
     for name in ("step", "reset"):
-        monkeypatch.setattr(runner._engine, name, lambda **_: 1 / 0)
-    requests = runner.requests(["a", "b"], {}, 1, False)
-    runner.start(job := Job(lambda *pair: news.put(pair), "end"), requests)
-    assert all(isinstance(news.get(timeout=30)[1], Exception) for _ in requests)
-    eventually(lambda: not runner.alive)
+        monkeypatch.setattr(engine._engine, name, lambda **_: 1 / 0)
+    requests = engine.prepare(["a", "b"], {}, 1, False)
+    engine.submit(group := RequestGroup(lambda *pair: outputs.put(pair), "final"), requests)
+    assert all(isinstance(outputs.get(timeout=30)[1], Exception) for _ in requests)
+    eventually(lambda: not engine.is_alive)
     with pytest.raises(MercuryError, match="shutting down"):
-        runner.start(job, requests)
+        engine.submit(group, requests)
 
 
 @pytest.mark.slow

@@ -1,1 +1,5 @@
-"""The command line. No other package imports Hydra."""
+"""The command line. No other package imports Hydra.
+
+`main.py` is the entry point, `commands.py` lists the commands, and each command has a module of its
+own name.
+"""

@@ -1,19 +1,14 @@
-"""`mercury bench`."""
+"""`mercury bench` times the engine on a checkpoint, or on a preset with random weights."""
 
-from mercury.cli.info import require_subject, with_subject
-from mercury.cli.launch import Job, launch
+from mercury.cli.configs import require_checkpoint_or_preset
+from mercury.cli.launch import Job
 from mercury.cli.options import with_family_options
+from mercury.evaluation.report.formats import FORMATS
 from mercury.schema import build, given
+from mercury.tuning.bench import BenchConfig, speed_table
 
 
-def main(arguments: list[str]) -> None:
-    launch("bench", with_subject(arguments), _bench, sweeps=False)
-
-
-def _bench(job: Job) -> None:
-    from mercury.evaluation.report import formats
-    from mercury.tuning.bench import BenchConfig, speed_table
-
-    config = build(BenchConfig, given(with_family_options(job.values)))
-    require_subject(config.checkpoint, config.model)
-    print(formats.FORMATS[config.format][0]([speed_table(config)]))
+def run_job(job: Job) -> None:
+    config = build(BenchConfig, with_family_options(given(job.values)))
+    require_checkpoint_or_preset(config.checkpoint, config.model)
+    print(FORMATS[config.format].render([speed_table(config)]))

@@ -63,6 +63,13 @@ def is_evaluation_experiment(name: str) -> bool:
     return name.startswith("table_")
 
 
+def require_checkpoint_or_preset(checkpoint: str | None, model: Mapping[str, Any]) -> None:
+    """Refuse a command that names neither a checkpoint nor a choice of the `model` group."""
+    if checkpoint is None and not model:
+        presets = sorted(group_files("model").keys() - {"inherit"})
+        raise MercuryError(f"give checkpoint=FOLDER, or model= one of {', '.join(presets)}")
+
+
 def format_value(value: Any) -> str:
     """Return a value as it is typed on the command line."""
     if isinstance(value, list | tuple):

@@ -1,18 +1,11 @@
-"""`mercury data`."""
+"""`mercury data` shows, token by token, what a training run would learn from."""
 
-from mercury.cli.launch import Job, launch
+from mercury.cli.launch import Job
 from mercury.cli.train import run_config
 from mercury.schema import Index, check
+from mercury.training.preview import preview
 
 
-def main(arguments: list[str]) -> None:
-    launch("data", arguments, _preview)
-
-
-def _preview(job: Job) -> None:
-    rows = check("rows", job.values.pop("rows"), Index)
-    config = run_config(job)
-
-    from mercury.training.preview import preview
-
-    print(preview(config, rows))
+def run_job(job: Job) -> None:
+    num_rows = check("rows", job.values.pop("rows"), Index)
+    print(preview(run_config(job), num_rows))

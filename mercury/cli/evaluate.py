@@ -1,92 +1,107 @@
-"""`mercury evaluate`."""
+"""`mercury evaluate` scores a checkpoint, a server or saved predictions on a task.
 
+One command may run several evaluations: the jobs of a sweep, and within each job the `rows` of a
+table. They share a loaded model where they can, and one table at the end shows them all. The
+evaluation package is imported late, so that a misspelt option is answered without PyTorch.
+"""
+
+import logging
 import re
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mercury.cli.arguments import take_text_options
 from mercury.cli.launch import Job, launch
 from mercury.cli.options import TEXT_OPTIONS, with_grouped_options
-from mercury.cli.verbatim import take_verbatim
 from mercury.errors import MercuryError
 from mercury.schema import build
 
 if TYPE_CHECKING:
-    from mercury.evaluation.config import EvaluationConfig
-    from mercury.evaluation.hosts import Hosts
+    from mercury.evaluation.executors import ExecutorCache
     from mercury.evaluation.report.runs import Run
+
+logger = logging.getLogger(__name__)
+
+_ROW_TASK_OPTION = re.compile(r"rows\.\w+\.task\.")
 
 
 def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, TEXT_OPTIONS)
-    # A row names only what it changes, so any other option of its task is a new key.
-    arguments = [re.sub(r"^(?=rows\.\w+\.task\.)", "++", argument) for argument in arguments]
-    jobs = _Jobs(typed, [argument.partition("=")[0] for argument in arguments])
+    texts, arguments = take_text_options(arguments, TEXT_OPTIONS)
+    # A row lists only what it changes, so to Hydra any other option of its task is a new key.
+    arguments = [f"++{item}" if _ROW_TASK_OPTION.match(item) else item for item in arguments]
+    evaluations = _Evaluations(texts, [argument.partition("=")[0] for argument in arguments])
     try:
-        launch("evaluate", arguments, jobs.run)
+        launch("evaluate", arguments, evaluations.run_job)
     finally:
-        jobs.finish()
+        evaluations.finish()
 
 
-class _Jobs:
-    """What the jobs of one command share: the loaded model, and the table at the end."""
+class _Evaluations:
+    """The state that the jobs of one command share: the loaded model, and the finished runs."""
 
-    def __init__(self, typed: dict[str, Any], named: list[str]) -> None:
-        self._typed, self._named = typed, named
-        self._hosts: Hosts | None = None
-        self._finished: list[Run] = []
+    def __init__(self, texts: dict[str, Any], typed_keys: list[str]) -> None:
+        self._texts = texts
+        self._typed_keys = typed_keys
+        self._executors: ExecutorCache | None = None
+        self._runs: list[Run] = []
 
-    def run(self, job: Job) -> None:
-        from mercury.evaluation.hosts import Hosts
+    def run_job(self, job: Job) -> None:
+        """Evaluate each row. If one fails, the others still run, and the errors are raised last."""
+        from mercury.evaluation.config import EvaluationConfig
+        from mercury.evaluation.executors import ExecutorCache
         from mercury.evaluation.report.runs import Run
         from mercury.evaluation.run import evaluate
 
-        self._hosts = self._hosts or Hosts()
+        # Every config is built first, so that a bad row is refused before any row runs.
+        configs = [build(EvaluationConfig, values) for values in self._row_values(job)]
+        if self._executors is None:
+            self._executors = ExecutorCache()
         failures = []
-        for config in list(self._configs(job)):  # a bad row is refused before any is run
+        for config in configs:
             try:
-                results = evaluate(config, self._hosts)
+                results = evaluate(config, self._executors)
             except MercuryError as error:
                 failures.append(f"row {config.label}: {error}" if config.label else str(error))
                 continue
             if count := results.get("prompts_too_long"):
-                _say(f"warning: {count} prompts exceed the context and count as wrong")
+                logger.warning("warning: %d prompts exceed the context and count as wrong", count)
             if count := results.get("rows_too_long"):
-                _say(f"warning: {count} rows exceed the context and were left out")
-            _say(f"wrote {config.run_dir}")
-            self._finished.append(Run(Path(config.run_dir), results))
+                logger.warning("warning: %d rows exceed the context and were left out", count)
+            logger.info("wrote %s", config.run_dir)
+            self._runs.append(Run(Path(config.run_dir), results))
         if failures:
             raise MercuryError("; ".join(failures))
 
-    def _configs(self, job: Job) -> Iterator["EvaluationConfig"]:
-        from mercury.evaluation.config import EvaluationConfig
-
-        shared = {**job.values, **self._typed}
+    def _row_values(self, job: Job) -> list[dict[str, Any]]:
+        """Return the options of each row. A job that is not a table has one row, with no label."""
+        shared = job.values | self._texts
         rows = shared.pop("rows") or {"": {}}
-        if not isinstance(rows, dict) or not all(isinstance(x, dict | None) for x in rows.values()):
+        if not isinstance(rows, dict) or not all(
+            isinstance(row, dict | None) for row in rows.values()
+        ):
             raise MercuryError("rows must map each row's name to its options")
-        if all(own is None for own in rows.values()):
+        rows = {str(label): row for label, row in rows.items() if row is not None}
+        if not rows:
             raise MercuryError("every row of the table is left out")
-        for label, own in rows.items():
-            if own is not None:
-                for name in (name for name in self._named if name.partition(".")[0] in own):
-                    raise MercuryError(f"this table's rows set {name}; write rows.{label}.{name}")
-                folder = str(job.run_dir() / str(label))
-                values = {**shared, **own, "run_dir": folder, "label": str(label) or None}
-                yield build(EvaluationConfig, with_grouped_options(values))
+        values = []
+        for label, row in rows.items():
+            for key in self._typed_keys:
+                if key.partition(".")[0] in row:  # The row would silently override the user.
+                    raise MercuryError(f"this table's rows set {key}; write rows.{label}.{key}")
+            location = {"run_dir": str(job.run_dir() / label), "label": label or None}
+            values.append(with_grouped_options(shared | row | location))
+        return values
 
     def finish(self) -> None:
-        if self._hosts is not None:
-            self._hosts.close()
-        if self._finished:
-            from mercury.evaluation.report.formats import markdown
-            from mercury.evaluation.report.publish import tables_of
+        """Stop any workers, and print the table of the runs that finished."""
+        if self._executors is not None:
+            self._executors.close()
+        if not self._runs:
+            return
+        from mercury.evaluation.report.formats import markdown
+        from mercury.evaluation.report.publish import tables_of
 
-            first = self._finished[0]
-            baseline = str(first.folder) if first.results.get("label") else None
-            print(markdown(tables_of(self._finished, baseline, by=len(self._finished) == 1)))
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)
+        first = self._runs[0]
+        # The other rows of a table are compared with its first row.
+        baseline = str(first.folder) if first.results.get("label") else None
+        print(markdown(tables_of(self._runs, baseline, by=len(self._runs) == 1)))

@@ -1,37 +1,75 @@
-"""`mercury info`."""
+"""`mercury info` prints what a preset or a checkpoint costs, without allocating its weights."""
 
-from pathlib import Path
+import dataclasses
+from typing import Any
 
-from mercury.cli.configs import CONF
-from mercury.cli.launch import Job, launch
+from mercury.api.footprint import footprint
+from mercury.api.presets import preset_shape, refuse_both
+from mercury.checkpoint.loading import LoadOverrides, Storage, read_shape
+from mercury.cli.configs import require_checkpoint_or_preset
+from mercury.cli.launch import Job
 from mercury.cli.options import with_family_options
+from mercury.engine.kv_cache.quantisation import Precision
 from mercury.errors import MercuryError
+from mercury.model.config import ModelConfig
+from mercury.model.devices import choose_dtype
+from mercury.schema import ByteSize, Checked, Count, build, given
+
+_PRESET_VOCAB_SIZE = 50_258  # GPT-2's tokens, and the mask token.
+_PRESET_LENGTH = 1024
 
 
-def main(arguments: list[str]) -> None:
-    launch("info", with_subject(arguments), _info)
+@dataclasses.dataclass(frozen=True)
+class InfoConfig(Checked):
+    """The options of conf/info.yaml."""
+
+    memory: ByteSize
+    dtype: str
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)
+    checkpoint: str | None = None
+    vocab_size: Count | None = None
+    length: Count | None = None
+    quantize: Storage | None = None
+    kv_cache: Precision = "full"
+    family_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def with_subject(arguments: list[str]) -> list[str]:
-    """A first bare word is a preset or a checkpoint."""
-    if arguments and "=" not in arguments[0] and not arguments[0].startswith("-"):
-        subject = arguments[0]
-        is_folder = Path(subject).exists() or "/" in subject
-        arguments = [f"{'checkpoint' if is_folder else 'model'}={subject}", *arguments[1:]]
-    return arguments
+def run_job(job: Job) -> None:
+    config = build(InfoConfig, with_family_options(given(job.values)))
+    require_checkpoint_or_preset(config.checkpoint, config.model)
+    table = _cost_table(config)
+    print(f"{job.swept}\n{table}\n" if job.swept else table)
 
 
-def require_subject(checkpoint: str | None, model: object) -> None:
-    if checkpoint is None and not model:
-        presets = sorted(path.stem for path in (CONF / "model").glob("*.yaml"))
-        presets.remove("inherit")
-        raise MercuryError(f"give checkpoint=FOLDER, or model= one of {', '.join(presets)}")
+def _cost_table(config: InfoConfig) -> str:
+    model = LoadOverrides(quantize=config.quantize).applied_to(_model_config(config))
+    length = config.length or model.context_length
+    if length > model.context_length:
+        raise MercuryError(f"length={length} exceeds the context of {model.context_length}")
+    costs = footprint(model, choose_dtype(config.dtype), config.kv_cache, length)
+    experts = f", {model.moe.active} of {model.moe.experts} experts" if model.moe else ""
+    weight_types = f"{model.quantize} and {config.dtype}" if model.quantize else config.dtype
+    cache_type = config.dtype if config.kv_cache == "full" else config.kv_cache
+    batch = costs.largest_batch(config.memory)
+    caveat = ", activations aside" if batch else ": the weights and one sequence do not fit"
+    rows = {
+        "model": f"{model.layers} layers of width {model.width}{experts}",
+        "vocabulary": f"{model.vocab_size:,}",
+        "total parameters": f"{costs.parameters:,}",
+        "active parameters": f"{costs.active_parameters:,}",
+        "weights": f"{ByteSize(costs.weight_bytes).readable()} in {weight_types}",
+        "FLOPs per token": f"{costs.flops_per_token:,} a pass, at length {length:,}",
+        "KV bytes per token": f"{costs.cache_bytes_per_token:,.0f} in {cache_type}",
+        "largest batch": f"{batch:,} of length {length:,} in {config.memory.readable()}{caveat}",
+    }
+    return "\n".join(f"{name:20}{value}" for name, value in rows.items())
 
 
-def _info(job: Job) -> None:
-    from mercury.cli.costs import InfoConfig, describe
-    from mercury.schema import build, given
-
-    config = build(InfoConfig, given(with_family_options(job.values)))
-    require_subject(config.checkpoint, config.model)
-    print(f"{job.swept}\n{describe(config)}\n" if job.swept else describe(config))
+def _model_config(config: InfoConfig) -> ModelConfig:
+    refuse_both(config.checkpoint, config.model, config.vocab_size)
+    if config.checkpoint is not None:
+        return read_shape(config.checkpoint)
+    if config.family_options:
+        raise MercuryError(f"{min(config.family_options)} is for a checkpoint, not for a preset")
+    vocab_size = config.vocab_size or _PRESET_VOCAB_SIZE
+    return preset_shape(config.model, vocab_size, config.length or _PRESET_LENGTH)

@@ -1,4 +1,4 @@
-"""`mercury lm-eval`: that harness's own command line, with `--model mercury` chosen."""
+"""`mercury lm-eval` runs lm-evaluation-harness's own command line with `--model mercury`."""
 
 import importlib.util
 import sys
@@ -13,17 +13,19 @@ _HELP = """Run a task of lm-evaluation-harness. It takes the options of `lm-eval
 
 
 def main(arguments: list[str]) -> None:
-    if not arguments or {"-h", "--help"} & set(arguments):
+    if not arguments or "-h" in arguments or "--help" in arguments:
         print(_HELP)
         return
     if importlib.util.find_spec("lm_eval") is None:
         raise MercuryError("this command needs its extra: pip install '.[lm-eval]'")
     from lm_eval.__main__ import cli_evaluate
 
-    importlib.import_module("mercury.evaluation.harness")
-    device = [] if any(one.startswith("--device") for one in arguments) else ["--device", "auto"]
-    typed, sys.argv = sys.argv, ["lm-eval", "run", "--model", "mercury", *device, *arguments]
+    importlib.import_module("mercury.evaluation.harness")  # This registers the model's name.
+    if not any(argument.startswith("--device") for argument in arguments):
+        arguments = ["--device", "auto", *arguments]
+    original_argv = sys.argv
+    sys.argv = ["lm-eval", "run", "--model", "mercury", *arguments]
     try:
         cli_evaluate()
     finally:
-        sys.argv = typed
+        sys.argv = original_argv

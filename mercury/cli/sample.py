@@ -1,19 +1,150 @@
-"""`mercury sample`."""
+"""`mercury sample` shows one reply on the screen as it is generated, or writes a file of them."""
 
-from typing import Any
+import dataclasses
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TextIO
 
-from mercury.cli.launch import Job, launch
-from mercury.cli.options import TEXT_OPTIONS, with_grouped_options
-from mercury.cli.verbatim import take_verbatim
-from mercury.schema import build
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from mercury.api import LanguageModel, Update, load
+from mercury.api.loading import LoadOptions
+from mercury.atomic import replacing
+from mercury.cli.launch import Job
+from mercury.cli.options import with_grouped_options
+from mercury.cli.trace import trace_page
+from mercury.data.examples import Columns, prompt_of
+from mercury.data.files import find_files
+from mercury.data.rows import Fields, field, read_rows
+from mercury.engine.request import Request
+from mercury.errors import MercuryError
+from mercury.schema import Count, build
+
+logger = logging.getLogger(__name__)
 
 
-def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, ["prompt", *TEXT_OPTIONS])
-    launch("sample", arguments, lambda job: _sample(job, typed), sweeps=False)
+@dataclasses.dataclass(frozen=True)
+class SampleConfig(LoadOptions):
+    """The options of conf/sample.yaml, and `--prompt`."""
+
+    checkpoint: str
+    decoding: dict[str, Any]
+    prompt: str | None = None
+    prompts: str | None = None
+    prompt_column: str | None = None
+    output: str | None = None
+    trace: str | None = None
+    show: Literal["auto", "passes"] = "auto"
+    batch_size: Count = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.prompt is None) == (self.prompts is None):
+            raise MercuryError('give either --prompt "text" or prompts=FILE')
+        if self.show == "passes" and (self.prompts or self.output):
+            raise MercuryError("show=passes is for one prompt with no output file")
+        if self.trace and (self.prompts or self.output):
+            raise MercuryError("trace is for one prompt with no output file")
+        for name, path in (("output", self.output), ("trace", self.trace)):
+            if path and Path(path).is_dir():
+                raise MercuryError(f"{name}={path} is a folder; give a file")
+        inputs = [path.resolve() for path in find_files(self.prompts)] if self.prompts else []
+        if self.output and Path(self.output).resolve() in inputs:
+            raise MercuryError("output would overwrite the prompts; give another file")
 
 
-def _sample(job: Job, typed: dict[str, Any]) -> None:
-    from mercury.cli.replies import SampleConfig, write_replies
+class _PromptRow(NamedTuple):
+    """A row of the input, whose fields are copied to the output, and its request."""
 
-    write_replies(build(SampleConfig, with_grouped_options(job.values | typed)))
+    fields: Fields
+    request: Request
+
+
+def run_job(job: Job) -> None:
+    config = build(SampleConfig, with_grouped_options(job.values))
+    lm = load(config.checkpoint, **config.load_options())
+    if config.prompt is not None and config.output is None:
+        _show_reply(lm, config.prompt, config)
+        return
+    rows = _read_prompts(lm, config)
+    if not config.output:
+        _write_replies(lm, rows, config.batch_size, sys.stdout)
+        return
+    with replacing(Path(config.output)) as path, path.open("w", encoding="utf-8") as file:
+        _write_replies(lm, rows, config.batch_size, file)
+    logger.info("wrote %d rows to %s", len(rows), config.output)
+
+
+def _read_prompts(lm: LanguageModel, config: SampleConfig) -> list[_PromptRow]:
+    """Return every row with its request, so that a bad row is refused before any work is done."""
+    options = lm.options(**config.decoding)
+    columns = Columns(prompt=config.prompt_column)
+
+    def parse(row: Fields) -> _PromptRow:
+        suffix = field(row, "suffix")
+        row_options = options
+        if suffix is not None:
+            row_options = lm.options(**config.decoding | {"suffix": suffix})
+        request = lm.request(prompt_of(row, columns), row_options)
+        # A document of a text file has only the field `text`, which the reply would overwrite.
+        return _PromptRow({"prompt": row["text"]} if list(row) == ["text"] else row, request)
+
+    if config.prompts is None:
+        return [parse({"prompt": config.prompt})]
+    return list(read_rows(config.prompts, parse, columns.known()))
+
+
+def _write_replies(
+    lm: LanguageModel, rows: list[_PromptRow], batch_size: int, file: TextIO
+) -> None:
+    generations = lm.run([row.request for row in rows], batch_size)
+    for row, generation in zip(rows, generations, strict=True):
+        print(json.dumps({**row.fields, **dataclasses.asdict(generation)}, default=str), file=file)
+
+
+def _show_reply(lm: LanguageModel, prompt: str, config: SampleConfig) -> None:
+    sequence, updates = lm.follow(prompt, config.decoding)
+    if config.show == "passes":
+        _show_passes(updates)
+    elif sys.stdout.isatty():
+        _show_live_draft(updates)
+    else:
+        _show_committed_text(updates)
+    if sequence.options.response_format and sequence.finish_reason == "length":
+        logger.warning("warning: the JSON is cut short; raise max_tokens")
+    if config.trace:
+        with replacing(Path(config.trace)) as path:
+            path.write_text(trace_page(prompt, sequence), encoding="utf-8")
+
+
+def _show_committed_text(updates: Iterator[Update]) -> None:
+    for update in updates:
+        print(update.delta, end="", flush=True)
+    print()
+
+
+def _show_passes(updates: Iterator[Update]) -> None:
+    """Print the draft after each pass, leaving out the lines that were complete before it."""
+    line_start = 0
+    for number, update in enumerate(updates, 1):
+        print(f"pass {number:>3}  {update.draft[line_start:]}".replace("\n", "⏎"))
+        line_start = update.text.rfind("\n") + 1
+    print(f"\n{update.text}")
+
+
+def _show_live_draft(updates: Iterator[Update]) -> None:
+    """Redraw the draft in place after each pass, with the part that may still change in cyan."""
+    with Live(console=Console(), auto_refresh=False, transient=True) as live:
+        for update in updates:
+            draft = Text(update.draft)
+            draft.stylize("cyan", len(update.text))
+            live.update(draft, refresh=True)
+    assert update.result is not None
+    print(update.text)
+    summary = f"{len(update.result.token_ids)} tokens in {update.result.forward_passes} passes"
+    Console(stderr=True).print(summary, style="dim", highlight=False)

@@ -1,21 +1,17 @@
-"""`mercury serve`."""
+"""`mercury serve` answers HTTP requests until it is told to stop."""
 
 import os
-from typing import Any
 
-from mercury.cli.launch import Job, launch
-from mercury.cli.options import TEXT_OPTIONS, with_grouped_options
-from mercury.cli.verbatim import as_options, take_verbatim
+from mercury.cli.launch import Job
+from mercury.cli.options import with_grouped_options
 from mercury.schema import build
+from mercury.serving.server import ServeConfig, serve
 
 
-def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, [*TEXT_OPTIONS, "api_key", "name", "host"])
-    typed.setdefault("api_key", os.environ.get("MERCURY_API_KEY") or None)
-    launch("serve", as_options(arguments, ["checkpoint"]), lambda job: _serve(job, typed), False)
-
-
-def _serve(job: Job, typed: dict[str, Any]) -> None:
-    from mercury.serving.server import ServeConfig, serve
-
-    serve(build(ServeConfig, with_grouped_options(job.values | typed)))
+def run_job(job: Job) -> None:
+    values = with_grouped_options(job.values)
+    if values.get("api_key") is None:
+        values["api_key"] = os.environ.get("MERCURY_API_KEY") or None
+    config = build(ServeConfig, values)
+    # Scripts read the port from this line, so it goes to stdout and is flushed.
+    serve(config, lambda url: print(f"serving {config.checkpoint} at {url}", flush=True))

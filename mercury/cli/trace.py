@@ -1,4 +1,7 @@
-"""A page that replays how a reply was settled. It needs no other file and no network."""
+"""Write the HTML page of `mercury sample trace=FILE`, which replays how a reply was unmasked.
+
+The page needs no other file and no network.
+"""
 
 import html
 import secrets
@@ -8,34 +11,52 @@ from pathlib import Path
 
 from mercury.engine.sequence import Sequence
 
-_MOST_BYTES = 4  # of one character, and so the most tokens that it can take
+# A character has at most four bytes in UTF-8, so it spans at most four tokens.
+_MAX_TOKENS_PER_CHARACTER = 4
+_INCOMPLETE_CHARACTER = "\ufffd"
 
 
-def trace_page(prompt: str, reply: Sequence) -> str:
+def trace_page(prompt: str, sequence: Sequence) -> str:
+    """Return the page for a finished `sequence`."""
     spans = []
-    for text, slots in _pieces(reply):
-        number, confidence = reply.unmasked_in_pass[slots].max(), reply.confidence[slots].min()
+    for text, positions in _text_pieces(sequence):
+        pass_number = sequence.unmasked_in_pass[positions].max()
+        confidence = sequence.confidence[positions].min()
         spans.append(
-            f'<span data-pass="{number}" data-confidence="{confidence:.3f}"'
-            f' title="pass {number}, {confidence:.1%} sure">{html.escape(text)}</span>'
+            f'<span data-pass="{pass_number}" data-confidence="{confidence:.3f}"'
+            f' title="pass {pass_number}, {confidence:.1%} sure">{html.escape(text)}</span>'
         )
-    count, options = len(reply.token_ids), reply.options
-    return string.Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
+    options = sequence.options
+    summary = (
+        f"{len(sequence.token_ids)} tokens, sampler={options.sampler},"
+        f" temperature={options.temperature:g}"
+    )
+    template = string.Template(Path(__file__).with_suffix(".html").read_text("utf-8"))
+    return template.substitute(
         prompt=html.escape(prompt),
         tokens="".join(spans),
-        passes=reply.forward_passes,
-        summary=f"{count} tokens, sampler={options.sampler}, temperature={options.temperature:g}",
+        passes=sequence.forward_passes,
+        summary=summary,
         nonce=secrets.token_hex(8),
     )
 
 
-def _pieces(reply: Sequence) -> Iterator[tuple[str, slice]]:
-    """Tokens that share a character stay together. The one before decides a leading space."""
-    decode, start, room = reply.request.decode, reply.num_prompt_tokens, len(reply.text())
+def _text_pieces(sequence: Sequence) -> Iterator[tuple[str, slice]]:
+    """Yield the reply's text a token at a time, with the positions that each piece came from.
+
+    Tokens that share a character form one piece. Each piece is decoded after the tokens before it,
+    because those decide whether it begins with a space.
+    """
+    decode = sequence.request.decode
     assert decode is not None
-    for end in range(reply.num_prompt_tokens + 1, reply.num_committed + 1):
-        context = reply.tokens[max(start - _MOST_BYTES, reply.num_prompt_tokens) : start].tolist()
-        text = decode(context + reply.tokens[start:end].tolist())[len(decode(context)) :]
-        if not text.endswith("\ufffd") or end == reply.num_committed:
-            yield text[:room], slice(start, end)  # a stop string may begin inside the last token
-            start, room = end, max(room - len(text), 0)
+    reply_start = sequence.num_prompt_tokens
+    characters_left = len(sequence.text())  # A stop string may begin inside the last token.
+    start = reply_start
+    for end in range(reply_start + 1, sequence.num_committed + 1):
+        context_start = max(start - _MAX_TOKENS_PER_CHARACTER, reply_start)
+        context = decode(sequence.tokens[context_start:start].tolist())
+        text = decode(sequence.tokens[context_start:end].tolist())[len(context) :]
+        if not text.endswith(_INCOMPLETE_CHARACTER) or end == sequence.num_committed:
+            yield text[:characters_left], slice(start, end)
+            start = end
+            characters_left = max(characters_left - len(text), 0)

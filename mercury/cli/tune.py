@@ -1,54 +1,71 @@
-"""`mercury tune`."""
+"""`mercury tune` finds the fastest decoding that keeps a task's accuracy, and saves it."""
 
 import dataclasses
-from typing import Any
 
-from mercury.cli.launch import Job, launch
-from mercury.cli.options import TEXT_OPTIONS, with_grouped_options
-from mercury.cli.verbatim import take_verbatim
+from mercury.api import LanguageModel
+from mercury.checkpoint.export import Export
+from mercury.cli.launch import Job
+from mercury.cli.options import with_grouped_options
+from mercury.cli.tuning_config import TuningConfig
 from mercury.errors import MercuryError
-from mercury.schema import Fraction, as_arguments, build, check, given
+from mercury.evaluation.costs import cost_metrics
+from mercury.evaluation.questions import row_key
+from mercury.evaluation.tasks import task_from_dict
+from mercury.evaluation.tasks.base import QuestionTask
+from mercury.schema import Fraction, as_arguments, build, without_none
+from mercury.tuning.tune import SearchResult, Trial, Tuner
+
+_NUM_REPLIES_SHOWN = 2  # A good score can hide replies that are not readable text.
 
 
-def main(arguments: list[str]) -> None:
-    typed, arguments = take_verbatim(arguments, TEXT_OPTIONS)
-    launch("tune", arguments, lambda job: _tune(job, typed), sweeps=False)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TuneConfig(TuningConfig):
+    """The options of conf/tune.yaml."""
+
+    allowed_loss: Fraction
 
 
-def _tune(job: Job, typed: dict[str, Any]) -> None:
-    from mercury.checkpoint.config import CheckpointConfig
-    from mercury.cli.adjusting import Adjusting, say
-    from mercury.evaluation.questions import cost_figures, key_of
-    from mercury.evaluation.tasks import task_from_dict
-    from mercury.evaluation.tasks.base import QuestionTask
-    from mercury.tuning.tune import Tuner
-
-    allowed = check("allowed_loss", job.values.pop("allowed_loss"), Fraction)
-    config = build(Adjusting, with_grouped_options(job.values | typed))
-    if not isinstance(task := task_from_dict(config.task), QuestionTask):
+def run_job(job: Job) -> None:
+    config = build(TuneConfig, with_grouped_options(job.values))
+    task = task_from_dict(config.task)
+    if not isinstance(task, QuestionTask):
         raise MercuryError(f"task={task.name} has no accuracy to keep")
-    lm = config.load()
-    schedule = given({"temperature_schedule": lm.config.tuned.get("temperature_schedule")})
-    lm.config = dataclasses.replace(lm.config, tuned=schedule)  # an earlier search has no say
-    tuner = Tuner(lm, task, config.decoding, allowed, config.limit, config.batch_size, say)
-    reference, best, rejected = tuner.search()
+    lm = _without_earlier_search(config.load())
+    tuner = Tuner(lm, task, config.decoding, config.allowed_loss, config.limit, config.batch_size)
+    result = tuner.search()
+    _print_result(result, show_replies=not task.private)
+    tuned = lm.config.tuned | result.best.settings
+    config.save(lm, lambda stored: dataclasses.replace(stored, tuned=tuned))
 
-    shown = 0 if task.private else 2  # a score can hide replies that are no text
-    for name, trial in {"reference": reference, "chosen": best}.items():
-        cost = cost_figures(trial.rows)
-        print(
-            f"{name}: {as_arguments(trial.settings)}: {trial.right / len(trial.rows):.1%} of"
-            f" {len(trial.rows)} confirming rows, {cost['tokens_per_forward']:.2f} tokens per pass,"
-            f" {cost['tokens_per_second']:,.0f} tokens/s"
-        )
-        for row in sorted(trial.rows, key=key_of)[:shown]:
+
+def _without_earlier_search(lm: LanguageModel) -> LanguageModel:
+    """Return the same weights with no tuned default but the one that `calibrate` saves."""
+    kept = without_none({"temperature_schedule": lm.config.tuned.get("temperature_schedule")})
+    config = dataclasses.replace(lm.config, tuned=kept)
+    return LanguageModel(Export(config, lm.model, lm.tokenizer), lm.cache)
+
+
+def _print_result(result: SearchResult, show_replies: bool) -> None:
+    _print_trial("reference", result.reference, show_replies)
+    _print_trial("chosen", result.best, show_replies)
+    difference = result.best.difference(result.reference)
+    time_ratio = result.best.seconds / result.reference.seconds
+    print(
+        f"difference: {difference.value:+.1%} [{difference.low:+.1%}, {difference.high:+.1%}],"
+        f" in {time_ratio:.2f}x the time"
+    )
+    if result.rejected:
+        print(f"{result.rejected} faster settings held on the tuning rows and failed on these")
+
+
+def _print_trial(label: str, trial: Trial, show_replies: bool) -> None:
+    costs = cost_metrics(trial.rows)
+    accuracy = trial.num_correct / len(trial.rows)
+    print(
+        f"{label}: {as_arguments(trial.settings)}: {accuracy:.1%} of {len(trial.rows)} confirming"
+        f" rows, {costs['tokens_per_forward']:.2f} tokens per pass,"
+        f" {costs['tokens_per_second']:,.0f} tokens/s"
+    )
+    if show_replies:
+        for row in sorted(trial.rows, key=row_key)[:_NUM_REPLIES_SHOWN]:
             print(f"  {row['text']!r:.160}")
-    difference = "{:+.1%} [{:+.1%}, {:+.1%}]".format(*best.difference(reference))
-    print(f"difference: {difference}, in {best.seconds / reference.seconds:.2f}x the time")
-    if rejected:
-        print(f"{rejected} faster settings held on the tuning rows and failed on these")
-
-    def change(card: CheckpointConfig) -> CheckpointConfig:
-        return dataclasses.replace(card, tuned=schedule | best.settings)
-
-    config.save(lm, change)

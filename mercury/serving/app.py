@@ -1,153 +1,166 @@
-"""The HTTP routes, and the guards before them."""
+"""The HTTP routes, and the checks that come before them."""
 
 import asyncio
 import base64
 import hashlib
 import hmac
 import re
-from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request
+from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, JSONResponse, Response
-from starlette.exceptions import HTTPException as AnyHTTPException
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mercury.errors import MercuryError
 from mercury.schema import ByteSize
-from mercury.serving import calls
-from mercury.serving.answer import GONE, Answer, refusal
-from mercury.serving.async_engine import Runner
-from mercury.serving.shapes import Completion, model_entry
+from mercury.serving import metrics, protocol
+from mercury.serving.async_engine import AsyncEngine
+from mercury.serving.response_bodies import CompletionBuilder, model_entry
+from mercury.serving.responses import CLIENT_DISCONNECTED, GenerationResponse, error_response
 
-_BODY_SECONDS = 30
-_ROUTES: dict[str, Callable[[Mapping[str, Any]], calls.Call]] = {
-    "/v1/chat/completions": calls.chat_call,
-    "/v1/completions": calls.text_call,
-    "/v1/fim/completions": calls.fill_in_call,
+_BODY_TIMEOUT_SECONDS = 30
+_NUM_PREPARING_THREADS = 2
+_GENERATION_ROUTES: dict[str, type[protocol.GenerationBody]] = {
+    "/v1/chat/completions": protocol.ChatCompletionBody,
+    "/v1/completions": protocol.CompletionBody,
+    "/v1/fim/completions": protocol.FillInBody,
 }
 
 
-class _Routes:
-    def __init__(self, runner: Runner, name: str, api_key: str | None) -> None:
-        self._runner, self._api_key = runner, api_key
-        self._model = model_entry(runner.lm, name, runner.limits)
-        self._preparing, self._pool = 0, ThreadPoolExecutor(2, "prepare")
+def make_app(engine: AsyncEngine, model_name: str, api_key: str | None = None) -> FastAPI:
+    """Return the ASGI application that serves `engine`."""
+    handlers = _Handlers(engine, model_name, api_key)
+    # FastAPI's documentation pages are left out, because they load scripts from another site.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    for route in _GENERATION_ROUTES:
+        app.post(route)(handlers.generate)
+        app.get(f"{route}/models")(handlers.list_models)
+    app.get("/v1/models")(handlers.list_models)
+    app.get("/v1/models/{name:path}")(handlers.get_model)
+    app.get("/health")(handlers.health)
+    app.get("/metrics")(handlers.metrics)
+    app.get("/")(handlers.playground)
+    app.exception_handler(HTTPException)(_on_http_error)
+    app.exception_handler(Exception)(_on_unexpected_error)
+    return app
 
-    async def complete(self, request: Request) -> Response:
-        route, runner, values = request.scope["route"].path, self._runner, dict[str, Any]()
 
-        def count(status: int) -> None:
-            runner.metrics.calls.labels(route, status).inc()
+class _Handlers:
+    """The handlers of the routes, and the state that they share."""
 
-        def prepare() -> tuple[calls.Call, list[Any]]:
-            values.update(calls.read_body(body))
-            call = _ROUTES[route](values)
-            return call, runner.requests(call.prompts, call.options, call.samples, plain=True)
+    def __init__(self, engine: AsyncEngine, model_name: str, api_key: str | None) -> None:
+        self._engine = engine
+        self._api_key = api_key
+        self._model = model_entry(engine.lm, model_name, engine.limits)
+        self._playground = Path(__file__).with_name("playground.html").read_text("utf-8")
+        self._playground_policy = _content_security_policy(self._playground)
+        # Parsing and tokenising run on these threads, so that they do not block the event loop.
+        self._threads = ThreadPoolExecutor(_NUM_PREPARING_THREADS, "prepare")
+        self._num_preparing = 0
+
+    async def generate(self, request: Request) -> Response:
+        route = request.scope["route"].path
+        engine = self._engine
+        parameters: dict[str, Any] = {}  # Kept out here, so that an error can name one of them.
+
+        def record_status(status: int) -> None:
+            engine.metrics.http_requests.labels(route, status).inc()
+
+        def prepare(data: bytes) -> tuple[protocol.GenerationBody, list[Any]]:
+            parameters.update(protocol.read_json_object(data))
+            body = _GENERATION_ROUTES[route].parse(parameters)
+            return body, engine.prepare(body.prompts(), body.options(), body.n, plain=True)
 
         try:
-            self._admit(request)
-            body = await _body(request, runner.limits.max_body)
-            runner.check_room(self._preparing + 1)
-            self._preparing += 1
+            self._authorise(request)
+            data = await _read_body(request, engine.limits.max_body)
+            # Calls that are being prepared count against the queue, or they could pile up.
+            engine.check_capacity(self._num_preparing + 1)
+            self._num_preparing += 1
             try:
-                call, requests = await asyncio.wrap_future(self._pool.submit(prepare))
+                body, requests = await asyncio.wrap_future(self._threads.submit(prepare, data))
             finally:
-                self._preparing -= 1
-            completion = Completion(self._model, "messages" in values, call, requests)
-            return Answer(runner, call, requests, completion, count)
+                self._num_preparing -= 1
+            builder = CompletionBuilder(self._model, body, requests)
+            return GenerationResponse(engine, body, requests, builder, record_status)
         except (MercuryError, HTTPException) as error:
-            response = refusal(error, values)
-            count(response.status_code)
+            response = error_response(error, parameters)
+            record_status(response.status_code)
             return response
 
-    async def models(self, request: Request) -> Response:
-        """Mercury's API also lists them under each route."""
-        self._admit(request)
+    async def list_models(self, request: Request) -> Response:
+        """Inception's API also has ROUTE/models, which lists the models that support ROUTE."""
+        self._authorise(request)
         route = request.scope["route"].path.removesuffix("/models")
-        listed = route == "/v1" or route in self._model["supported_endpoints"]
-        return JSONResponse({"object": "list", "data": [self._model] * listed})
+        is_listed = route == "/v1" or route in self._model["supported_endpoints"]
+        return JSONResponse({"object": "list", "data": [self._model] if is_listed else []})
 
-    async def model(self, request: Request) -> Response:
-        self._admit(request)
+    async def get_model(self, request: Request) -> Response:
+        self._authorise(request)
         return JSONResponse(self._model)
 
     async def health(self) -> Response:
-        if not self._runner.alive:
+        if not self._engine.is_alive:
             raise HTTPException(503, "the engine has stopped; see the server's log")
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        self._admit(request)
-        page, kind = self._runner.metrics.page()
-        return Response(page, media_type=kind)
+        self._authorise(request)
+        return Response(self._engine.metrics.render(), media_type=metrics.MEDIA_TYPE)
 
-    def _admit(self, request: Request) -> None:
-        # Any page that the user visits could otherwise spend this machine's time.
+    async def playground(self) -> Response:
+        headers = {"content-security-policy": self._playground_policy}
+        return HTMLResponse(self._playground, headers=headers)
+
+    def _authorise(self, request: Request) -> None:
+        # Without this check, any page that the user visits could make this machine generate text.
         if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
             raise HTTPException(403, "pages of other origins may not call this server")
         if self._api_key is None:
             return
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        same = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        if scheme.lower() != "bearer" or not same:
+        key_matches = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
+        if scheme.lower() != "bearer" or not key_matches:
             problem = "the API key is wrong" if key else "send the API key as a bearer token"
             raise HTTPException(401, problem, {"www-authenticate": "Bearer"})
 
 
-def make_app(runner: Runner, name: str, api_key: str | None = None) -> FastAPI:
-    routes = _Routes(runner, name, api_key)
-    app = FastAPI(openapi_url=None, redirect_slashes=False)  # FastAPI's own pages load from a CDN
-    for route in _ROUTES:
-        app.post(route)(routes.complete)
-        app.get(f"{route}/models")(routes.models)
-    app.get("/v1/models")(routes.models)
-    app.get("/v1/models/{name:path}")(routes.model)
-    app.get("/health")(routes.health)
-    app.get("/metrics")(routes.metrics)
-    page, policy = _playground()
-
-    @app.get("/")
-    async def playground() -> Response:
-        return HTMLResponse(page, headers={"content-security-policy": policy})
-
-    @app.exception_handler(AnyHTTPException)
-    async def refused(request: Request, error: AnyHTTPException) -> Response:
-        if error.status_code in (404, 405):
-            error.detail = f"there is no {request.method} {request.url.path}"
-        return refusal(error)
-
-    @app.exception_handler(Exception)
-    async def failed(request: Request, error: Exception) -> Response:
-        return refusal(RuntimeError("the server failed; see its log"))
-
-    return app
+async def _on_http_error(request: Request, error: HTTPException) -> Response:
+    if error.status_code in (404, 405):
+        error.detail = f"there is no {request.method} {request.url.path}"
+    return error_response(error)
 
 
-async def _body(request: Request, most: ByteSize) -> bytes:
-    large = HTTPException(413, f"the body is larger than {most:,} bytes")
-    if int(request.headers.get("content-length", 0)) > most:
-        raise large
+async def _on_unexpected_error(request: Request, error: Exception) -> Response:
+    return error_response(RuntimeError("the server failed; see its log"))
+
+
+async def _read_body(request: Request, max_bytes: ByteSize) -> bytes:
+    too_large = HTTPException(413, f"the body is larger than {max_bytes:,} bytes")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
             async for part in request.stream():
                 body += part
-                if len(body) > most:
-                    raise large
+                if len(body) > max_bytes:  # A chunked body states no length.
+                    raise too_large
     except TimeoutError as error:
-        raise HTTPException(408, f"the body did not arrive in {_BODY_SECONDS} s") from error
+        raise HTTPException(408, f"the body did not arrive in {_BODY_TIMEOUT_SECONDS} s") from error
     except ClientDisconnect as error:
-        raise HTTPException(GONE, "the body was cut off") from error
+        raise HTTPException(CLIENT_DISCONNECTED, "the body was cut off") from error
     return bytes(body)
 
 
-def _playground() -> tuple[str, str]:
-    """The page, and a policy under which it can load nothing and run no script but its own."""
-    page = Path(__file__).with_name("playground.html").read_text("utf-8")
+def _content_security_policy(page: str) -> str:
+    """Return a policy under which `page` runs only its own script and calls only this server."""
     (script,) = re.findall(r"<script>(.*)</script>", page, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    allowed = f"script-src 'sha256-{digest}'; style-src 'unsafe-inline'; connect-src 'self'"
-    return page, f"default-src 'none'; img-src data:; {allowed}"
+    return (
+        f"default-src 'none'; img-src data:; script-src 'sha256-{digest}';"
+        " style-src 'unsafe-inline'; connect-src 'self'"
+    )

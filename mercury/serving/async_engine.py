@@ -1,7 +1,8 @@
-"""Drain the engine on a thread of its own, for callers on other threads.
+"""Run the engine on a thread of its own, for callers on other threads.
 
-A pass that fails cannot say whose fault it was. Its requests are then run again, each alone and
-with the seed that it had, so only the one that is to blame fails.
+Requests join and leave the batch between passes, which is continuous batching. When a pass fails,
+nothing says which request caused it. All of its requests are then run again, each alone and with
+the seed that it had, so that only the one that is to blame fails.
 """
 
 import contextlib
@@ -23,56 +24,75 @@ from mercury.api.prompts import Prompt
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
-from mercury.serving.limits import BusyError, ClosedError, Limits
+from mercury.serving.limits import Limits, QueueFullError, ShuttingDownError
 from mercury.serving.metrics import Metrics
 from mercury.text.grammar import FormatError
 
-# Told a request's index in its job, and its news. It is called on the engine's thread.
-Listener = Callable[[int, Update | Exception], None]
-Detail = Literal["end", "text", "draft"]  # how much a listener wants to hear
+logger = logging.getLogger(__name__)
 
-_log = logging.getLogger("mercury.serving")
+# What the engine reports about a request: its progress, or the error that ended it.
+Output = Update | Exception
+# "final" reports only the end of a request. "text" also reports the committed text after each
+# pass, and "draft" adds the block that is being refined.
+OutputKind = Literal["final", "text", "draft"]
 
 
 @dataclasses.dataclass(eq=False)
-class Job:
-    listener: Listener
-    detail: Detail
-    began: float = dataclasses.field(default_factory=time.perf_counter)
+class RequestGroup:
+    """The requests of one call, which are submitted and cancelled together."""
+
+    # This is called on the engine's thread, with a request's index in the group and its output.
+    on_output: Callable[[int, Output], None]
+    output_kind: OutputKind
+    arrival_time: float = dataclasses.field(default_factory=time.perf_counter)
     cancelled: bool = False
 
 
 @dataclasses.dataclass(eq=False)
-class _Seat:
-    job: Job
+class _RequestState:
+    """What is kept about a request while it waits or runs. It survives a retry."""
+
+    group: RequestGroup
     index: int
     request: Request
-    told: str = ""  # the final text that the listener has
-    started: bool = False
-    alone: bool = False
+    sent_text: str = ""  # The committed text that the caller already has.
+    has_first_token: bool = False
+    runs_alone: bool = False  # It was in a pass that failed.
 
 
-class Runner:
+class AsyncEngine:
+    """A queue in front of an `Engine`, and the thread that steps it.
+
+    The public methods may be called from any thread. Only the engine's thread runs the model.
+    """
+
     def __init__(self, lm: LanguageModel, limits: Limits) -> None:
-        self.lm, self.limits = lm, limits
+        self.lm = lm
+        self.limits = limits
         self._engine = lm.engine(limits.batch_size)
-        # A tokenizer changes its settings as it encodes, so no two threads use one at a time.
+        # A tokenizer changes its settings as it encodes, so two threads must not use one at once.
+        # The engine's thread decodes with a copy, and the callers take turns with the original.
         self._decode = copy.deepcopy(lm.tokenizer).decode if lm.tokenizer else None
-        self._encoding = threading.Lock()
-        self._waiting: deque[_Seat] = deque()
-        self._running: dict[Sequence, _Seat] = {}
-        self._changed, self._closed = threading.Condition(), False
-        self.metrics = Metrics(self)
+        self._tokenizer_lock = threading.Lock()
+        self._waiting: deque[_RequestState] = deque()
+        self._running: dict[Sequence, _RequestState] = {}
+        self._closed = False
+        self._queue_changed = threading.Condition()
+        self.metrics = Metrics(
+            num_running=lambda: self.num_running,
+            num_waiting=lambda: self.num_waiting,
+            cache_bytes=lambda: self.cache_bytes,
+        )
         lm.warm_up(lm.options())
-        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, name="engine", daemon=True)
         self._thread.start()
 
     @property
-    def running(self) -> int:
+    def num_running(self) -> int:
         return len(self._running)
 
     @property
-    def waiting(self) -> int:
+    def num_waiting(self) -> int:
         return len(self._waiting)
 
     @property
@@ -80,160 +100,200 @@ class Runner:
         return self._engine.cache.bytes_in_use
 
     @property
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self._thread.is_alive()
 
-    def requests(
-        self, prompts: abc.Sequence[Prompt], chosen: Mapping[str, Any], samples: int, plain: bool
+    def prepare(
+        self,
+        prompts: abc.Sequence[Prompt],
+        chosen: Mapping[str, Any],
+        num_samples: int = 1,
+        plain: bool = False,
     ) -> list[Request]:
-        """Whatever can be refused is refused here. It may take long, on any thread."""
-        if (count := len(prompts) * samples) > self.limits.capacity:
+        """Return `num_samples` requests for each prompt, with the `chosen` decoding options.
+
+        All bad input is refused here, before anything is queued. Tokenising and compiling a schema
+        may take long, so do not call this on an event loop. With `plain`, a text prompt is
+        continued as it is, with no chat template.
+        """
+        num_requests = len(prompts) * num_samples
+        if num_requests > self.limits.capacity:
             raise MercuryError(
-                f"one call can ask for {self.limits.capacity} replies, and this asks for {count}"
+                f"one call can ask for {self.limits.capacity} replies,"
+                f" and this asks for {num_requests}"
             )
         options = self.lm.options(**chosen)
-        if "max_tokens" not in chosen:
-            most = min(options.max_tokens, self.limits.max_reply_tokens)
-            options = dataclasses.replace(options, max_tokens=most)
+        if "max_tokens" not in chosen:  # A default above the limit is no fault of the caller's.
+            max_tokens = min(options.max_tokens, self.limits.max_reply_tokens)
+            options = dataclasses.replace(options, max_tokens=max_tokens)
         self.limits.check_options(options)
-        if options.seed is None and options.temperature:
-            seeds = [secrets.randbits(64) for _ in prompts]
-        else:
-            seeds = [options.seed or 0] * len(prompts)
+
         requests = []
-        for prompt, seed in zip(prompts, seeds, strict=True):
-            with self._encoding:
+        for prompt in prompts:
+            # The seed is fixed now, so that a retry gives the same reply.
+            is_random = options.seed is None and options.temperature > 0
+            seed = secrets.randbits(64) if is_random else options.seed or 0
+            with self._tokenizer_lock:
                 request = self.lm.request(prompt, dataclasses.replace(options, seed=seed), plain)
             self.limits.check_prompt(request)
-            self._engine.reply_to(request)
-            requests += [
-                dataclasses.replace(
-                    request, options=request.options.for_sample(index), decode=self._decode
+            self._engine.reply_to(request)  # This refuses a request that the cache cannot hold.
+            for index in range(num_samples):
+                sample_options = request.options.for_sample(index)
+                requests.append(
+                    dataclasses.replace(request, options=sample_options, decode=self._decode)
                 )
-                for index in range(samples)
-            ]
         return requests
 
-    def check_room(self, count: int) -> None:
+    def check_capacity(self, num_requests: int) -> None:
+        """Raise if `num_requests` more requests could not be queued now."""
         if self._closed:
-            raise ClosedError
-        if self.running + self.waiting + count > self.limits.capacity:
-            raise BusyError(
-                f"the queue is full: {self.running} requests are running and {self.waiting} waiting"
+            raise ShuttingDownError
+        if self.num_running + self.num_waiting + num_requests > self.limits.capacity:
+            raise QueueFullError(
+                f"the queue is full: {self.num_running} requests are running"
+                f" and {self.num_waiting} waiting"
             )
 
-    def start(self, job: Job, requests: abc.Sequence[Request]) -> None:
-        with self._changed:
-            self.check_room(len(requests))
-            self._waiting.extend(_Seat(job, *pair) for pair in enumerate(requests))
-            self._changed.notify_all()
+    def submit(self, group: RequestGroup, requests: abc.Sequence[Request]) -> None:
+        """Queue all of `requests`, or none if they do not fit. Their outputs go to `group`."""
+        with self._queue_changed:
+            self.check_capacity(len(requests))
+            for index, request in enumerate(requests):
+                self._waiting.append(_RequestState(group, index, request))
+            self._queue_changed.notify_all()
 
-    def cancel(self, job: Job) -> None:
-        """Its running requests leave before the next pass."""
-        with self._changed:
-            job.cancelled = True
-            for seat in [seat for seat in self._waiting if seat.job is job]:
-                self._waiting.remove(seat)
-                self.metrics.ended("cancelled")
+    def cancel(self, group: RequestGroup) -> None:
+        """Drop the group's waiting requests now. Its running ones leave before the next pass."""
+        with self._queue_changed:
+            group.cancelled = True
+            for state in [state for state in self._waiting if state.group is group]:
+                self._waiting.remove(state)
+                self.metrics.replies.labels("cancelled").inc()
 
-    def close(self, seconds: float = 0) -> None:
-        """Stop, after what is under way has had `seconds` to finish. The rest fails."""
-        with self._changed:
-            self._changed.wait_for(lambda: not (self._running or self._waiting), seconds)
+    def close(self, drain_seconds: float = 0) -> None:
+        """Give the requests `drain_seconds` to finish, fail the rest, and stop the thread."""
+        with self._queue_changed:
+            self._queue_changed.wait_for(self._is_idle, drain_seconds)
             self._closed = True
-            self._changed.notify_all()
+            self._queue_changed.notify_all()
         self._thread.join()
 
-    def _work(self) -> None:
+    def _is_idle(self) -> bool:
+        return not self._running and not self._waiting
+
+    def _run_loop(self) -> None:
         device = self.lm.model.device
         try:
+            # The current CUDA device is a setting of each thread.
             with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-                while self._seat():
+                while self._schedule():
                     self._step()
-        finally:  # also if it cannot recover, so that no caller waits for ever
-            with self._changed:
-                self._closed, left = True, [*self._running.values(), *self._waiting]
+        finally:  # This also runs if the engine cannot recover, so that no caller waits for ever.
+            with self._queue_changed:
+                self._closed = True
+                unfinished = [*self._running.values(), *self._waiting]
                 self._running.clear()
                 self._waiting.clear()
-                self._changed.notify_all()
-            for seat in left:
-                self._tell(seat, ClosedError())
+                self._queue_changed.notify_all()
+            for state in unfinished:
+                self._send(state, ShuttingDownError())
 
-    def _step(self) -> None:
-        try:
-            active = self._engine.step(strict=False)
-            self.metrics.passes.inc(bool(active))
-            # Keys that are not finite reach others, through padding and pages that are reused.
-            spoilt = [x for x in active if x.error and not isinstance(x.error, FormatError)]
-            for reply in (reply for reply in active if len(active) == 1 or reply not in spoilt):
-                self._report(reply)
-            if not spoilt:
-                return
-        except Exception:
-            _log.exception("a pass over %d requests failed", self.running)
-            if self.running == 1:
-                ((reply, seat),) = self._running.items()
-                self._leave(reply)
-                self._tell(seat, RuntimeError("the engine failed; see the server's log"))
-        self._start_again()
-
-    def _seat(self) -> bool:
-        """Let requests leave and join. False once it is closed."""
-        with self._changed:
-            for reply in [one for one, seat in self._running.items() if seat.job.cancelled]:
-                self._engine.cancel(reply)
-                self._leave(reply)
-            while not (self._running or self._waiting or self._closed):
-                self._changed.notify_all()
-                self._changed.wait()
-            while self._waiting and self.running < self.limits.batch_size:
-                first = next(iter(self._running.values()), None)
-                if first and (first.alone or self._waiting[0].alone):
-                    break
-                seat = self._waiting.popleft()
+    def _schedule(self) -> bool:
+        """Remove cancelled requests, wait for work, and fill the batch. Return False if closed."""
+        with self._queue_changed:
+            for sequence, state in list(self._running.items()):
+                if state.group.cancelled:
+                    self._engine.cancel(sequence)
+                    self._finish(sequence)
+            while self._is_idle() and not self._closed:
+                self._queue_changed.notify_all()  # `close` may be waiting for the queue to empty.
+                self._queue_changed.wait()
+            while self._waiting and self._can_join_batch(self._waiting[0]):
+                state = self._waiting.popleft()
                 try:
-                    self._running[self._engine.submit(seat.request)] = seat
+                    self._running[self._engine.submit(state.request)] = state
                 except MercuryError as error:
-                    self.metrics.ended("failed")
-                    self._tell(seat, error)
+                    self.metrics.replies.labels("failed").inc()
+                    self._send(state, error)
             return not self._closed
 
-    def _report(self, reply: Sequence) -> None:
-        seat = self._running[reply]
-        if not seat.started and reply.num_committed > reply.num_prompt_tokens:
-            seat.started = True
-            self.metrics.first_token.observe(time.perf_counter() - seat.job.began)
-        if reply.error:
-            self._leave(reply)
-            self._tell(seat, reply.error)
-        elif reply.finish_reason or seat.job.detail != "end":
-            update = update_of(reply, seat.told, seat.job.detail == "draft")
-            if reply.finish_reason:
-                self._leave(reply)
-            if update.text.startswith(seat.told):
-                seat.told = update.text
-                self._tell(seat, update)
-            elif reply.finish_reason:  # rounding has moved a near tie
-                self._tell(seat, RuntimeError("the reply was interrupted, and came out otherwise"))
+    def _can_join_batch(self, state: _RequestState) -> bool:
+        if not self._running:
+            return True
+        first_running = next(iter(self._running.values()))
+        if state.runs_alone or first_running.runs_alone:
+            return False
+        return self.num_running < self.limits.batch_size
 
-    def _leave(self, reply: Sequence) -> None:
-        seat = self._running.pop(reply)
-        self.metrics.ended(reply.finish_reason or "failed")
-        self.metrics.prompt_tokens.inc(reply.request.given)
-        self.metrics.reply_tokens.inc(reply.num_committed - reply.num_prompt_tokens)
-        if reply.finish_reason in ("stop", "length"):
-            self.metrics.latency.observe(time.perf_counter() - seat.job.began)
+    def _step(self) -> None:
+        """Run one pass and send its outputs. If it fails, queue its requests again."""
+        try:
+            sequences = self._engine.step(strict=False)
+            if sequences:
+                self.metrics.forward_passes.inc()
+            # Values that are not finite spread to other sequences, through padding and through
+            # cache pages that are reused. So a sequence is blamed for them only if it ran alone.
+            corrupted = [sequence for sequence in sequences if _is_corrupted(sequence)]
+            for sequence in sequences:
+                if len(sequences) == 1 or sequence not in corrupted:
+                    self._process_output(sequence)
+            if not corrupted:
+                return
+        except Exception:
+            logger.exception("a pass over %d requests failed", self.num_running)
+            if self.num_running == 1:
+                state = self._finish(next(iter(self._running)))
+                self._send(state, RuntimeError("the engine failed; see the server's log"))
+        self._retry_each_alone()
 
-    def _start_again(self) -> None:
-        with self._changed:
-            for seat in reversed(self._running.values()):
-                seat.alone = True
-                self._waiting.appendleft(seat)
+    def _process_output(self, sequence: Sequence) -> None:
+        state = self._running[sequence]
+        group = state.group
+        if not state.has_first_token and sequence.num_committed > sequence.num_prompt_tokens:
+            state.has_first_token = True
+            self.metrics.first_token_seconds.observe(time.perf_counter() - group.arrival_time)
+        if sequence.error:
+            self._finish(sequence)
+            self._send(state, sequence.error)
+            return
+        if group.output_kind == "final" and not sequence.finish_reason:
+            return
+        update = update_of(sequence, state.sent_text, group.output_kind == "draft")
+        if sequence.finish_reason:
+            self._finish(sequence)
+        # After a retry, nothing is sent until the text has caught up with what the caller has.
+        if update.text.startswith(state.sent_text):
+            state.sent_text = update.text
+            self._send(state, update)
+        elif sequence.finish_reason:  # In another batch, rounding decided a near tie differently.
+            self._send(state, RuntimeError("the reply was interrupted, and came out otherwise"))
+
+    def _finish(self, sequence: Sequence) -> _RequestState:
+        """Take `sequence` out of the batch, count it in the metrics, and return its state."""
+        state = self._running.pop(sequence)
+        self.metrics.replies.labels(sequence.finish_reason or "failed").inc()
+        self.metrics.prompt_tokens.inc(sequence.request.given)
+        self.metrics.completion_tokens.inc(sequence.num_committed - sequence.num_prompt_tokens)
+        if sequence.finish_reason in ("stop", "length"):
+            self.metrics.latency_seconds.observe(time.perf_counter() - state.group.arrival_time)
+        return state
+
+    def _retry_each_alone(self) -> None:
+        """Put the running requests back at the head of the queue, and empty the cache."""
+        with self._queue_changed:
+            for state in reversed(self._running.values()):
+                state.runs_alone = True
+                self._waiting.appendleft(state)
             self._running.clear()
             self._engine.reset()
 
-    def _tell(self, seat: _Seat, news: Update | Exception) -> None:
+    def _send(self, state: _RequestState, output: Output) -> None:
         try:
-            seat.job.listener(seat.index, news)
-        except Exception:  # its caller is gone
-            seat.job.cancelled = True
+            state.group.on_output(state.index, output)
+        except Exception:  # The caller is gone, and that must not stop the other requests.
+            state.group.cancelled = True
+
+
+def _is_corrupted(sequence: Sequence) -> bool:
+    """An error about `response_format` concerns one request. Any other may have spread."""
+    return sequence.error is not None and not isinstance(sequence.error, FormatError)

@@ -1,4 +1,4 @@
-"""What one caller may ask of a server."""
+"""The limits on what clients may ask of a server, and the errors of a server with no room."""
 
 import dataclasses
 
@@ -7,48 +7,61 @@ from mercury.engine.request import PromptTooLongError, Request
 from mercury.errors import MercuryError
 from mercury.schema import ByteSize, Checked, Count, Index
 
-_MOST_STOPS, _LONGEST_STOP = 16, 256
-_MOST_STEPS, _HOTTEST = 4096, 100
+_MAX_STOP_STRINGS = 16
+_MAX_STOP_LENGTH = 256
+_MAX_REFINEMENT_STEPS = 4096
+_MAX_TEMPERATURE = 100
+_MAX_BLOCK_SIZE = 65_536
+_DEFAULT_MAX_BODY = ByteSize(2**20)
 
 
-class BusyError(MercuryError):
-    """The queue is full."""
+class QueueFullError(MercuryError):
+    """The server has no room for more requests. The client may try again later."""
 
 
-class ClosedError(MercuryError):
+class ShuttingDownError(MercuryError):
+    """The engine has stopped, and will finish no more requests."""
+
     def __init__(self) -> None:
         super().__init__("the server is shutting down")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits(Checked):
+    """The limits that the server's owner can set. `docs/serving.md` describes them."""
+
     batch_size: Count = 32
     max_queue: Index = 256
-    max_body: ByteSize = ByteSize(2**20)  # noqa: RUF009 (an int)
-    max_prompt_tokens: Count | None = None  # None: the context
+    max_body: ByteSize = _DEFAULT_MAX_BODY
+    max_prompt_tokens: Count | None = None  # None allows whatever fits the model's context.
     max_reply_tokens: Count = 65_536
 
     @property
     def capacity(self) -> int:
+        """The most requests that may be running or waiting at once."""
         return self.batch_size + self.max_queue
 
     def check_options(self, options: Options) -> None:
-        bounds = {
+        """Refuse decoding options that would let one request take too much time or memory."""
+        maxima = {
             "max_tokens": self.max_reply_tokens,
-            "block_size": Limits.max_reply_tokens,
-            "refinement_steps": _MOST_STEPS,
-            "temperature": _HOTTEST,
+            "block_size": _MAX_BLOCK_SIZE,
+            "refinement_steps": _MAX_REFINEMENT_STEPS,
+            "temperature": _MAX_TEMPERATURE,
         }
-        for name, most in bounds.items():
-            if (value := getattr(options, name) or 0) > most:
-                raise MercuryError(f"{name} must be at most {most} on this server, got {value}")
-        if len(options.stop) > _MOST_STOPS or any(len(x) > _LONGEST_STOP for x in options.stop):
+        for name, maximum in maxima.items():
+            value = getattr(options, name)
+            if value is not None and value > maximum:
+                raise MercuryError(f"{name} must be at most {maximum} on this server, got {value}")
+        longest_stop = max(map(len, options.stop), default=0)
+        if len(options.stop) > _MAX_STOP_STRINGS or longest_stop > _MAX_STOP_LENGTH:
             raise MercuryError(
-                f"stop takes at most {_MOST_STOPS} strings of {_LONGEST_STOP} characters"
+                f"stop takes at most {_MAX_STOP_STRINGS} strings of {_MAX_STOP_LENGTH} characters"
             )
 
     def check_prompt(self, request: Request) -> None:
-        if self.max_prompt_tokens and request.given > self.max_prompt_tokens:
+        """Refuse a request whose prompt and suffix exceed `max_prompt_tokens`."""
+        if self.max_prompt_tokens is not None and request.given > self.max_prompt_tokens:
             raise PromptTooLongError(
                 f"the prompt is too long: {request.given} tokens, and this server takes"
                 f" {self.max_prompt_tokens}"

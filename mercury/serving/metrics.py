@@ -1,46 +1,61 @@
-"""What `/metrics` reports. `docs/serving.md` lists the names."""
+"""The Prometheus metrics that `/metrics` reports. `docs/serving.md` lists their names."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import prometheus_client as prometheus
 
-if TYPE_CHECKING:
-    from mercury.serving.async_engine import Runner
+MEDIA_TYPE = "text/plain; version=0.0.4"
 
-_SECONDS = 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300
+_NAMESPACE = "mercury"
+_SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
-    def __init__(self, runner: "Runner") -> None:
-        self._registry = registry = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=registry)
+    """One server's metrics. The arguments are called for the gauges' values at each scrape."""
 
-        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
-            return prometheus.Counter(name, meaning, labels, "mercury", registry=registry)
+    def __init__(
+        self,
+        num_running: Callable[[], int],
+        num_waiting: Callable[[], int],
+        cache_bytes: Callable[[], int],
+    ) -> None:
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+        self.http_requests = self._counter(
+            "http_requests", "Calls that asked for text.", "route", "status"
+        )
+        self.replies = self._counter("replies", "Replies, by how they ended.", "finish_reason")
+        self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
+        self.completion_tokens = self._counter("completion_tokens", "Tokens of replies.")
+        self.forward_passes = self._counter(
+            "forward_passes", "Passes of the engine, each over a whole batch."
+        )
+        self.first_token_seconds = self._histogram(
+            "first_token_seconds", "From joining the queue to the first committed token."
+        )
+        self.latency_seconds = self._histogram(
+            "latency_seconds", "From joining the queue to the end of a reply."
+        )
+        self._gauge("requests_running", "Requests in the batch.", num_running)
+        self._gauge("requests_waiting", "Requests in the queue.", num_waiting)
+        self._gauge("cache_bytes", "KV cache that running requests hold.", cache_bytes)
 
-        def seconds(name: str, meaning: str) -> prometheus.Histogram:
-            return prometheus.Histogram(
-                name, meaning, (), "mercury", registry=registry, buckets=_SECONDS
-            )
+    def render(self) -> bytes:
+        """Return the current values in Prometheus's text format."""
+        return prometheus.generate_latest(self._registry)
 
-        self.calls = counter("http_requests", "Calls that asked for text.", "route", "status")
-        self._replies = counter("replies", "Replies, by how they ended.", "finish_reason")
-        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
-        self.reply_tokens = counter("completion_tokens", "Tokens of replies.")
-        self.passes = counter("forward_passes", "Passes of the engine, each over a whole batch.")
-        self.first_token = seconds("first_token_seconds", "From the queue to a final token.")
-        self.latency = seconds("latency_seconds", "From the queue to the end of a reply.")
-        gauges = {
-            "requests_running": ("Requests that hold a slot.", lambda: runner.running),
-            "requests_waiting": ("Requests in the queue.", lambda: runner.waiting),
-            "cache_bytes": ("KV cache that running requests hold.", lambda: runner.cache_bytes),
-        }
-        for name, (meaning, value) in gauges.items():
-            prometheus.Gauge(name, meaning, (), "mercury", registry=registry).set_function(value)
+    def _counter(self, name: str, description: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(name, description, labels, _NAMESPACE, registry=self._registry)
 
-    def ended(self, finish_reason: str) -> None:
-        self._replies.labels(finish_reason).inc()
+    def _histogram(self, name: str, description: str) -> prometheus.Histogram:
+        return prometheus.Histogram(
+            name,
+            description,
+            namespace=_NAMESPACE,
+            registry=self._registry,
+            buckets=_SECONDS_BUCKETS,
+        )
 
-    def page(self) -> tuple[bytes, str]:
-        """With its media type."""
-        return prometheus.generate_latest(self._registry), "text/plain; version=0.0.4"
+    def _gauge(self, name: str, description: str, read: Callable[[], int]) -> None:
+        gauge = prometheus.Gauge(name, description, namespace=_NAMESPACE, registry=self._registry)
+        gauge.set_function(read)

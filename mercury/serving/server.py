@@ -1,12 +1,13 @@
-"""`mercury serve`: from its settings to a process that listens, and drains when it is told to."""
+"""Start the HTTP server, and let its replies finish when a signal tells it to stop."""
 
 import dataclasses
 import ipaddress
+import logging
 import math
 import signal
 import socket
-import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,16 +18,22 @@ from mercury.api.loading import LoadOptions
 from mercury.errors import MercuryError
 from mercury.schema import NonNegative, Range
 from mercury.serving.app import make_app
-from mercury.serving.async_engine import Runner
+from mercury.serving.async_engine import AsyncEngine
 from mercury.serving.limits import Limits
+from mercury.serving.protocol import refuse_conflicting_options
 
-_LAST_WORDS = 10  # seconds after a drain, for the last pass and for slow readers
+logger = logging.getLogger(__name__)
+
+# Connections stay open this long after `drain_seconds`, for the last pass and for slow clients.
+_GRACE_SECONDS = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class ServeConfig(LoadOptions, Limits):
+    """The options of conf/serve.yaml."""
+
     checkpoint: str
-    decoding: dict[str, Any]  # the defaults of every request
+    decoding: dict[str, Any]  # The default decoding options of every request.
     host: str = "127.0.0.1"
     port: Annotated[int, Range(0, 65535)] = 8000
     name: str | None = None
@@ -38,47 +45,59 @@ class ServeConfig(LoadOptions, Limits):
         if not self.host:
             raise MercuryError("host is empty; 0.0.0.0 is every interface")
         key = self.api_key
-        if key is not None and not (key.strip() == key != "" and key.isascii()):
+        if key is not None and (not key or key != key.strip() or not key.isascii()):
             raise MercuryError("api_key must be ASCII text, not empty and with no space at an end")
 
 
-class _Draining(uvicorn.Server):
-    """Replies that outlast the `deadline` end with an error, and not with a broken connection."""
+class _DrainingServer(uvicorn.Server):
+    """A server that closes the engine once a shutdown has lasted `drain_seconds`.
 
-    def __init__(self, settings: uvicorn.Config, deadline: threading.Timer) -> None:
-        super().__init__(settings)
-        self._deadline = deadline
+    A reply that is still unfinished then ends with an error, and not with a broken connection.
+    """
+
+    def __init__(self, config: uvicorn.Config, engine: AsyncEngine, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._close_engine = threading.Timer(drain_seconds, engine.close)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._deadline.start()
+        self._close_engine.start()
         try:
             await super().shutdown(sockets)
         finally:
-            self._deadline.cancel()
+            self._close_engine.cancel()
 
 
-def serve(config: ServeConfig) -> None:
-    with _bound(config.host, config.port) as listener:  # now, since loading may take minutes
+def serve(config: ServeConfig, on_listening: Callable[[str], None]) -> None:
+    """Serve until SIGTERM or SIGINT. `on_listening` is given the URL once clients can connect."""
+    refuse_conflicting_options()
+    # The port is claimed first, because loading may take minutes and the port may be taken.
+    with _bind(config.host, config.port) as listener:
         lm = load(config.checkpoint, **config.load_options())
         lm.prefer(config.decoding)
-        runner = Runner(lm, config)
-        app = make_app(runner, config.name or _name_of(config.checkpoint), config.api_key)
-        settings = uvicorn.Config(
+        engine = AsyncEngine(lm, config)
+        app = make_app(engine, config.name or _model_name(config.checkpoint), config.api_key)
+        uvicorn_config = uvicorn.Config(
             app,
             log_level="warning",
             lifespan="off",
             ws="none",
-            timeout_graceful_shutdown=math.ceil(config.drain_seconds) + _LAST_WORDS,
+            timeout_graceful_shutdown=math.ceil(config.drain_seconds) + _GRACE_SECONDS,
         )
-        server = _Draining(settings, threading.Timer(config.drain_seconds, runner.close))
-        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again, once drained
+        server = _DrainingServer(uvicorn_config, engine, config.drain_seconds)
+        # After its shutdown, uvicorn restores these handlers and raises the signal again. The
+        # default handlers would then end the process with a failing status.
+        for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)
-        _listen(listener, config)
+        listener.listen()
+        host, port, *_ = listener.getsockname()
+        if config.api_key is None and not ipaddress.ip_address(host).is_loopback:
+            logger.warning("warning: other machines can call this server; set --api-key")
+        on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         server.run([listener])
-        runner.close()
+        engine.close()
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -90,17 +109,9 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _listen(listener: socket.socket, config: ServeConfig) -> None:
-    listener.listen()
-    host, port = listener.getsockname()[:2]
-    if config.api_key is None and not ipaddress.ip_address(host).is_loopback:
-        print("warning: other machines can call this server; set --api-key", file=sys.stderr)
-    address = f"[{host}]" if ":" in host else host
-    print(f"serving {config.checkpoint} at http://{address}:{port}", flush=True)
-
-
-def _name_of(checkpoint: str) -> str:
-    """A hub id as it is, and a folder without the path to it."""
-    if not (folder := Path(checkpoint).resolve()).exists():
+def _model_name(checkpoint: str) -> str:
+    """Return a hub id as it is, and for a folder its name, or its run's name if it is `export`."""
+    folder = Path(checkpoint).resolve()
+    if not folder.exists():
         return checkpoint
     return folder.parent.name if folder.name == "export" else folder.name

@@ -11,15 +11,16 @@ from mercury.atomic import replacing
 from mercury.checkpoint.export import new_folder
 from mercury.errors import MercuryError
 from mercury.model.devices import choose_dtype
-from mercury.schema import Count, given
+from mercury.schema import Count, without_none
+from mercury.serving.protocol import refuse_conflicting_options
 
 FORMAT_VERSION = 1
 
-_MODEL = '''"""The engine comes from the mercury-dlm package, which Triton's Python must have."""
+_MODEL_PY = '''"""The engine comes from the mercury-dlm package, which Triton's Python must have."""
 
 from mercury.serving.triton_backend import TritonPythonModel  # noqa: F401
 '''
-_CONFIG = """name: "{name}"
+_CONFIG_PBTXT = """name: "{name}"
 backend: "python"
 max_batch_size: {batch_size}
 model_transaction_policy {{ decoupled: {streaming} }}
@@ -45,9 +46,11 @@ instance_group [{{ count: 1, kind: KIND_MODEL }}]
 
 @dataclasses.dataclass(frozen=True)
 class RepositoryConfig(LoadOptions):
+    """The options of conf/export_triton.yaml."""
+
     checkpoint: str
     output: str
-    decoding: dict[str, Any]  # the defaults of every request
+    decoding: dict[str, Any]  # The default decoding options of every request.
     name: str = "mercury"
     batch_size: Count = 32
     streaming: bool = True
@@ -61,25 +64,35 @@ class RepositoryConfig(LoadOptions):
 
 
 def write_repository(config: RepositoryConfig) -> None:
-    """`device` is where it will be served, which need not exist here."""
+    """Write the repository to `config.output`, with a copy of the model in it.
+
+    `config.device` is where the model will be served, and this machine need not have it.
+    """
     folder = new_folder(config.output)
     lm = load(config.checkpoint, **{**config.load_options(), "device": "cpu"})
     if lm.tokenizer is None:
         raise MercuryError("Triton's input is text, and this model has no tokenizer; name one")
+    refuse_conflicting_options()
     lm.prefer(config.decoding)
-    own = {name: getattr(config, name) for name in ("device", "kv_cache", "kv_budget")}
-    own["dtype"] = str(choose_dtype(config.dtype)).removeprefix("torch.")
+    # The other options of `load` have had their effect on the copy that is saved.
+    values = {
+        "device": config.device,
+        "kv_cache": config.kv_cache,
+        "kv_budget": config.kv_budget,
+        "dtype": str(choose_dtype(config.dtype)).removeprefix("torch."),
+        "format_version": FORMAT_VERSION,
+    }
     parameters = "\n".join(
         f'parameters {{ key: "{name}" value: {{ string_value: {json.dumps(str(value))} }} }}'
-        for name, value in given(own | {"format_version": FORMAT_VERSION}).items()
+        for name, value in without_none(values).items()
     )
-    with replacing(folder) as scratch:
-        model = scratch / config.name
+    with replacing(folder) as temporary:
+        model = temporary / config.name
         (model / "1").mkdir(parents=True)
         lm.save(model / "1/export")
-        (model / "1/model.py").write_text(_MODEL)
+        (model / "1/model.py").write_text(_MODEL_PY)
         (model / "config.pbtxt").write_text(
-            _CONFIG.format(
+            _CONFIG_PBTXT.format(
                 name=config.name,
                 batch_size=config.batch_size,
                 streaming=json.dumps(config.streaming),
