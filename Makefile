@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-WORKERS := -n auto --maxprocesses 4 --dist loadfile
+WORKERS := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# The tests start many processes, and each would compile the source again without cached bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
 DEMO := runs/quickstart
 QUESTION := Mia has 47 stamps. Mia buys 8 more. Mia gives away 6. How many stamps does Mia have now?
@@ -30,7 +32,7 @@ demo: $(READY)
 	@echo "Its tiny model flatters tokens per second: a pass costs about the same for 1 token or 16."
 
 test: $(READY)
-	$(BIN)/pytest $(WORKERS) -m "not slow"
+	$(PYTEST) $(WORKERS) -m "not slow"
 
 # Triton Inference Server wants numpy 1, so it has an environment of its own.
 setup-triton: $(READY)
@@ -38,10 +40,10 @@ setup-triton: $(READY)
 	.venv/triton/bin/pip install --quiet --disable-pip-version-check nvidia-pytriton==0.7.0 "numpy<2"
 
 test-slow: $(READY)
-	$(BIN)/pytest $(WORKERS) -m "slow and not long"
+	$(PYTEST) $(WORKERS) -m "slow and not long"
 
 test-long: $(READY)
-	$(BIN)/pytest -m long
+	$(PYTEST) -m long
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,14 +1,19 @@
+"""The environment of every test, the order of the files, and the fixtures that several use."""
+
+import gc
+import importlib.util
 import json
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
-import torch
+import speedups
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers would fight for every core
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+# A worker takes a whole file at a time. These are the longest files of the slow tests and then of
+# the quick ones, which start first so that no worker is left to run one alone at the end.
+LONGEST_FILES = """learning scale manual interruptions install evaluation portability real_weights
+kernels sampling_step cli cache replay import server native""".split()
 
 # Workers inherit the settings below, so what the user had of the hub's is handed down apart.
 _OF_THE_HUB = "HF_HOME", "HF_HUB_OFFLINE", "XDG_CACHE_HOME"
@@ -16,12 +21,17 @@ _own = json.dumps({name: os.environ[name] for name in _OF_THE_HUB if name in os.
 USERS_ENVIRONMENT = {name: value for name, value in os.environ.items() if name not in _OF_THE_HUB}
 USERS_ENVIRONMENT |= json.loads(os.environ.setdefault("MERCURY_TEST_USERS_HUB", _own))
 
+# The workers of a run share one folder, so that they build the C kernels and the fork server once.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _SHARED = tempfile.TemporaryDirectory(prefix="mercury-tests-")
+    os.environ.update(MERCURY_TEST_SHARED=_SHARED.name, MERCURY_TEST_PID=str(os.getpid()))
+
 # Set before any library reads them: no test reaches a service or the user's caches unasked.
 _SCRATCH = tempfile.TemporaryDirectory(prefix="mercury-tests-")
 os.environ.update(
     HF_HOME=_SCRATCH.name,
     HF_DATASETS_CACHE=f"{_SCRATCH.name}/datasets",
-    XDG_CACHE_HOME=_SCRATCH.name,
+    XDG_CACHE_HOME=os.environ["MERCURY_TEST_SHARED"],
     HF_HUB_OFFLINE="1",
     WANDB_MODE="offline",
     WANDB_BASE_URL="http://127.0.0.1:9",
@@ -32,8 +42,33 @@ os.environ.update(
     MASTER_ADDR="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
 )
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # This process only starts the workers, which inherit these, and so it imports no PyTorch.
+        # With more threads, or with threads that spin, the workers would fight for every core.
+        os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+        return
+    gc.disable()  # Until the tests are collected, nearly every new object is a library's, to keep.
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+        if importlib.util.find_spec("triton"):
+            speedups.speed_up_triton_interpreter()
+    speedups.speed_up_hydra()
+    importlib.import_module("forked")  # It notes the environment as it is now.
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {f"test_{name}": rank for rank, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -65,6 +100,8 @@ def use_kernels(monkeypatch):
 @pytest.fixture
 def threads():
     """A function that sets the count of threads for the rest of the test."""
+    import torch
+
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)

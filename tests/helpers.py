@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forked
 import lightning
 import numpy as np
 import pytest
@@ -128,9 +129,14 @@ def refusal(command, *arguments):
     return message
 
 
-def python(*arguments, timeout=300, **options):
-    """Run Python in a process of its own."""
-    command = [sys.executable, *map(str, arguments)]
+def interpreter(fresh):
+    """The command for a new Python process: a fresh one, or one with its libraries imported."""
+    return [sys.executable] if fresh else forked.interpreter()
+
+
+def python(*arguments, timeout=300, fresh=True, **options):
+    """Run Python in a process of its own. `forked.py` says when it need not be a fresh one."""
+    command = [*interpreter(fresh), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 

@@ -5,11 +5,13 @@ A command is a list of options, the step after which it is cut off, and a step t
 
 import contextlib
 import functools
+import gc
 import json
 import math
 import sys
 
 from helpers import AfterStep, mercury_cli
+from speedups import speed_up_hydra
 
 from mercury.model import mlp
 from mercury.training import run
@@ -29,6 +31,8 @@ def meddle(last, poisoned, trainer, module):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # The collector need not search the libraries again and again.
+    speed_up_hydra()
     real, mlp._MIN_WIDTH_TO_RECOMPUTE = run.train, 1  # as at full size
     for options, last, poisoned in json.loads(sys.argv[1]):
         callback = AfterStep(functools.partial(meddle, last, poisoned))

@@ -6,12 +6,11 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 
 import torch
-from helpers import byte_tokenizer, diffusion_config, language_model, random_model
+from helpers import byte_tokenizer, diffusion_config, interpreter, language_model, random_model
 
 from mercury.text.fill_in import FillIn
 
@@ -83,8 +82,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(checkpoint, *arguments, key=None):
-    command = [sys.executable, "-m", "mercury", "serve"]
+def serving(checkpoint, *arguments, key=None, fresh=False):
+    """Run a server. Only a `fresh` one can be sent signals, and shows what its imports print."""
+    command = [*interpreter(fresh), "-m", "mercury", "serve"]
     command += [str(checkpoint), "--port", "0", "device=cpu", *arguments]
     environment = os.environ | {"MERCURY_API_KEY": key or ""}
     with tempfile.TemporaryFile("a+") as log:

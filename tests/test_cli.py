@@ -4,11 +4,10 @@ import os
 import pty
 import re
 import subprocess
-import sys
 
 import pytest
 import yaml
-from helpers import QUICK, ROOT, load_rows, mercury_cli, python, refusal, write_rows
+from helpers import QUICK, ROOT, interpreter, load_rows, mercury_cli, python, refusal, write_rows
 
 import mercury
 from mercury.api import LanguageModel
@@ -74,7 +73,11 @@ def test_a_terminal_shows_the_draft_and_a_pipe_gets_plain_text(export):
     reader, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "PYTHONUTF8": "1"}
     subprocess.run(
-        [sys.executable, *command], stdout=terminal, env=environment, check=True, timeout=120
+        [*interpreter(fresh=False), *command],
+        stdout=terminal,
+        env=environment,
+        check=True,
+        timeout=120,
     )
     screen = os.read(reader, 1 << 16).decode()
     os.close(reader), os.close(terminal)

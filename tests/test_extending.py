@@ -57,7 +57,13 @@ own = "task=capitals", "task.path=a.csv", "task.samples=2", "temperature=1"
 run("evaluate", ["checkpoint=a/export", *own, "run_dir=capitals"])
 """
     (tmp_path / "a.csv").write_text("country,capital\nPeru,Lima\n")
-    done = python("-c", script, cwd=tmp_path, env=os.environ | {"MERCURY_PLUGINS": "my lab, it's"})
+    done = python(
+        "-c",
+        script,
+        cwd=tmp_path,
+        env=os.environ | {"MERCURY_PLUGINS": "my lab, it's"},
+        fresh=False,
+    )
     assert done.returncode == 0, done.stderr
     card = json.loads((tmp_path / "a/export/config.json").read_text())
     assert card["diffusion"]["schedule"] == {"name": "power", "exponent": 3}

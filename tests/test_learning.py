@@ -60,7 +60,7 @@ def test_the_bound_on_stories_against_a_unigram_model(public_data, tmp_path, cho
     command = ["experiment=pretrain_tiny", f"data.path={text}", f"run_dir={tmp_path}"]
     # A short run's bound under uniform noise is noisy. Untrained, it is 1.7 above the unigram's.
     mercury_cli("train", *command, *choice.split(), f"trainer.max_steps={steps}")
-    printed = python(ROOT / "benchmarks/unigram.py", tmp_path / "export", text).stdout
+    printed = python(ROOT / "benchmarks/unigram.py", tmp_path / "export", text, fresh=False).stdout
     assert last_logged(tmp_path, "val/bound") < float(re.search(r"\d\.\d+", printed)[0]) - margin
     assert mercury.load(tmp_path / "export").generate("Once upon", seed=0, ignore_eos=True).text
 

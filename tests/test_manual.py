@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from helpers import QUICK, ROOT, SMALL, byte_tokenizer, mercury_cli, write_rows
+from helpers import QUICK, ROOT, SMALL, byte_tokenizer, interpreter, mercury_cli, write_rows
 from servers import babbler, eventually, serving
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -137,7 +137,9 @@ def test_its_commands_run(page, stand_ins, tmp_path, monkeypatch, capsys):
                 if name == "train" and run_dir == "runs/mine":
                     killed_once(arguments, run_dir)
                 if page == "extending":  # in a process apart, since plugins stay registered
-                    subprocess.run([sys.executable, "-m", "mercury", name, *arguments], check=True)
+                    subprocess.run(
+                        [*interpreter(fresh=False), "-m", "mercury", name, *arguments], check=True
+                    )
                 else:
                     mercury_cli(name, *arguments)
         for program in blocks(page, "python") if page != "extending" else ():

@@ -217,7 +217,11 @@ def test_a_broken_compiler_costs_a_warning_and_nothing_else(export, tmp_path):
         "import mercury, sys; print(mercury.load(sys.argv[1]).generate('Ava', seed=0).token_ids)"
     )
     done = python(
-        "-c", script, export, env={**os.environ, "CC": "false", "XDG_CACHE_HOME": str(tmp_path)}
+        "-c",
+        script,
+        export,
+        env={**os.environ, "CC": "false", "XDG_CACHE_HOME": str(tmp_path)},
+        fresh=False,
     )
     assert done.stderr.count("the C library failed its check") == 1
     assert done.stdout.strip() == str(mercury.load(export).generate("Ava", seed=0).token_ids)

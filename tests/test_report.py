@@ -136,7 +136,9 @@ def test_the_needle_grid_and_wandb(tmp_path):
     pytest.importorskip("wandb")
     regrade(tmp_path, [""] * 15, "task=needle")
     options = [tmp_path / "graded", "--output", tmp_path / "out", "--wandb", "tests"]
-    done = python("-c", "from mercury.cli.main import main; main()", "report", *options)
+    done = python(
+        "-c", "from mercury.cli.main import main; main()", "report", *options, fresh=False
+    )
     assert done.returncode == 0, done.stderr
     (table,) = tmp_path.glob("out/wandb/offline-run-*/files/**/*.table.json")
     assert "accuracy low" in json.loads(table.read_text())["columns"]

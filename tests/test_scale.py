@@ -5,11 +5,20 @@ import json
 import os
 import socket
 import subprocess
-import sys
 
 import pytest
 import torch
-from helpers import EXPERTS, QUICK, ROOT, AfterStep, logged, mercury_cli, python, refusal
+from helpers import (
+    EXPERTS,
+    QUICK,
+    ROOT,
+    AfterStep,
+    interpreter,
+    logged,
+    mercury_cli,
+    python,
+    refusal,
+)
 from ranks import meddle
 from safetensors.torch import load_file
 
@@ -31,10 +40,10 @@ SPLIT = ["trainer.accumulate_grad_batches=2", "trainer.gradient_checkpointing=tr
 UNIFORM = ["noise=uniform", "objective=sedd", "optimizer=adamw", "model.tie_embeddings=false"]
 
 
-def on_ranks(count, commands, nodes=False):
+def on_ranks(count, commands, nodes=False, fresh=False):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {**os.environ, "MASTER_PORT": str(probe.getsockname()[1]), "OMP_NUM_THREADS": "1"}
-    script = [sys.executable, ROOT / "tests/ranks.py", json.dumps(commands)]
+    script = [*interpreter(fresh), ROOT / "tests/ranks.py", json.dumps(commands)]
     own = "NODE_RANK" if nodes else "LOCAL_RANK"
     ranks = [subprocess.Popen(script, env={**shared, own: str(rank)}) for rank in range(count)]
     try:
@@ -74,7 +83,7 @@ def runs(tmp_path_factory):
         commands.append([[*RUN, *choice, f"run_dir={folder}/relay"], step % 6 or None, None])
         mixed = ["trainer.precision=bf16-mixed", f"run_dir={folder}/{strategy}-bf16"]
         commands.append([[*RUN, *choice, *mixed], None, None])
-    on_ranks(2, commands)
+    on_ranks(2, commands, fresh=True)  # Lightning reads a process's rank at import.
     return folder
 
 
@@ -139,7 +148,7 @@ def test_compiling_does_not_change_a_run(train, tmp_path):
 @pytest.mark.slow
 def test_a_sweep_on_two_ranks_gives_a_folder_per_point(train, tmp_path):
     options = ["hydra/launcher=submitit_local", "trainer.devices=2", f"run_dir={tmp_path}/sweep"]
-    done = python(ROOT / "train.py", "-m", *RUN, *options, "seed=1,2")
+    done = python(ROOT / "train.py", "-m", *RUN, *options, "seed=1,2", fresh=False)
     assert done.returncode == 0, done.stderr
     assert sorted(path.name for path in tmp_path.glob("sweep/*=*")) == ["seed=1", "seed=2"]
     assert len(list(tmp_path.glob("sweep/.submitit/*/*_1_log.out"))) == 2  # of each second rank

@@ -32,7 +32,9 @@ def wait_until_full(server):
 
 def test_a_small_server_refuses_frees_and_drains(folder, tmp_path):
     limits = ["--batch-size", "2", "--max-queue=1", "max_prompt_tokens=50", "max_reply_tokens=4000"]
-    with serving(folder, *limits, "temperature=0", "max_tokens=5", "--name", "7") as server:
+    with serving(
+        folder, *limits, "temperature=0", "max_tokens=5", "--name", "7", fresh=True
+    ) as server:
         assert server.call(CHAT, ask("x" * 60))[1]["error"]["code"] == "context_length_exceeded"
         first, again = (server.call(CHAT, ask())[1] for _ in range(2))
         assert first["choices"] == again["choices"] and first["model"] == "7"
@@ -68,7 +70,7 @@ def test_a_small_server_refuses_frees_and_drains(folder, tmp_path):
 
 
 def test_a_drain_has_an_end(folder):
-    with serving(folder, "drain_seconds=0.2") as server:
+    with serving(folder, "drain_seconds=0.2", fresh=True) as server:
         updates = MercuryClient(base_url=server.url).stream("a", **ENDLESS)
         server.process.send_signal(signal.SIGTERM)
         with pytest.raises(ClientError, match="shutting down"):

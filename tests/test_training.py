@@ -253,14 +253,15 @@ def test_wandb_logs_offline_and_resumes_its_run(text, tmp_path):
         "trainer.max_steps=2",
         f"run_dir={tmp_path}/a",
     ]
-    done = python(ROOT / "train.py", *text, *options)
+    done = python(ROOT / "train.py", *text, *options, fresh=False)
     assert done.returncode == 0, done.stderr
     (record,) = tmp_path.glob("a/wandb/offline-run-*/*.wandb")
     assert b"val/bound" in record.read_bytes() and b"train/loss" in record.read_bytes()
     (table,) = record.parent.rglob("samples*.table.json")
     assert len(json.loads(table.read_text())["data"]) == 2
 
-    assert python(ROOT / "train.py", *text, *options, "trainer.max_steps=3").returncode == 0
+    done = python(ROOT / "train.py", *text, *options, "trainer.max_steps=3", fresh=False)
+    assert done.returncode == 0, done.stderr
     first, second = (path.name for path in tmp_path.glob("a/wandb/offline-run-*/*.wandb"))
     assert first == second  # the name holds the run's id
 
