@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mercury.kernels import native
+from mercury.kernels import dispatch
 from mercury.model.devices import measured_peak, prefer_huge_pages
 
 WEIGHT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
@@ -31,7 +31,7 @@ def flops_per_second(precision: str) -> float:
 
 
 def _product_seconds(rows: int, weight: Tensor) -> float:
-    kernels = native.kernels()
+    kernels = dispatch.c_kernels()
     assert kernels is not None, "this needs the C kernels"
     x, packed = torch.ones(rows, weight.shape[1]), kernels.pack(weight)
     scale = torch.ones(len(weight)) if weight.dtype == torch.int8 else None

@@ -14,7 +14,7 @@ from typing import Any
 import lm_eval
 import yaml
 
-from mercury.evaluation.hosts import Hosts
+from mercury.evaluation.executors import ExecutorCache
 from mercury.evaluation.results import read_samples
 from mercury.evaluation.run import EvaluationConfig, evaluate
 
@@ -38,7 +38,7 @@ def main(checkpoint: str, folder: str, rows: str = "50") -> None:
         config = EvaluationConfig(
             run_dir, task, checkpoint, limit=int(rows), decoding=decoding, chat=False, device="cpu"
         )
-        ours, samples = evaluate(config, Hosts()), read_samples(Path(run_dir))
+        ours, samples = evaluate(config, ExecutorCache()), read_samples(Path(run_dir))
     other = run_lm_eval(checkpoint, files, int(rows))
     texts = {row["doc_id"]: row["resps"][0][0] for row in other["samples"]["local_gsm8k"]}
     different = [row for row in samples if row["text"] != texts[row["id"]]]

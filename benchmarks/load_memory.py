@@ -16,7 +16,7 @@ import torch
 from workload import SMOL, load_in, resident_bytes
 
 import mercury
-from mercury.kernels import native
+from mercury.kernels import dispatch
 from mercury.text.tokenizer import Tokenizer
 
 # The batch, and the tokens of each prompt and of each reply.
@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=list(limits.WEIGHT_DTYPES), default="int8")
     arguments = parser.parse_args()
     tokenizer = mercury.load(arguments.checkpoint, device=torch.device("meta")).tokenizer
-    native.kernels()
+    dispatch.c_kernels()
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
     interpreter = resident_bytes()
     with mock.patch.object(Tokenizer, "load", return_value=tokenizer):  # or there would be two

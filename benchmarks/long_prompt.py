@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from workload import SMOL, load_in, machine
 
-from mercury.kernels import native
+from mercury.kernels import dispatch
 
 
 @torch.inference_mode()
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", default=SMOL)
     parser.add_argument("--tokens", type=int, default=8000)
     arguments = parser.parse_args()
-    lm, kernels = load_in(arguments.checkpoint, "float32"), native.kernels()
+    lm, kernels = load_in(arguments.checkpoint, "float32"), dispatch.c_kernels()
     assert kernels is not None, "this needs the C kernels"
     config, turns = lm.config.model, []
     query, key, value = (

@@ -12,14 +12,14 @@ import torch
 from workload import preset, resident_bytes
 
 from mercury.api.presets import untrained
-from mercury.kernels import native
+from mercury.kernels import dispatch
 
 STRETCH, LENGTH, PROMPT = 1024, 10_240, 128
 
 
 def main() -> None:
     shape, _ = preset(sys.argv[1] if sys.argv[1:] else "smol", 49_152, PROMPT + LENGTH)
-    lm, kernels = untrained(shape, torch.device("cpu"), torch.float32), native.kernels()
+    lm, kernels = untrained(shape, torch.device("cpu"), torch.float32), dispatch.c_kernels()
     assert kernels is not None, "this needs the C kernels"
     options = lm.options(sampler="confidence", block_size=32, max_tokens=LENGTH, ignore_eos=True)
     engine = lm.engine(1)

@@ -18,14 +18,14 @@ from workload import SMOL, load_in, machine
 
 from mercury.api import LanguageModel
 from mercury.api.presets import any_diffusion
-from mercury.kernels import native
+from mercury.kernels import dispatch
 
 PROMPT, ROWS = 128, (1, 2, 4, 8, 16, 32)
 
 
 def timed_passes(lm: LanguageModel, rows: int) -> list[dict[str, float]]:
     """The seconds of each part, in passes that feed and predict exactly `rows` tokens."""
-    kernels, engine = native.kernels(), lm.engine(1)
+    kernels, engine = dispatch.c_kernels(), lm.engine(1)
     assert kernels is not None, "this needs the C kernels"
     block = {"sampler": "confidence", "block_size": rows, "refinement_steps": 100}
     chosen = block if rows > 1 else {"sampler": "autoregressive"}

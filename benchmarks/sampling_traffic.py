@@ -59,7 +59,7 @@ def fused(rows: int, top_p: float) -> tuple[int, int]:
     dense.keep_in_nucleus, ones = counted, torch.ones(rows)
     settings = SamplingParams(ones * TEMPERATURE, ones * top_p, torch.arange(rows))
     dense.sample_logits(3 * torch.randn(rows, VOCAB, generator=torch.manual_seed(0)), settings)
-    partial, state = 7 * 4 * VOCAB // contract.TILE, 48  # written once and read once
+    partial, state = 7 * 4 * VOCAB // contract.VOCAB_TILE, 48  # written once and read once
     return sum(pending) * (2 * WIDTH + 2 * (partial + state)), len(pending)
 
 

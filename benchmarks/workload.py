@@ -17,8 +17,8 @@ from mercury.api import LanguageModel
 from mercury.cli.launch import CONF
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import Batch, Document, Row, make_batch
-from mercury.evaluation.hosts import machine_of
-from mercury.kernels import native
+from mercury.evaluation.executors import machine_of
+from mercury.kernels import dispatch
 from mercury.model.config import ModelConfig
 from mercury.schema import build, given
 
@@ -33,7 +33,7 @@ def load_in(checkpoint: str, precision: str) -> LanguageModel:
 
 
 def machine() -> str:
-    kernels = native.kernels()
+    kernels = dispatch.c_kernels()
     build = kernels.library.instruction_set if kernels else "no"
     return f"{machine_of(torch.device('cpu'))}, {build} kernels"
 

@@ -1,4 +1,7 @@
-"""What a schedule, a decoding rule or a task of your own needs. `docs/extending.md` shows each."""
+"""What a plugin imports to add a loss, a decoder, a drafter, a model family, a schedule or a task.
+
+`docs/extending.md` shows an example of each, and says which of these classes' members are public.
+"""
 
 import inspect
 from typing import Any, TypeVar
@@ -31,8 +34,8 @@ __all__ = [
     "FileTask",
     "Grade",
     "Item",
-    "ModelConfig",
     "Loss",
+    "ModelConfig",
     "Noise",
     "PassInput",
     "Plan",
@@ -54,7 +57,7 @@ Added = TypeVar("Added")
 
 
 def register(added: Added) -> Added:
-    """A schedule or a task, by its class's `name`, or a rule, by its function's."""
+    """Make a class available under its `name`, or a decoding rule under its function's name."""
     thing: Any = added
     if inspect.isfunction(thing):
         register_rule(thing.__name__, thing, uses_threshold=True)

@@ -20,7 +20,7 @@ from mercury.cli.main import run
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
 from mercury.diffusion.layout import Document
 from mercury.diffusion.schedules import LogLinear
-from mercury.kernels import native
+from mercury.kernels import dispatch
 from mercury.model.config import ModelConfig
 from mercury.model.head import Head
 from mercury.model.transformer import Transformer
@@ -92,7 +92,7 @@ def c_kernels():
     """They are skipped on a platform that has none. A build that fails is a failure."""
     if sys.platform not in ("linux", "darwin"):
         pytest.skip("the C kernels need Linux or macOS")
-    kernels = native.kernels()
+    kernels = dispatch.c_kernels()
     assert kernels is not None, "the C kernels found no compiler, did not build, or were wrong"
     return kernels
 

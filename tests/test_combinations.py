@@ -8,7 +8,7 @@ import pytest
 from helpers import EXPERTS, QUICK, mercury_cli
 
 import mercury
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 
 KINDS = {
     "block": [],
@@ -22,7 +22,7 @@ LOADING = {
     "kv_budget": [None, "40KB"],
 }
 DECODING = {
-    "sampler": list(DECODERS),
+    "sampler": list(SAMPLERS),
     "cache": [None, None, None, "exact", "none", "prefix", "dual"],
     "refinement_steps": [1, 3, 6],
     "temperature": [0, 0.8],

@@ -12,7 +12,7 @@ from helpers import byte_tokenizer, diffusion_config, language_model, random_mod
 from mercury import MercuryError
 from mercury.api.packing import packer_for
 from mercury.data.batches import MicroBatches
-from mercury.data.corpus import packed
+from mercury.data.corpus import load_corpus
 from mercury.data.examples import Ids, exchange, read_examples
 from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
@@ -27,7 +27,7 @@ CHAT = [*exchange("hello", " world"), *exchange("and?", "there")]
 
 def corpus_of(path, tokenizer=None, max_length=64, split="train", **config):
     packer = Packer(tokenizer or byte_tokenizer(), max_length, False)
-    return packed(Source(DataConfig(str(path), **config)), split, packer)
+    return load_corpus(Source(DataConfig(str(path), **config)), split, packer)
 
 
 @pytest.mark.parametrize(

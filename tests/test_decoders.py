@@ -10,7 +10,7 @@ import torch
 from helpers import ROOT, Scripted, byte_tokenizer, diffusion_config, language_model, random_model
 
 from mercury import MercuryError
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.extend import BlockDecoder, Decoder, Drafter, PassInput, Plan, Proposal, register
 
@@ -19,10 +19,10 @@ CAUSAL = diffusion_config(score_entropy_weight=0)
 
 @pytest.fixture(autouse=True)
 def examples(monkeypatch):
-    monkeypatch.setattr(DECODERS, "_entries", dict(DECODERS._entries))
-    monkeypatch.setattr(DECODERS, "_modules", dict(DECODERS._modules))
+    monkeypatch.setattr(SAMPLERS, "_entries", dict(SAMPLERS._entries))
+    monkeypatch.setattr(SAMPLERS, "_modules", dict(SAMPLERS._modules))
     for name, file in {"stable": "stable_decoder.py", "repeat": "repeat_drafter.py"}.items():
-        DECODERS._entries.pop(name, None)
+        SAMPLERS._entries.pop(name, None)
         runpy.run_path(ROOT / "examples/plugins" / file)
 
 
@@ -177,7 +177,7 @@ def test_options_belong_to_their_sampler():
     lm.prefer({"sampler": "stable", "patience": 3})
     assert lm.options().sampler_options == {"patience": 3}
     assert lm.options(sampler="entropy").sampler_options == {}
-    del DECODERS._entries["stable"]  # the checkpoint is opened where its plugin is not
+    del SAMPLERS._entries["stable"]  # the checkpoint is opened where its plugin is not
     assert lm.options(sampler="entropy").sampler_options == {}
 
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT, evaluate, mercury_cli, refusal
 
 import mercury
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 from mercury.extend import Grade, Item, QuestionTask
 from mercury.tuning.tune import Tuner
 
@@ -16,9 +16,9 @@ from mercury.tuning.tune import Tuner
 @pytest.fixture(autouse=True)
 def stable_sampler(monkeypatch):
     """Register the example sampler `stable`, which has the option `patience`, for one test."""
-    monkeypatch.setattr(DECODERS, "_entries", dict(DECODERS._entries))
-    monkeypatch.setattr(DECODERS, "_modules", dict(DECODERS._modules))
-    DECODERS._entries.pop("stable", None)
+    monkeypatch.setattr(SAMPLERS, "_entries", dict(SAMPLERS._entries))
+    monkeypatch.setattr(SAMPLERS, "_modules", dict(SAMPLERS._modules))
+    SAMPLERS._entries.pop("stable", None)
     runpy.run_path(ROOT / "examples/plugins/stable_decoder.py")
 
 

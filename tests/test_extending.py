@@ -23,7 +23,7 @@ from helpers import (
 import mercury
 from mercury import MercuryError, registry
 from mercury.diffusion import schedules
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 from mercury.evaluation.tasks import task_from_dict
 from mercury.extend import Item, Refined, Schedule, register
 
@@ -32,7 +32,7 @@ EXAMPLES = ROOT / "examples/plugins"
 
 @pytest.fixture(autouse=True)
 def own_registries(monkeypatch):
-    for table in (DECODERS, schedules.SCHEDULES):
+    for table in (SAMPLERS, schedules.SCHEDULES):
         monkeypatch.setattr(table, "_entries", dict(table._entries))
 
 
@@ -41,7 +41,10 @@ def test_the_page_shows_the_files_as_they_are():
         r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S
     )
     files = [path for path in EXAMPLES.rglob("*") if path.suffix in (".py", ".yaml")]
-    assert sorted(shown) == sorted(path.read_text() for path in files)
+    # Other pages link to these two.
+    linked = {"complementary_masking.py", "phi3_family.py"}
+    assert sorted(shown) == sorted(path.read_text() for path in files if path.name not in linked)
+    assert all(len(path.read_text().splitlines()) < 60 for path in files)
 
 
 def test_a_schedule_a_rule_and_a_task_work_in_every_command(tmp_path):
@@ -164,4 +167,4 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
         (tmp_path / name / f"{name}.py").write_text("oops")
         monkeypatch.setenv("MERCURY_PLUGINS", str(tmp_path / name))
         with pytest.raises(MercuryError, match=f"{name}.py.*{message}"):
-            DECODERS.get("mine")
+            SAMPLERS.get("mine")

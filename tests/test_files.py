@@ -15,7 +15,7 @@ from helpers import SMALL, byte_tokenizer, load_rows, mercury_cli, refusal, regr
 import mercury
 from mercury import MercuryError
 from mercury.data import files, formats, tokenising
-from mercury.data.corpus import packed
+from mercury.data.corpus import load_corpus
 from mercury.data.examples import Columns, exchange, read_examples
 from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
@@ -199,7 +199,7 @@ def test_workers_give_the_rows_of_one_process(tmp_path, monkeypatch):
     path, packer = write_rows(tmp_path / "a.jsonl", rows), Packer(byte_tokenizer(), 64, False)
 
     def tokens(cache):
-        corpus = packed(
+        corpus = load_corpus(
             Source(DataConfig(str(path), cache_dir=str(tmp_path / cache))), "train", packer
         )
         return [[one.tokens.tolist() for one in row] for row in corpus.take(np.arange(len(corpus)))]

@@ -21,6 +21,7 @@ from helpers import (
     refusal,
     write_rows,
 )
+from safetensors.torch import load_file
 
 import mercury
 from mercury import MercuryError
@@ -251,12 +252,6 @@ def test_a_metric_may_not_take_the_trainers_name(tmp_path):
     assert "the trainer logs 'lr' itself" in message
 
 
-def trainable(folder):
-    lm = mercury.load(folder)
-    lm.model.requires_grad_()
-    return lm
-
-
 @pytest.mark.parametrize("name", ["default", "complementary_masking"])
 def test_lm_loss_is_the_trainers_first_loss(train, export, tmp_path, name, use_kernels):
     use_kernels("off")
@@ -273,7 +268,7 @@ def test_lm_loss_is_the_trainers_first_loss(train, export, tmp_path, name, use_k
     command += ["data.validation_share=0", "data.batch_size=4", "data.max_length=64"]
     run_dir = train("a", *command, "trainer.val_samples=0", "device=cpu")
 
-    lm = trainable(export)
+    lm = mercury.load(export)
     loss = lm.loss(rows, seed=7, loss=name, max_length=64)
     loss.backward()
     norm = torch.nn.utils.get_total_norm([x.grad for x in lm.model.parameters()])
@@ -321,8 +316,30 @@ def test_lm_loss_refuses_quantised_weights(export):
         mercury.load(export, quantize="int8").loss(["hello"])
 
 
-def test_the_page_on_a_training_loop_runs_and_learns(export, tmp_path, monkeypatch, use_kernels):
-    use_kernels("off")
+def test_generation_sees_the_weights_that_an_optimizer_changed(export, tmp_path):
+    lm = mercury.load(export)
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    lm.generate([5, 6], **options)  # This records a pass, with the addresses of packed weights.
+    optimizer = torch.optim.AdamW(lm.model.parameters(), lr=0.02)
+    for step in range(40):
+        lm.loss([[5, 6] + [7] * 20], seed=step).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert {type(parameter) for parameter in lm.model.parameters()} == {torch.nn.Parameter}
+    lm.save(tmp_path / "own")
+    for trained in (lm, mercury.load(tmp_path / "own")):
+        assert trained.generate([5, 6], **options).token_ids == [7] * 6
+
+
+def test_torch_saves_the_state_dict_of_a_loaded_model_as_plain_tensors(export, tmp_path):
+    model = mercury.load(export).model
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    saved = torch.load(tmp_path / "weights.pt", weights_only=True)
+    assert {type(tensor) for tensor in saved.values()} == {torch.Tensor}
+    torch.testing.assert_close(saved, load_file(export / "model.safetensors"), rtol=0, atol=0)
+
+
+def test_the_page_on_a_training_loop_runs_and_learns(export, tmp_path, monkeypatch):
     (tmp_path / "runs/a").mkdir(parents=True)
     (tmp_path / "runs/a/export").symlink_to(export)
     monkeypatch.chdir(tmp_path)
@@ -330,7 +347,7 @@ def test_the_page_on_a_training_loop_runs_and_learns(export, tmp_path, monkeypat
     page = (ROOT / "docs/own_training_loop.md").read_text()
     for program in re.findall(r"```python\n(.*?)```", page, re.S):
         exec(program, names)
-    before, after = (trainable(x).loss(names["rows"], seed=0) for x in (export, "runs/own"))
+    before, after = (mercury.load(x).loss(names["rows"], seed=0) for x in (export, "runs/own"))
     assert math.isfinite(after.item()) and after < 0.8 * before
 
 

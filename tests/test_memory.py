@@ -170,7 +170,7 @@ def test_tiles_and_recomputed_activations_give_the_same_gradients(
     model, config = random_model(301), diffusion_config(301, whole_sequence=whole)
     model.gradient_checkpointing = checkpointing
     wanted, plain = gradients(model, config)
-    for name in ("kernels.attention.QUERY_TILE", "model.attention.TILE"):
+    for name in ("kernels.attention.QUERY_TILE", "model.attention.QUERY_TILE"):
         monkeypatch.setattr(f"mercury.{name}", 13)
     for layer in model.layers:
         layer.mlp.body.recomputes = True

@@ -121,7 +121,7 @@ class LanguageModel:
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Export the model as it was loaded, in its `dtype` and `quantize`, to a new folder."""
+        """Export the present weights, in their `dtype` and `quantize`, to a new folder."""
         save_export(Export(self.config, self.model, self.tokenizer), new_folder(folder))
 
     def options(self, **chosen: Any) -> Options:

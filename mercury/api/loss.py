@@ -14,6 +14,7 @@ from mercury.diffusion.layout import Row, make_batches
 from mercury.diffusion.losses import DefaultLoss, Loss, loss_from_dict
 from mercury.diffusion.objective import LossOutput, Objective
 from mercury.errors import MercuryError
+from mercury.model.prepacking import unpack_weights
 from mercury.model.transformer import Transformer
 from mercury.schema import Count, Seed, check
 from mercury.text.tokenizer import Tokenizer
@@ -51,6 +52,8 @@ def loss_of(
         raise MercuryError(f"a chat is longer than max_length={max_length}, and cannot be cut")
     seeded = [Row(documents, noise_seed(seed, 0, index)) for index, documents in enumerate(packed)]
     batches = make_batches(seeded, config.diffusion)
+    if torch.is_grad_enabled():
+        unpack_weights(model)
     output = LossOutput.join(objective.loss(model, batch.to(model.device)) for batch in batches)
     return (output.total.sum() / output.num_targets.sum()).float()
 

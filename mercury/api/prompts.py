@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.errors import MercuryError, first_line
-from mercury.text.tokenizer import Message, Tokenizer, check_messages
+from mercury.text.chat import Message, check_messages
+from mercury.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
 

@@ -80,7 +80,7 @@ class Corpus:
         ]
 
 
-def packed(source: Source, split: Split, packer: Packer) -> Corpus:
+def load_corpus(source: Source, split: Split, packer: Packer) -> Corpus:
     """Return the corpus of one split, which is tokenised and packed unless it is in the cache."""
 
     def rows() -> Iterator[list[Document]]:

@@ -22,7 +22,7 @@ def read_rows(
     parse: Callable[[Fields], Parsed],
     columns: Collection[str],
     separator: str | None = None,
-    most: int | None = None,
+    max_characters: int | None = None,
 ) -> Iterator[Parsed]:
     """Yield `parse(record)` for each record of a file, a folder or a glob pattern.
 
@@ -30,11 +30,11 @@ def read_rows(
         parse: A `MercuryError` that it raises gains the record's file and line.
         columns: The columns that `parse` knows, in lower case. They identify a table's header.
         separator: What ends a document of plain text. Each document is a record with `text`.
-        most: The most characters in a record of JSON or a cell of Parquet, if not the default.
+        max_characters: The limit on a JSON record or a Parquet cell, if not the default.
     """
     is_empty = True
     for path in find_files(name):
-        for location, record in _read_file(path, columns, separator, most):
+        for location, record in _read_file(path, columns, separator, max_characters):
             if not isinstance(record, dict):
                 raise MercuryError(f"{location}: expected a JSON object, got {record!r:.40}")
             try:

@@ -71,11 +71,6 @@ class LossOutput:
     def next_token(self) -> Tensor:
         return self.terms[NEXT_TOKEN]
 
-    @property
-    def targets(self) -> Tensor:
-        """The former name of `num_targets`."""
-        return self.num_targets
-
     @classmethod
     def join(cls, outputs: Iterable["LossOutput"]) -> "LossOutput":
         """Return the output of all these batches together."""

@@ -124,8 +124,6 @@ class Absorbing(Process):
         drop = (step.sigma - step.sigma_next).expm1() if analytic else step.linear_drop
         return drop * self.log_scale(log_normaliser).exp() / step.sigma.expm1()
 
-    unmask_chance = unmask_probability  # This is its former name.
-
 
 @dataclass(frozen=True)
 class Uniform(Process):

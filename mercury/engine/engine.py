@@ -89,7 +89,7 @@ class Engine:
         """Whether any sequence is waiting or running."""
         return len(self.scheduler) > 0
 
-    def reply_to(self, request: Request) -> None:
+    def check(self, request: Request) -> None:
         """Raise the error that `submit` would, and change nothing."""
         self._prepare(request)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury.kernels.dispatch import passes_check, require_close
+from mercury.kernels.checks import passes_check, require_close
 from mercury.kernels.native import Kernels, recording
 from mercury.kernels.native.recording import RealRows
 from mercury.kernels.native.workspace import Workspace

@@ -19,8 +19,8 @@ from mercury.engine.kv_cache.attention_metadata import AttentionMetadata
 from mercury.engine.kv_cache.block_manager import KVCache
 from mercury.engine.kv_cache.kernel_attention import KernelAttention, has_attention_kernel
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
-from mercury.kernels import native
-from mercury.kernels.dispatch import has_kernels
+from mercury.kernels import dispatch, native
+from mercury.kernels.dispatch import uses_triton
 from mercury.kernels.paging import Paging
 from mercury.model.attention import Layout
 from mercury.model.devices import on_device
@@ -125,10 +125,10 @@ def graphs_of(model: Transformer) -> Graphs | None:
     if not isinstance(model, Transformer) or any(map(_has_hooks, model.modules())):
         return None  # a replay would skip the Python of a hook, or of another class of model
     kernels = None
-    if has_kernels(model.device):
+    if uses_triton(model.device):
         if model.config.moe:  # the experts' products wait for the host on most GPUs
             return None
-    elif model.device.type != "cpu" or (kernels := native.kernels()) is None:
+    elif model.device.type != "cpu" or (kernels := dispatch.c_kernels()) is None:
         return None
     frequencies(model.config, model.device)  # computed now, so that no recording includes that
     tensors = map(native.storage_of, itertools.chain(model.parameters(), model.buffers()))

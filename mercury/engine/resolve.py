@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mercury.diffusion.config import DiffusionConfig
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 from mercury.engine.decoding.base import Sampler
 from mercury.engine.options import BUILT_IN_OPTIONS, CacheMode, Options, decoding_options
 from mercury.errors import MercuryError, unknown
@@ -37,7 +37,7 @@ def resolve_options(
     _check_names(chosen)
     chosen = without_none(chosen)
     options = _merge({"sampler": _default_sampler(diffusion), **defaults}, chosen)
-    sampler = DECODERS[options.sampler]
+    sampler = SAMPLERS[options.sampler]
     sampler.check_model(diffusion)
     full_attention = diffusion.objective.whole_sequence and sampler.uses_noisy_stream
 
@@ -78,10 +78,10 @@ def _merge(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> Options:
         values |= {name: chosen.get(name, off) for name, off in _OFF_UNDER_GRAMMAR.items()}
     built_in = {name: value for name, value in values.items() if name in BUILT_IN_OPTIONS}
     options = build(Options, built_in)
-    if options.sampler not in DECODERS:
-        raise unknown("sampler", options.sampler, DECODERS)
+    if options.sampler not in SAMPLERS:
+        raise unknown("sampler", options.sampler, SAMPLERS)
 
-    sampler = DECODERS[options.sampler]
+    sampler = SAMPLERS[options.sampler]
     declared = options_of(sampler)
     for name in values:
         if name in built_in or name in declared:
@@ -89,7 +89,7 @@ def _merge(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> Options:
         if name in chosen:
             raise MercuryError(f"{name} has no effect with sampler={options.sampler}")
         # A default may belong to the checkpoint's own sampler, whose plugin need not be here.
-        if name not in decoding_options() and defaults["sampler"] in DECODERS:
+        if name not in decoding_options() and defaults["sampler"] in SAMPLERS:
             raise unknown("option", name, decoding_options())
     if not declared:
         return options

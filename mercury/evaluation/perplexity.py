@@ -78,7 +78,7 @@ def likelihood_rows(
         totals = torch.zeros(len(group), 3, dtype=torch.float64)  # Tokens, bound and causal nats.
         for text_indices, windows in _batches_by_length(group, batch_size):
             loss = row_losses(lm.model, diffusion, [make_batch(windows, diffusion)])
-            per_window = torch.stack([loss.targets, loss.score_entropy, loss.next_token], 1)
+            per_window = torch.stack([loss.num_targets, loss.score_entropy, loss.next_token], 1)
             totals.index_add_(0, torch.tensor(text_indices), per_window.cpu())
         totals /= torch.tensor([[text.draws] for text in group])
 

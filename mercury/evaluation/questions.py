@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from mercury.api import LanguageModel
 from mercury.data.rows import Fields
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 from mercury.engine.options import Options
 from mercury.engine.request import PromptTooLongError, Request
 from mercury.engine.sequence import Sequence
@@ -75,7 +75,7 @@ def task_options(lm: LanguageModel, task: GenerativeTask, chosen: Mapping[str, A
 def refuse_equal_samples(task: GenerativeTask, temperature: float, sampler: str | None) -> None:
     """Raise an error if the task wants several samples and decoding is deterministic."""
     # A server may have a sampler that is not registered in this process.
-    decoder = DECODERS.get(sampler or "")
+    decoder = SAMPLERS.get(sampler or "")
     is_random = bool(temperature) or (decoder is not None and decoder.ancestral)
     if task.samples > 1 and not is_random:
         raise MercuryError(
@@ -240,14 +240,3 @@ def grade_rows(
             yield from pool.map(graded, rows)
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-# Former names, which other packages still import.
-asks_for = build_prompts
-assessed = grade_rows
-cost_figures = cost_metrics
-fitting = prompts_that_fit
-key_of = row_key
-keys_of = row_keys
-reader_of = model_info
-replies = generate_rows

@@ -12,7 +12,6 @@ from torch import Tensor
 
 # With fewer queries than this, PyTorch's kernel works in smaller and slower pieces.
 QUERY_TILE = 192
-TILE = QUERY_TILE
 
 
 class QueryTile(NamedTuple):

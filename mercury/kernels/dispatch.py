@@ -25,7 +25,6 @@ from torch import Tensor, nn
 
 from mercury.errors import MercuryError, unknown
 from mercury.kernels.checks import passes_check
-from mercury.kernels.checks import require_close as require_close
 from mercury.kernels.native import Kernels, Packed, build, loading
 from mercury.kernels.quantised import FP8
 
@@ -53,9 +52,6 @@ def uses_triton(device: torch.device) -> bool:
     if device.type == "cuda":
         return choice() != "off" and _triton_is_installed()
     return choice() == "on" and _triton_is_installed()
-
-
-has_kernels = uses_triton
 
 
 @functools.cache

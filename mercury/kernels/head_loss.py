@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mercury.kernels.dispatch import require_close, trusted
+from mercury.kernels.checks import require_close
+from mercury.kernels.dispatch import trusted
 
 # This is the number of logits in a chunk, by device. A GPU needs more to keep it busy.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}

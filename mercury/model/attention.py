@@ -19,8 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from mercury.kernels.attention import TILE, tiled_attention, tiles_of
-from mercury.kernels.dispatch import require_close, trusted
+from mercury.kernels.attention import QUERY_TILE, tiled_attention, tiles_of
+from mercury.kernels.checks import require_close
+from mercury.kernels.dispatch import trusted
 from mercury.model.config import LayerSpec, ModelConfig
 from mercury.model.lora import dense_projection
 from mercury.model.norm import Norm
@@ -152,7 +153,7 @@ def uncached_attention(
             return block_sparse_attention(layout, flex_dtype)
 
     bias = as_bias(visible(layout, layout), dtype)
-    use_tiles = bias.is_cpu and length > 2 * TILE and not torch.is_autocast_enabled("cpu")
+    use_tiles = bias.is_cpu and length > 2 * QUERY_TILE and not torch.is_autocast_enabled("cpu")
     tiles = tiles_of(bias) if use_tiles else None
 
     def attend(layer_index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

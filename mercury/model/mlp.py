@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mercury.kernels import native
+from mercury.kernels import dispatch
 from mercury.model.config import ModelConfig
 from mercury.model.lora import dense_projection
 
@@ -61,7 +61,7 @@ def activate(activation: str, hidden: Tensor) -> Tensor:
     """Return [..., hidden_width] for the first projection's output `hidden`."""
     if activation == "gelu":
         return F.gelu(hidden, approximate="tanh")
-    if kernels := native.kernels_for(hidden):
+    if kernels := dispatch.c_kernels_for(hidden):
         return kernels.swiglu(hidden)
     gate, value = hidden.chunk(2, -1)
     return F.silu(gate) * value

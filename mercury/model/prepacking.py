@@ -2,7 +2,7 @@
 
 This is for decoding on a CPU. Each matrix is reordered within the memory that it already has, so
 there is never a second copy of the model. PyTorch's own operations on a prepacked matrix are slow,
-so a model that is to be trained is not prepacked.
+so the trainer does not prepack, and `lm.loss` first unpacks.
 """
 
 import mmap
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mercury.kernels import native
+from mercury.kernels import dispatch, native
 from mercury.model.devices import prefer_huge_pages
 from mercury.model.projection import Projection
 from mercury.model.transformer import Transformer
@@ -58,15 +58,24 @@ def allocate_for_prepacking(model: Transformer) -> None:
 def prepack_weights(model: Transformer) -> None:
     """Prepack every matrix that the C kernels multiply. Without the kernels this does nothing."""
     for matrix in _matrices_to_prepack(model):
-        kernels = native.kernels()
+        kernels = dispatch.c_kernels()
         assert kernels is not None
         matrix.replace(kernels.pack(matrix.weight.detach()))
+
+
+def unpack_weights(model: Transformer) -> None:
+    """Undo `prepack_weights`. Each parameter stays the same object, so an optimizer keeps it."""
+    for parameter in model.parameters():
+        if isinstance(parameter, native.Packed):
+            gradient, parameter.grad = parameter.grad, None
+            parameter.data = parameter.unpack()
+            parameter.grad = gradient
 
 
 def _matrices_to_prepack(model: Transformer) -> Iterator[_Matrix]:
     if model.device.type != "cpu" or model.dtype not in native.FLOAT_DTYPES:
         return
-    kernels = native.kernels()
+    kernels = dispatch.c_kernels()
     if kernels is None:
         return
     matrices = [

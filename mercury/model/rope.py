@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mercury.kernels import native
+from mercury.kernels import dispatch
 from mercury.model.config import ModelConfig, RopeScaling, RopeSpec
 
 # It rotates queries or keys [B, T, heads, head_width] by their positions.
@@ -24,7 +24,7 @@ def rotation(positions: Tensor, spec: RopeSpec, dtype: torch.dtype) -> Rotate:
     """Return the rotation for `positions` [B, T]. Angles are float32, whatever `dtype` is."""
     pair_frequencies = _frequencies(spec, positions.device)
     factor = 1.0 if spec.scaling is None else spec.scaling.attention_factor
-    if dtype == torch.float32 and (kernels := native.kernels_for(pair_frequencies)):
+    if dtype == torch.float32 and (kernels := dispatch.c_kernels_for(pair_frequencies)):
         table = kernels.rope_table(positions.long(), pair_frequencies, factor)
         return functools.partial(kernels.rotate, table=table)
 

@@ -136,7 +136,7 @@ class AsyncEngine:
             with self._tokenizer_lock:
                 request = self.lm.request(prompt, dataclasses.replace(options, seed=seed), plain)
             self.limits.check_prompt(request)
-            self._engine.reply_to(request)  # This refuses a request that the cache cannot hold.
+            self._engine.check(request)  # This refuses a request that the cache cannot hold.
             for index in range(num_samples):
                 sample_options = request.options.for_sample(index)
                 requests.append(

@@ -221,11 +221,11 @@ class Grammars:
         probe = matcher.deep_copy()
         probe.compute_bitmask()
         if probe.is_error():
-            raise MercuryError(f"the schema cannot be enforced: {complaint(probe)}")
+            raise MercuryError(f"the schema cannot be enforced: {matcher_error(probe)}")
         return matcher
 
 
-def complaint(matcher: "LLMatcher") -> str:
+def matcher_error(matcher: "LLMatcher") -> str:
     """Return a failed matcher's error as one short line, without advice on llguidance's options."""
     message = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())
     if message.startswith("NoExtension"):

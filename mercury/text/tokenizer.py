@@ -15,7 +15,6 @@ from typing import Any
 
 from mercury.errors import MercuryError, first_line
 from mercury.text.chat import DEFAULT_TEMPLATE, ESCAPE, ChatTemplate, Message
-from mercury.text.chat import check_messages as check_messages
 
 _REPLACEMENT_CHARACTER = "\ufffd"
 

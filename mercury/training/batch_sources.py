@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from mercury.api.packing import packer_for
 from mercury.checkpoint.export import Export
 from mercury.data.batches import MicroBatch, MicroBatches
-from mercury.data.corpus import Corpus, packed
+from mercury.data.corpus import Corpus, load_corpus
 from mercury.data.source import Source, Split
 from mercury.model.transformer import Transformer
 from mercury.training.config import RunConfig
@@ -88,4 +88,4 @@ def corpus_of(data: Source, split: Split, start: Export) -> Corpus:
     if split == "train":
         share = data.config.fim_share
         packer = dataclasses.replace(packer, fill_in=start.config.fill_in, fim_share=share)
-    return packed(data, split, packer)
+    return load_corpus(data, split, packer)

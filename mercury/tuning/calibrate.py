@@ -19,7 +19,7 @@ from torch import Tensor
 
 from mercury.api import LanguageModel
 from mercury.checkpoint.export import Export
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 from mercury.engine.decoding.base import Query
 from mercury.engine.decoding.rules import Prediction, Refined
 from mercury.engine.decoding.temperature import MAX_LOG_FACTOR, MIN_LOG_FACTOR, Features, log_factor
@@ -141,7 +141,7 @@ class Calibrator:
             if name in self.chosen:
                 raise MercuryError(f"{name} has no effect with calibrate")
         sampler = self.lm.options(**self.chosen).sampler
-        if DECODERS[sampler].sequential:
+        if SAMPLERS[sampler].sequential:
             raise MercuryError(f"sampler={sampler} has no schedule; name one such as threshold")
         options = self.lm.options(
             **{"max_tokens": _MAX_TOKENS, **given(self.chosen), **_FIXED_OPTIONS}
@@ -194,9 +194,9 @@ class Calibrator:
         """Return log p for each token of the reply up to `end`, at the request's temperature."""
         tokens = torch.from_numpy(sequence.tokens[:end])
         logits = self.lm.logits(tokens)[0, sequence.num_prompt_tokens - 1 : -1]
-        logits[:, self.lm.config.diffusion.mask_token_id] = -torch.inf
-        log_probabilities = (logits.float() / sequence.options.temperature).log_softmax(1).cpu()
-        return log_probabilities.gather(1, tokens[sequence.num_prompt_tokens :, None])[:, 0]
+        reply = tokens[sequence.num_prompt_tokens :].to(logits.device)
+        head = self.lm.model.head.banning(sequence.mask_token_id)
+        return head.token_log_probs(logits, reply, sequence.options.temperature).cpu()
 
 
 def _natural_gradient(blocks: SampledBlocks) -> np.ndarray:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from mercury.api import LanguageModel
 from mercury.data.rows import Fields
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 from mercury.engine.options import Options
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
@@ -60,11 +60,6 @@ class Trial(NamedTuple):
     @property
     def num_correct(self) -> int:
         return sum(row["correct"] for row in self.rows)
-
-    @property
-    def right(self) -> int:
-        """The former name of `num_correct`, which the command line still uses."""
-        return self.num_correct
 
     @property
     def num_wrong(self) -> int:
@@ -189,7 +184,7 @@ class Tuner:
             samplers = [self.chosen["sampler"]]
 
         for sampler in samplers:
-            ignored = DECODERS[sampler].ignored_options()
+            ignored = SAMPLERS[sampler].ignored_options()
             grid: dict[str, Sequence[Any]] = {"sampler": [sampler]}
             # A block-causal model reads its prompt in blocks too, so its block size is fixed.
             if block_size and not diffusion.block_causal and "block_size" not in ignored:
@@ -208,7 +203,7 @@ class Tuner:
     def _with_rising_steps(self, settings: Settings) -> list[Settings]:
         """Return `settings` with 1, 2, 4, ... refinement steps, up to a step for each position."""
         sampler = settings["sampler"]
-        takes_steps = "refinement_steps" not in DECODERS[sampler].ignored_options()
+        takes_steps = "refinement_steps" not in SAMPLERS[sampler].ignored_options()
         if "refinement_steps" in self.chosen:
             # A decoder that takes no steps cannot honour the user's choice.
             return [settings] if takes_steps else []

@@ -1,18 +1,18 @@
 """The ways to decode. `base.py` defines a decoder, and `samplers.py` lists the built-in ones."""
 
 from mercury.engine.decoding import samplers as samplers  # importing it registers them
-from mercury.engine.decoding.base import DECODERS, Decoder
+from mercury.engine.decoding.base import SAMPLERS, Decoder
 from mercury.engine.decoding.block import BlockDecoder
 from mercury.engine.decoding.revision import RevisionDecoder
 from mercury.engine.options import Options
 from mercury.schema import options_of
 
-__all__ = ["DECODERS", "new_decoder"]
+__all__ = ["SAMPLERS", "new_decoder"]
 
 
 def new_decoder(options: Options) -> Decoder:
     """Return a decoder for one request, as its resolved `options` describe it."""
-    sampler = DECODERS[options.sampler]
+    sampler = SAMPLERS[options.sampler]
     declared = options_of(sampler)
     values = {name: value for name, value in options.sampler_options.items() if name in declared}
     decoder = sampler(**values).decoder()

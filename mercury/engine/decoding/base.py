@@ -24,7 +24,7 @@ from mercury.model.config import ModelConfig
 from mercury.registry import Registered, Registry
 from mercury.schema import options_of
 
-DECODERS = Registry[type["Sampler"]]("sampler")
+SAMPLERS = Registry[type["Sampler"]]("sampler")
 
 # Under `revision`, drafting gets half of a block's passes, but at least this many. With fewer, a
 # hastier draft loses more than its review wins back.
@@ -95,7 +95,7 @@ class Sampler(Registered):
     which may keep state in further attributes, so the dataclass is not frozen.
     """
 
-    registry = DECODERS
+    registry = SAMPLERS
 
     # Its replies are exactly those of autoregressive decoding.
     sequential: ClassVar[bool] = False

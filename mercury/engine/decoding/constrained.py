@@ -19,7 +19,7 @@ from mercury.engine import random_streams
 from mercury.engine.decoding.base import Result
 from mercury.engine.sequence import Sequence
 from mercury.kernels.sampling import SamplingParams, sample_logits
-from mercury.text.grammar import FormatError, complaint
+from mercury.text.grammar import FormatError, matcher_error
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -106,4 +106,4 @@ class GrammarConstraint:
 
     def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
-            raise FormatError(f"response_format failed: {complaint(self._matcher)}")
+            raise FormatError(f"response_format failed: {matcher_error(self._matcher)}")

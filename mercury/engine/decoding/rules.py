@@ -149,7 +149,7 @@ def _reverse_step(draft: Draft, prediction: Prediction, analytic: bool) -> Refin
     seeds = random_streams.reverse_step_seeds(params.seed.cpu().numpy())
     if isinstance(draft.process, Absorbing):
         draw = prediction.draw()
-        probability = draft.process.unmask_chance(draw.log_normaliser, draft.step, analytic)
+        probability = draft.process.unmask_probability(draw.log_normaliser, draft.step, analytic)
         random_numbers = torch.from_numpy(uniform(seeds, 0)).to(probability.device)
         return draft.reveal(draw, random_numbers < probability)
 

@@ -15,8 +15,9 @@ from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCac
 from mercury.engine.kv_cache.pass_pages import PassPages
 from mercury.engine.kv_cache.quantisation import FP8_PAGES, PAGE
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
-from mercury.kernels import native
-from mercury.kernels.dispatch import has_kernels, require_close, trusted
+from mercury.kernels import dispatch, native
+from mercury.kernels.checks import require_close
+from mercury.kernels.dispatch import trusted, uses_triton
 from mercury.kernels.paging import ROWS, Paging
 from mercury.model.attention import Attend
 from mercury.model.config import ModelConfig
@@ -32,7 +33,7 @@ class KernelAttention:
         self._cache = cache
         self._metadata = metadata
         self._model = model
-        self._uses_triton = has_kernels(cache.device)
+        self._uses_triton = uses_triton(cache.device)
         # No kernel quantises a page, so a pass that finishes one writes its keys in PyTorch. Any
         # other pass is described in full by `arrays`, and so a recording of it serves again.
         quantises_now = cache.quantises and any(
@@ -79,7 +80,7 @@ class KernelAttention:
         """Return the model's `Attend`. `paging` may be padded if the pass can be replayed."""
         dtype = self._cache.dtype
         if not self._uses_triton:
-            kernels = native.kernels()
+            kernels = dispatch.c_kernels()
             assert kernels is not None
             return functools.partial(kernels.paged_attention, paging, dtype)
 
@@ -115,7 +116,7 @@ def has_attention_kernel(cache: KVCache, model: ModelConfig) -> bool:
         not cache.quantises
         and cache.dtype in native.FLOAT_DTYPES
         and model.head_width <= native.MAX_HEAD_WIDTH
-        and native.kernels_for(weight=cache.full.layers[0][0]) is not None
+        and dispatch.c_kernels_for(weight=cache.full.layers[0][0]) is not None
     )
     return trusted("paged attention", cache.device, variant, lambda: _check(cache, model), in_c)
 
@@ -140,7 +141,7 @@ def _check(like: KVCache, model: ModelConfig) -> None:
     for num_rows in (length, block_size):
         x = torch.randn(1, num_rows, sum(heads), model.head_width, generator=generator)
         x = x.to(device, dtype)
-        if not has_kernels(device):
+        if not uses_triton(device):
             x = x.float()  # as the activations of the C kernels are
         kernel = KernelAttention(ours, next_pass(ours), model).attend_all()
         reference = ReferenceAttention(theirs, next_pass(theirs))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mercury.data.rows import Fields
-from mercury.engine.decoding import DECODERS
+from mercury.engine.decoding import SAMPLERS
 from mercury.errors import MercuryError
 from mercury.evaluation.results import (
     RESULTS,
@@ -37,7 +37,7 @@ class Run:
         if "machine" in self.results:
             settings["machine"] = self.results["machine"]
         # There is no decoder if nothing was generated, or if it is from a plugin that is absent.
-        decoder = DECODERS.get(str(settings.get("sampler")))
+        decoder = SAMPLERS.get(str(settings.get("sampler")))
         ignored = set() if decoder is None else decoder.ignored_options()
         return {name: value for name, value in settings.items() if name not in ignored}
 

@@ -22,7 +22,7 @@ from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.scores import accuracy_metrics
 from mercury.registry import Registered, Registry
 from mercury.schema import Count, Index
-from mercury.text.tokenizer import Message
+from mercury.text.chat import Message
 
 # A reference answer of up to this many characters is always copied into the rows of results.
 _SHORT_GOLD_LENGTH = 40
@@ -124,10 +124,6 @@ class GenerativeTask(Task):
     @abstractmethod
     def metrics(self, rows: Sequence[Fields]) -> dict[str, Any]:
         """Return the task's entries of `results.json`, from all of the assessed rows."""
-
-    def figures(self, rows: Sequence[Fields]) -> dict[str, Any]:
-        """The former name of `metrics`, which training still calls."""
-        return self.metrics(rows)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -301,8 +297,3 @@ def required_text(row: Fields, *names: str) -> str:
         if field(row, name) not in (None, ""):
             return text_field(row, name)
     raise missing(row, names[0])
-
-
-# Former names, which the command line and the benchmarks still import.
-Reader = ModelInfo
-WritingTask = GenerativeTask

@@ -21,7 +21,7 @@ from mercury.evaluation.tasks.base import Item, read_source
 from mercury.evaluation.tasks.code import CodeTask
 from mercury.evaluation.tasks.maths import numeric_gold
 from mercury.registry import register_class
-from mercury.text.tokenizer import Message
+from mercury.text.chat import Message
 
 # Every grader but `code`, which also needs a sandbox.
 _TEXT_GRADERS: dict[str, Callable[[Any, str], Grade]] = {

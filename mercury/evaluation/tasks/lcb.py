@@ -20,7 +20,7 @@ from mercury.evaluation.tasks.base import Item, read_source, required_text
 from mercury.evaluation.tasks.code import CodeTask, fenced
 from mercury.evaluation.tasks.lcb_tests import MAX_BYTES, Case, StoredTests, decode_cases
 from mercury.registry import register_class
-from mercury.text.tokenizer import Message
+from mercury.text.chat import Message
 
 _REPOSITORY = "livecodebench/code_generation_lite"
 _REVISION = "0fe84c3912ea0c4d4a78037083943e8f0c4dd505"
@@ -96,7 +96,7 @@ class LiveCodeBench(CodeTask):
         return [str(Path(self.path, name)) for name in file_names]
 
     def read(self, source: str) -> Iterator[Item]:
-        return read_source(source, self.item, self.columns, most=MAX_BYTES)
+        return read_source(source, self.item, self.columns, max_characters=MAX_BYTES)
 
     def items(self) -> dict[int, Item]:
         items = {item_id: item for item_id, item in super().items().items() if item.gold}

@@ -13,25 +13,7 @@ has. `dispatch.c_kernels` returns them, or None where PyTorch's operations must 
 To read the C, start with `vectors.h`, `team.h` and `panels.h`.
 """
 
-from typing import TYPE_CHECKING, Any
-
 from mercury.kernels.native.operations import FLOAT_DTYPES, MAX_HEAD_WIDTH, Kernels
 from mercury.kernels.native.packed import Packed, storage_of, unpacked
 
 __all__ = ["FLOAT_DTYPES", "MAX_HEAD_WIDTH", "Kernels", "Packed", "storage_of", "unpacked"]
-
-# These two names now live in `dispatch`, which imports this package.
-if TYPE_CHECKING:
-    from mercury.kernels import dispatch
-
-    kernels = dispatch.c_kernels
-    kernels_for = dispatch.c_kernels_for
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in ("kernels", "kernels_for"):
-            raise AttributeError(name)
-        from mercury.kernels import dispatch
-
-        globals()[name] = getattr(dispatch, f"c_{name}")
-        return globals()[name]

@@ -123,6 +123,13 @@ class Packed(_LazyTensor):
         copy = Packed(self.panels.clone(), self.panel_rows)
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle as an ordinary tensor, so that what `torch.save` writes opens on any machine."""
+        plain = self.unpack()
+        if isinstance(self, nn.Parameter):
+            plain = nn.Parameter(plain, self.requires_grad)
+        return plain.__reduce_ex__(protocol)
+
     def unpack(self) -> Tensor:
         """Return a copy of the weight as an ordinary tensor, with its rows in order."""
         plain = torch.empty_like(self.panels)

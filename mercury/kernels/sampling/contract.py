@@ -15,7 +15,6 @@ from torch import Tensor
 
 # `native/sampling.c` repeats these constants.
 VOCAB_TILE = 128
-TILE = VOCAB_TILE
 MIN_TEMPERATURE = 1e-6  # A row with a lower temperature is greedy.
 
 # These are the increment and the two multipliers of the SplitMix64 generator.
