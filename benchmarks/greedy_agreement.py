@@ -22,7 +22,7 @@ import torch
 import transformers
 from workload import SMOL
 
-from mercury.evaluation.tasks.base import Reader
+from mercury.evaluation.tasks.base import ModelInfo
 from mercury.evaluation.tasks.maths import GSM8K
 
 ROOT = Path(__file__).parent.parent
@@ -83,7 +83,7 @@ def main() -> None:
         options = "task=gsm8k", f"task.path={task.path}", f"limit={count}", f"run_dir={folder}/run"
         run("evaluate.py", *common, *options)
         items, rows = task.items(), rows_of(folder / "run/samples.jsonl")
-        prompt_of = task.prompter(items, Reader(True, len))
+        prompt_of = task.prompter(items, ModelInfo(True, len))
         chats: list[Any] = [prompt_of(items[row["id"]]) for row in rows]
         compare(checkpoint, chats, [row["text"] for row in rows], max_tokens)
 

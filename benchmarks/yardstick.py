@@ -1,4 +1,4 @@
-"""Diffusion decoding on a fixed workload, against transformers' `generate` and diffusers' `LLaDA2Pipeline`.
+"""Diffusion decoding on a fixed workload, against transformers and diffusers' `LLaDA2Pipeline`.
 
 128 tokens follow a prompt of 128, at temperature 0.7 and top-p 0.95, and the prompt's time counts.
 Diffusion takes 4 passes for each block of 32 whatever it writes, so this measures engines and no

@@ -19,7 +19,7 @@ from mercury.engine.options import Options
 from mercury.engine.request import PromptTooLongError, Request
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
-from mercury.evaluation.costs import PROMPT_TOO_LONG, cost_metrics
+from mercury.evaluation.costs import PROMPT_TOO_LONG
 from mercury.evaluation.tasks.base import GenerativeTask, Item, ModelInfo, Prompt
 from mercury.model.devices import cores
 from mercury.model.flops import flop_costs

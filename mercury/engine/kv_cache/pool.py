@@ -52,7 +52,9 @@ class Pool:
                 blank_pages[spec] = page_format.quantise(blank)
             parts = blank_pages[spec]
             self.page_bytes += sum(part.nbytes for part in parts)
-            self.layers.append([part.new_zeros(0, *part.shape[1:], device=device) for part in parts])
+            self.layers.append(
+                [part.new_zeros(0, *part.shape[1:], device=device) for part in parts]
+            )
         self.by_hash: dict[bytes, Page] = {}
         # These two dictionaries serve as ordered sets.
         self.held: dict[Page, None] = {}

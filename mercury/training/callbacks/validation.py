@@ -22,6 +22,7 @@ from mercury.data.corpus import Corpus
 from mercury.diffusion.layout import Document
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
+from mercury.evaluation.costs import cost_metrics
 from mercury.evaluation.likelihood import row_losses, summarise
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import QuestionTask
@@ -155,7 +156,7 @@ class Validation(PeriodicCallback):
     ) -> None:
         finished = questions.generate_rows(self._options, _TASK_BATCH_SIZE, lm, self._task_prompts)
         samples = sorted(questions.grade_rows(task, self._items, finished), key=questions.row_key)
-        metrics = task.metrics(samples) | questions.cost_metrics(samples)
+        metrics = task.metrics(samples) | cost_metrics(samples)
         log_metrics(trainer, f"val/{task.name}", {name: metrics[name] for name in _TASK_METRICS})
         answers = self._append_rows(trainer, "answers", samples)
         if not task.private:
