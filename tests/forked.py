@@ -128,6 +128,12 @@ def run_command(arguments, environment, folder):
     import numpy
     import torch
 
+    # The server's stream objects remember whether its own files were terminals or could seek.
+    sys.stdin = sys.__stdin__ = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.__stderr__ = open(  # noqa: SIM115
+        2, "w", buffering=1, errors="backslashreplace", closefd=False
+    )
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -67,7 +67,7 @@ def test_a_bad_row_leaves_the_old_output_alone(export, tmp_path):
 def test_a_terminal_shows_the_draft_and_a_pipe_gets_plain_text(export):
     command = [ROOT / "sample.py", f"checkpoint={export}", "--prompt", "Ava", "temperature=0"]
     text = mercury.load(export).generate("Ava", temperature=0).text
-    piped = python(*command)
+    piped = python(*command, fresh=False)
     assert (piped.stdout, piped.stderr) == (text + "\n", "")
 
     reader, terminal = pty.openpty()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import diffusion_config, language_model, random_model
 
 import mercury
-from mercury.kernels.head_loss import Term
+from mercury.kernels.head_loss import HeadTerm
 from mercury.kernels.sampling import SamplingParams
 
 CAP = 1.5
@@ -83,7 +83,7 @@ def test_the_loss_and_its_gradients_are_of_the_capped_logits():
 
     head, hidden, logits = head_and_hidden(11)
     targets, weights = torch.randint(MASK, [11]), torch.rand(11)
-    total, (losses,) = head.loss(hidden, [Term(cross_entropy, weights, (targets,))])
+    total, (losses,) = head.loss(hidden, [HeadTerm(cross_entropy, weights, (targets,))])
     wanted = cross_entropy(capped(logits), targets)
     torch.testing.assert_close(losses.float(), wanted)
     torch.testing.assert_close(

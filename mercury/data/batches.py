@@ -13,7 +13,7 @@ import torch
 
 from mercury.data.corpus import Corpus
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.layout import Batch, Row, make_batch, make_batches
+from mercury.diffusion.layout import Batch, Row, make_batch, make_batches, noise_seed
 
 
 class MicroBatch(NamedTuple):
@@ -25,11 +25,6 @@ class MicroBatch(NamedTuple):
 
     def to(self, device: torch.device) -> "MicroBatch":
         return self._replace(batches=[batch.to(device) for batch in self.batches])
-
-
-def noise_seed(seed: int, epoch: int, row: int) -> tuple[int, int, int]:
-    """Return the seed of the noise that the `row`-th row of a corpus gets in `epoch`."""
-    return seed, epoch, row
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,11 @@ class Row(NamedTuple):
     seed: Sequence[int]
 
 
+def noise_seed(seed: int, epoch: int, row: int) -> tuple[int, int, int]:
+    """Return the seed of the noise that the `row`-th row of a corpus gets in `epoch`."""
+    return seed, epoch, row
+
+
 class Uniforms(NamedTuple):
     """The random numbers from which noise is made. Each is float64 [B, T], uniform in [0, 1)."""
 
