@@ -17,7 +17,7 @@ import limits
 from workload import SMOL, load_in, machine
 
 from mercury.api import LanguageModel
-from mercury.api.presets import any_diffusion
+from mercury.api.presets import default_diffusion
 from mercury.kernels import dispatch
 
 PROMPT, ROWS = 128, (1, 2, 4, 8, 16, 32)
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=20)
     arguments = parser.parse_args()
     lm = load_in(arguments.checkpoint, arguments.precision)
-    lm.config = dataclasses.replace(lm.config, diffusion=any_diffusion(lm.config.model))
+    lm.config = dataclasses.replace(lm.config, diffusion=default_diffusion(lm.config.model))
     passes: dict[int, list[dict[str, float]]] = defaultdict(list)
     for _ in range(arguments.turns):
         for rows in ROWS:

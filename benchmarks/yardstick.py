@@ -19,7 +19,7 @@ import transformers
 from workload import load_in
 
 from mercury.api import LanguageModel
-from mercury.api.presets import any_diffusion
+from mercury.api.presets import default_diffusion
 from mercury.tuning.bench import BenchConfig, measure
 
 PROMPT, LENGTH, BLOCK, STEPS = 128, 128, 32, 4
@@ -75,7 +75,7 @@ def compare(checkpoint: str, turns: int) -> None:
     """Print the medians of the contenders' turns."""
     models = {precision: load_in(checkpoint, precision) for precision in limits.WEIGHT_DTYPES}
     for lm in models.values():
-        lm.config = dataclasses.replace(lm.config, diffusion=any_diffusion(lm.config.model))
+        lm.config = dataclasses.replace(lm.config, diffusion=default_diffusion(lm.config.model))
     others, speeds, shares = peers(checkpoint), defaultdict(list), defaultdict(list)
     for _ in range(turns):
         for name, work in others.items():

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -116,3 +117,16 @@ def test_training_saves_passes_and_changes_no_reply(train, tmp_path, shape):
 def test_what_would_break_the_promise_is_refused(export, text, tmp_path, option, cause):
     command = ["experiment=drafter", f"init_from={export}", text[1], f"run_dir={tmp_path}/a"]
     assert cause in refusal("train", *command, option)
+
+
+def test_filler_learns_the_end_token_where_the_next_reply_has_its_position():
+    config = diffusion_config(block_size=8, targets="clean_stream", min_time=1 - 1e-9)
+    model, objective = random_model(), Objective(config, 24)
+    first_turn = document([1], [2, 0])
+    second_turn = document([1, 2, 0, 3], [4, 5, 0])
+    both = second_turn._replace(target=np.array([0, 1, 1, 0, 1, 1, 1], bool))
+
+    def nats(turn):
+        return objective.loss(model, make_batch([Row([turn], [0])], config)).score_entropy.item()
+
+    assert nats(both) == pytest.approx(nats(first_turn) + nats(second_turn), rel=1e-3)

@@ -252,3 +252,18 @@ def test_prompts_may_be_tensors():
     lm, ids = lm_of("block"), torch.tensor([[1, 2], [3, 4]])
     assert lm.generate(ids, seed=0) == [lm.generate(row, seed=0) for row in ids.numpy()]
     assert lm.generate([]) == []
+
+
+def test_a_default_seed_fixes_the_reply():
+    lm = lm_of("block")
+    wanted = lm.generate([1, 2], max_tokens=12, temperature=1, seed=5)
+    lm.prefer({"seed": 5})
+    assert lm.generate([1, 2], max_tokens=12, temperature=1) == wanted
+
+
+def test_a_special_stop_string_holds_under_ignore_eos():
+    tokenizer = byte_tokenizer()
+    ids = [70, tokenizer.end_id, 71, tokenizer.special_id("<|user|>"), 72]
+    size = len(tokenizer) + 1
+    lm = language_model(reciting(ids, size), diffusion_config(size), [tokenizer.end_id], tokenizer)
+    assert lm.generate([1], max_tokens=5, ignore_eos=True, stop="<|user|>").token_ids == ids[:3]

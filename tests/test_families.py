@@ -133,6 +133,16 @@ def test_commands_take_the_option_and_an_export_needs_no_plugin(folder, tmp_path
 
 
 @pytest.mark.slow
+def test_info_and_training_take_the_option(folder, tmp_path, capsys):
+    mercury_cli("info", f"checkpoint={folder}", "ignore_sliding_window=true")
+    assert f"at length {CONTEXT}" in capsys.readouterr().out
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3]}])
+    run = ["experiment=finetune", f"init_from={folder}", f"data.path={rows}", "data.max_length=8"]
+    run += ["trainer.max_steps=1", "trainer.val_samples=0", f"run_dir={tmp_path}/run"]
+    mercury_cli("train", *run, "ignore_sliding_window=true")
+    assert mercury.load(tmp_path / "run/export").config.model.context_length == CONTEXT
+
+
 def test_the_server_takes_the_option(folder, tmp_path, monkeypatch):
     shutil.copy(EXAMPLE, tmp_path)
     text = "0123456789" * 4

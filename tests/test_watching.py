@@ -25,7 +25,7 @@ from mercury.cli.launch import launch
 from mercury.cli.train import run_config
 from mercury.data.batches import MicroBatch
 from mercury.diffusion.layout import Row, make_batch
-from mercury.diffusion.objective import NOISE_LEVELS, Objective
+from mercury.diffusion.objective import NOISE_BINS, Objective
 from mercury.model.attention import PADDING, visible
 from mercury.training.meter import StepMeter
 
@@ -39,7 +39,7 @@ def test_a_uniform_guess_costs_the_same_at_every_noise_level(min_time):
     rows = [Row([document([0], [n % 8] * 256)], [n]) for n in range(400)]
     model = Scripted(9, lambda tokens, *_: torch.zeros(len(tokens), 9))
     levels = Objective(config, 9).loss(model, make_batch(rows, config)).by_level()
-    assert list(levels) == list(NOISE_LEVELS[min_time > 0 :])
+    assert list(levels) == list(NOISE_BINS[min_time > 0 :])
     assert levels == pytest.approx(dict.fromkeys(levels, math.log(8)), rel=0.06)
 
 

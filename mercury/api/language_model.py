@@ -46,7 +46,11 @@ class LanguageModel:
     def generate(
         self, prompt: Prompt | abc.Sequence[Prompt], *, batch_size: int = 32, **options: Any
     ) -> Any:
-        """Return a `Generation`, or a list for a list of prompts. `seed` may then be a list."""
+        """Return a `Generation`, or a list for a list of prompts. `seed` may then be a list.
+
+        `options` are the fields of `mercury.engine.options.Options`, and `batch_size` is the most
+        prompts that are decoded at once.
+        """
         many = is_many(prompt)
         prompts: Any = prompt if many else [prompt]
         seeds = options.pop("seed", None)
@@ -56,7 +60,7 @@ class LanguageModel:
             raise MercuryError(f"seed has {len(seeds)} entries for {len(prompts)} prompts")
         chosen = self.options(**options)
         requests = [
-            self.request(one, dataclasses.replace(chosen, seed=seed))
+            self.request(one, chosen if seed is None else dataclasses.replace(chosen, seed=seed))
             for one, seed in zip(prompts, seeds, strict=True)
         ]
         results = list(self.run(requests, batch_size))
@@ -157,11 +161,12 @@ class LanguageModel:
         # Decoded text has no special tokens, so a stop string that is one is looked for by id.
         specials = (encoder.require_tokenizer().special_id(stop) for stop in options.stop)
         ids, suffix = encoder.prompt_and_suffix(prompt, options.suffix, plain)
+        end_ids = () if options.ignore_eos else self.config.end_token_ids
         request = Request(
             ids,
             options,
             suffix,
-            (*self.config.end_token_ids, *(token for token in specials if token is not None)),
+            (*end_ids, *(token for token in specials if token is not None)),
             None if self.tokenizer is None else self.tokenizer.decode,
             self._grammars.start(options.response_format) if options.response_format else None,
         )

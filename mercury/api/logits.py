@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.layout import predicting_rows
+from mercury.diffusion.layout import predicting_indices
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
 from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
 from mercury.engine.kv_cache.quantisation import Precision
@@ -47,7 +47,7 @@ def logits_of(
         block_start=position - position % block_size if reads_clean_stream else zeros,
         is_clean=torch.full_like(tokens, reads_clean_stream, dtype=torch.bool),
     )
-    rows = predicting_rows(layout, torch.arange(tokens.numel(), device=tokens.device), diffusion)
+    rows = predicting_indices(layout, torch.arange(tokens.numel(), device=tokens.device), diffusion)
     hidden = model(tokens, layout, levels, rows).unflatten(0, tokens.shape)
     logits = model.head.logits(hidden).to(model.dtype)
     if gives_scores:

@@ -61,8 +61,3 @@ def untrained(
     prepack_weights(model)
     checkpoint_config = CheckpointConfig(config, default_diffusion(config))
     return LanguageModel(Export(checkpoint_config, model.eval(), tokenizer=None), cache)
-
-
-refuse_both = refuse_preset_with_checkpoint
-preset_shape = preset_config
-any_diffusion = default_diffusion

@@ -102,10 +102,6 @@ def update_export_config(
     (folder / ".config.json").replace(folder / "config.json")
 
 
-stored_card = read_export_config
-revise_card = update_export_config
-
-
 def holds_weights(folder: Path, model: Transformer) -> bool:
     """Return whether the export in `folder` holds exactly the values of `model`'s tensors."""
     try:

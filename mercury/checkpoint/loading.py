@@ -33,7 +33,6 @@ from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
 
 WeightQuantisation = Literal["none", "fp8", "int8"]
-Storage = WeightQuantisation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,9 +68,6 @@ def read_model_config(name: str, family_options: Mapping[str, Any] | None = None
     source = SourceConfig(Location(name).read_json("config.json"))
     with _errors_prefixed(name):
         return _model_config(source, _family_unless_export(source, family_options or {}))
-
-
-read_shape = read_model_config
 
 
 def load_checkpoint(

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from mercury.api.footprint import footprint
-from mercury.api.presets import preset_shape, refuse_both
-from mercury.checkpoint.loading import LoadOverrides, Storage, read_shape
+from mercury.api.presets import preset_config, refuse_preset_with_checkpoint
+from mercury.checkpoint.loading import LoadOverrides, WeightQuantisation, read_model_config
 from mercury.cli.configs import require_checkpoint_or_preset
 from mercury.cli.launch import Job
 from mercury.cli.options import with_family_options
@@ -29,7 +29,7 @@ class InfoConfig(Checked):
     checkpoint: str | None = None
     vocab_size: Count | None = None
     length: Count | None = None
-    quantize: Storage | None = None
+    quantize: WeightQuantisation | None = None
     kv_cache: Precision = "full"
     family_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -66,10 +66,10 @@ def _cost_table(config: InfoConfig) -> str:
 
 
 def _model_config(config: InfoConfig) -> ModelConfig:
-    refuse_both(config.checkpoint, config.model, config.vocab_size)
+    refuse_preset_with_checkpoint(config.checkpoint, config.model, config.vocab_size)
     if config.checkpoint is not None:
-        return read_shape(config.checkpoint)
+        return read_model_config(config.checkpoint, config.family_options)
     if config.family_options:
         raise MercuryError(f"{min(config.family_options)} is for a checkpoint, not for a preset")
     vocab_size = config.vocab_size or _PRESET_VOCAB_SIZE
-    return preset_shape(config.model, vocab_size, config.length or _PRESET_LENGTH)
+    return preset_config(config.model, vocab_size, config.length or _PRESET_LENGTH)

@@ -10,7 +10,13 @@ from typing import Any
 from mercury.api import LanguageModel, load
 from mercury.api.loading import LoadOptions
 from mercury.checkpoint.config import CheckpointConfig
-from mercury.checkpoint.export import Export, new_folder, revise_card, save_export, stored_card
+from mercury.checkpoint.export import (
+    Export,
+    new_folder,
+    read_export_config,
+    save_export,
+    update_export_config,
+)
 from mercury.errors import MercuryError
 from mercury.schema import Count
 
@@ -33,7 +39,7 @@ class TuningConfig(LoadOptions):
         lm = load(self.checkpoint, **self.load_options())
         if self.output is not None:
             new_folder(self.output)
-        elif stored_card(Path(self.checkpoint)) is None:
+        elif read_export_config(Path(self.checkpoint)) is None:
             raise MercuryError(
                 f"{self.checkpoint} is no local export; give a new folder as output="
             )
@@ -51,7 +57,7 @@ class TuningConfig(LoadOptions):
         The stored config is read again because `lm.config` includes the options of loading.
         """
         if self.output is None:
-            revise_card(Path(self.checkpoint), change)
+            update_export_config(Path(self.checkpoint), change)
         else:
             save_export(Export(change(lm.config), lm.model, lm.tokenizer), new_folder(self.output))
         logger.info("saved in %s", self.output or self.checkpoint)

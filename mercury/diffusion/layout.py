@@ -9,8 +9,12 @@ the prompt. For a prompt `p q`, a reply `a b c` with its end token `E`, and bloc
     position     0 1 2 3 4 5   2 3 4   5 6 7
     block_start  0 1 2 3 4 5   2 2 2   5 5 5
 
+The last two `E` are filler: end tokens that complete the block. They are scored, but are not
+counted in `num_targets`. Noise hits a token when it masks or replaces it.
+
 No noise is applied here, but its random numbers are drawn. They come from each row's seed, so a
-row's noise never depends on the rest of its batch. Shapes: B is rows, and T is a row's length.
+row's noise never depends on the rest of its batch. Shapes: B is rows, and T is a row's length with
+both streams, which is up to about twice `data.max_length`.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,7 +42,8 @@ class Document(NamedTuple):
     # Whether each run of targets ends with an end token. If so, that token fills the rest of the
     # run's last block, since a block cut to fit would tell the model where the reply ends.
     ends: bool = True
-    # Under a whole-sequence objective, the end token fills the document to this length.
+    # A whole-sequence objective adds filler up to this length, which includes the prompt. It is 0
+    # for a text, and above 0 for a prompt with its reply.
     canvas: int = 0
     # For a teacher's reply, this is the pass that unmasked each token. Noise hits the latest first.
     order: np.ndarray = np.zeros(0, np.int32)
@@ -71,6 +76,7 @@ class Batch(NamedTuple):
     layout: Layout
     next_token: Tensor  # what the clean stream predicts at each position, or NO_TARGET
     can_be_hit: Tensor  # true for the noisy stream's targets and filler, and not for a prompt
+    is_filler: Tensor
     uniforms: Uniforms
     num_targets: Tensor  # [B]: the tokens that the losses are a likelihood of, without filler
 
@@ -92,6 +98,7 @@ class Batch(NamedTuple):
             layout=Layout(*map(function, self.layout)),
             next_token=function(self.next_token),
             can_be_hit=function(self.can_be_hit),
+            is_filler=function(self.is_filler),
             uniforms=Uniforms(*map(function, self.uniforms)),
             num_targets=function(self.num_targets),
         )
@@ -108,14 +115,14 @@ def position_keys(document: Tensor, position: Tensor) -> Tensor:
     return (row << _DOCUMENT_BITS | document) << _POSITION_BITS | position
 
 
-def predicting_rows(layout: Layout, rows: Tensor, config: DiffusionConfig) -> Tensor:
-    """Return the rows whose hidden states predict the noisy tokens at `rows` [N].
+def predicting_indices(layout: Layout, indices: Tensor, config: DiffusionConfig) -> Tensor:
+    """Return the tokens whose hidden states predict the noisy tokens at `indices` [N].
 
-    Both index the flattened batch. Under `logit_shift` that is the row before, where there is one.
+    Both index the flattened batch. Under `logit_shift` it is the token before, where there is one.
     """
     if not config.logit_shift:
-        return rows
-    return rows - (~layout.is_clean & (layout.position > 0)).take(rows).long()
+        return indices
+    return indices - (~layout.is_clean & (layout.position > 0)).take(indices).long()
 
 
 # While a row is put together, it is a NumPy array with one of these records for each token.
@@ -128,6 +135,7 @@ _RECORD = np.dtype(
         ("is_clean", np.bool_),
         ("next_token", np.int64),
         ("can_be_hit", np.bool_),
+        ("is_filler", np.bool_),
         ("unmasked_in_pass", np.int64),  # zero unless the token is part of a teacher's reply
     ],
     align=True,
@@ -180,6 +188,7 @@ def _collate(rows: Sequence[_LaidOutRow]) -> Batch:
         ),
         next_token=column("next_token"),
         can_be_hit=column("can_be_hit"),
+        is_filler=column("is_filler"),
         uniforms=Uniforms(*map(torch.from_numpy, uniforms)),
         num_targets=torch.tensor(num_targets),
     )
@@ -254,6 +263,7 @@ def _noisy_stream(
         position=position,
         block_start=block_start,
         can_be_hit=document.target[source],
+        is_filler=position >= end,
         unmasked_in_pass=document.order[source] if len(document.order) else 0,
     )
 

@@ -1,7 +1,8 @@
 """Take a batch through a loss: add noise, run both streams in one pass, and add up the terms.
 
-`Objective._evaluate` lists the steps, and a `Loss` has a say in four of them. Every result is a
-sum, so that a step may be split among batches and devices in any way and divided once at the end.
+`Objective._evaluate` calls the loss's `choose_noise`, runs the model, and then calls the loss's
+`weigh`, `terms` and `metrics`. Every result is a sum, so that a step may be split among batches and
+devices in any way and divided once at the end.
 Shapes: a batch has B rows of length T, and a stream has N targets in it.
 """
 
@@ -15,7 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.layout import NO_TARGET, Batch, flat_indices, position_keys, predicting_rows
+from mercury.diffusion.layout import (
+    NO_TARGET,
+    Batch,
+    flat_indices,
+    position_keys,
+    predicting_indices,
+)
 from mercury.diffusion.losses.base import (
     NEXT_TOKEN,
     SCORE_ENTROPY,
@@ -26,7 +33,7 @@ from mercury.diffusion.losses.base import (
     Term,
 )
 from mercury.diffusion.losses.functions import (
-    NO_TEACHER,
+    NO_CLEAN_PREDICTION,
     CleanStreamDivergence,
     CrossEntropy,
     ScoreEntropy,
@@ -44,12 +51,12 @@ from mercury.model.transformer import Transformer
 RouteObserver = Callable[[list[Route], Batch, Tensor], Tensor | None]
 
 # The logs sort noise into these bins, by the percentage of tokens that it hits.
-NOISE_LEVELS = ("noise_0-25", "noise_25-50", "noise_50-75", "noise_75-100")
+NOISE_BINS = ("noise_0-25", "noise_25-50", "noise_50-75", "noise_75-100")
 
 
-def noise_level(sigma: Tensor) -> Tensor:
-    """Return the index into `NOISE_LEVELS` of each `sigma`."""
-    return (-len(NOISE_LEVELS) * torch.expm1(-sigma)).long().clamp(max=len(NOISE_LEVELS) - 1)
+def noise_bin(sigma: Tensor) -> Tensor:
+    """Return the index into `NOISE_BINS` of each `sigma`."""
+    return (-len(NOISE_BINS) * torch.expm1(-sigma)).long().clamp(max=len(NOISE_BINS) - 1)
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class LossOutput:
     terms: dict[str, Tensor]  # [B] for each term: its sum over each row, without its coefficient
     metrics: dict[str, Tensor]  # [2] for each name in the logs: a sum, and the count to divide by
     num_targets: Tensor  # [B]
-    num_predictions: Tensor  # [batches]: the rows of hidden states that went through the head
+    num_predictions: Tensor  # [batches]: the tokens that went through the head
     layouts: list[Layout]  # of the forward passes that were made
 
     @property
@@ -87,7 +94,7 @@ class LossOutput:
 
     def by_level(self) -> dict[str, float]:
         """Return the score entropy per token at each noise level that occurred."""
-        return metric_means({name: self.metrics[name] for name in NOISE_LEVELS})
+        return metric_means({name: self.metrics[name] for name in NOISE_BINS})
 
 
 def sum_metrics(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -121,12 +128,15 @@ class _Streams(NamedTuple):
 
     noisy: Targets
     clean: Targets
-    # [B, T]: with `objective.targets=clean_stream`, the clean target that teaches each noisy one.
-    teacher_rows: Tensor | None
+    # [B, T]: with `objective.targets=clean_stream`, the clean target for each noisy one.
+    clean_index: Tensor | None
 
 
 class Objective:
-    """Computes a model's training loss, and its bound on the likelihood, for a batch."""
+    """Computes a model's training loss, and its bound on the likelihood, for a batch.
+
+    It combines a `Loss` with the settings that the manual calls the objective, `config.objective`.
+    """
 
     def __init__(self, config: DiffusionConfig, vocab_size: int, loss: Loss | None = None) -> None:
         self.config = config
@@ -170,8 +180,8 @@ class Objective:
 
         # The forward pass, which returns the hidden states of the targets alone.
         streams = self._find_targets(copies, noised)
-        noisy_rows = predicting_rows(copies.layout, streams.noisy._index, self.config)
-        selected = torch.cat([noisy_rows, streams.clean._index])
+        noisy_indices = predicting_indices(copies.layout, streams.noisy._index, self.config)
+        selected = torch.cat([noisy_indices, streams.clean._index])
         routes: list[Route] = []
         hidden = model(noised.tokens, copies.layout, noised.sigma, selected, report=routes.append)
 
@@ -226,11 +236,11 @@ class Objective:
     def _find_targets(self, batch: Batch, noised: NoisyBatch) -> _Streams:
         noisy = flat_indices(noised.scored)
         clean = flat_indices((batch.next_token != NO_TARGET) & self.config.predicts_next_token)
-        teacher_rows = None
+        clean_index = None
         if self.config.objective.targets == "clean_stream":
-            teacher_rows = _teacher_rows(batch, clean)
-            has_teacher = teacher_rows.take(noisy) != NO_TEACHER
-            noisy = torch.cat([noisy[has_teacher], noisy[~has_teacher]])
+            clean_index = _clean_index(batch, clean)
+            is_predicted = clean_index.take(noisy) != NO_CLEAN_PREDICTION
+            noisy = torch.cat([noisy[is_predicted], noisy[~is_predicted]])
 
         def targets(index: Tensor, tokens: Tensor, sigma: Tensor) -> Targets:
             return Targets(
@@ -245,19 +255,19 @@ class Objective:
         return _Streams(
             noisy=targets(noisy, batch.tokens, noised.sigma.take(noisy)),
             clean=targets(clean, batch.next_token, noised.sigma.new_zeros(len(clean))),
-            teacher_rows=teacher_rows,
+            clean_index=clean_index,
         )
 
     def _choose_terms(
         self, streams: _Streams, noised: NoisyBatch, head: Head, hidden: Tensor
     ) -> dict[str, Term]:
         """Offer the loss the default terms, and return the ones that it chooses."""
-        noisy, clean, teacher_rows = streams
+        noisy, clean, clean_index = streams
         score_entropy = ScoreEntropy(self.process)
         function: Callable[[Tensor, Targets], Tensor] = score_entropy
-        if teacher_rows is not None:
+        if clean_index is not None:
             clean_hidden = hidden.detach()[len(noisy.token) :]
-            function = CleanStreamDivergence(score_entropy, head, clean_hidden, teacher_rows)
+            function = CleanStreamDivergence(score_entropy, head, clean_hidden, clean_index)
         factors = _per_target(self._loss.weigh(noisy), noisy, "what a loss's weigh returns")
         weight = noised.weight.take(noisy._index) * factors
         objective = self.config.objective
@@ -297,7 +307,7 @@ class Objective:
             row_sums[name] = nats.sum(1).view(-1, len(batch.tokens)).mean(0)
             metrics[name] = _metric(row_sums[name].sum(), num_targets)
             if name == SCORE_ENTROPY:
-                metrics |= self._by_noise_level(nats, noised.sigma, copies.can_be_hit)
+                metrics |= self._by_noise_bin(nats, noised.sigma, copies.can_be_hit)
         named = self._loss.metrics(terms, losses)
         if not (isinstance(named, dict) and all(isinstance(x, Tensor) for x in named.values())):
             raise MercuryError("a loss's metrics must return a dict of tensors, by name")
@@ -314,12 +324,12 @@ class Objective:
             layouts=[copies.layout],
         )
 
-    def _by_noise_level(self, nats: Tensor, sigma: Tensor, can_be_hit: Tensor) -> dict[str, Tensor]:
-        """Return score entropy, `nats` [B, T], as a metric for each of `NOISE_LEVELS`."""
-        is_at_level = F.one_hot(noise_level(sigma), len(NOISE_LEVELS)) * can_be_hit[..., None]
+    def _by_noise_bin(self, nats: Tensor, sigma: Tensor, can_be_hit: Tensor) -> dict[str, Tensor]:
+        """Return score entropy, `nats` [B, T], as a metric for each of `NOISE_BINS`."""
+        is_at_level = F.one_hot(noise_bin(sigma), len(NOISE_BINS)) * can_be_hit[..., None]
         sums = (is_at_level * nats[..., None]).sum((0, 1)) / (1 - self._min_time)
         counts = is_at_level.sum((0, 1)).double()
-        return dict(zip(NOISE_LEVELS, torch.stack([sums, counts], 1), strict=True))
+        return dict(zip(NOISE_BINS, torch.stack([sums, counts], 1), strict=True))
 
 
 def _sum_terms(
@@ -342,11 +352,13 @@ def _sum_terms(
     return total, dict(zip(terms, torch.cat(losses).split(sizes), strict=True))
 
 
-def _teacher_rows(batch: Batch, clean: Tensor) -> Tensor:
-    """Return [B, T]: for each token, which of the indices `clean` predicts it, or NO_TEACHER."""
+def _clean_index(batch: Batch, clean: Tensor) -> Tensor:
+    """Return [B, T]: which entry of `clean` predicts each token, or NO_CLEAN_PREDICTION."""
     keys = position_keys(batch.layout.document, batch.layout.position)
     predicted = keys.take(clean) + 1
-    return torch.where(torch.isin(keys, predicted), torch.searchsorted(predicted, keys), NO_TEACHER)
+    # After an early reply of a chat, filler can have the same positions as the next reply.
+    has_clean_copy = torch.isin(keys, predicted) & ~batch.is_filler
+    return torch.where(has_clean_copy, torch.searchsorted(predicted, keys), NO_CLEAN_PREDICTION)
 
 
 def _per_target(values: Tensor | float, targets: Targets, description: str) -> Tensor:

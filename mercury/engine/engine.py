@@ -41,7 +41,7 @@ from mercury.schema import ByteSize
 Observer = Callable[[list[Query], Prediction, Refined], None]
 
 
-class Step(NamedTuple):
+class PassReport(NamedTuple):
     """What one turn of `Engine.drain` did."""
 
     submitted: list[Sequence]  # for the requests that were read before the pass, in their order
@@ -131,11 +131,11 @@ class Engine:
             raise errors[0]
         return sequences
 
-    def drain(self, requests: Iterable[Request] = ()) -> Iterator[Step]:
+    def drain(self, requests: Iterable[Request] = ()) -> Iterator[PassReport]:
         """Answer what has been submitted and then `requests`, and yield after every pass.
 
         This is the loop of every offline caller. A request is read only when the batch has room
-        for it, so `requests` may be a long stream.
+        for it, so `requests` may be a long iterator.
         """
         pending = iter(requests)
         while True:
@@ -143,7 +143,7 @@ class Engine:
             submitted = [self.submit(request) for request in itertools.islice(pending, room)]
             if not self.busy:
                 return
-            yield Step(submitted, self.step())
+            yield PassReport(submitted, self.step())
 
     def _prepare(self, request: Request) -> tuple[Sequence, Decoder]:
         decoder = new_decoder(request.options)

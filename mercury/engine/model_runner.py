@@ -24,7 +24,7 @@ from mercury.kernels.dispatch import uses_triton
 from mercury.kernels.paging import Paging
 from mercury.model.attention import Layout
 from mercury.model.devices import on_device
-from mercury.model.rope import frequencies
+from mercury.model.rope import precompute_frequencies
 from mercury.model.transformer import Transformer
 
 # The list of pages is padded to at least this, so that a growing sequence keeps its recording.
@@ -98,9 +98,11 @@ class ModelRunner:
         if graphs is None or not attention.can_be_replayed or num_rows > graphs.max_tokens:
             return forward(*(on_device(array, attention.device) for array in arrays.values()))
 
+        # A recording has fixed shapes, so each array is padded. `select` is padded to half of the
+        # rows if it fits there, and else to all of them.
         padded_rows = bucket(num_rows)
-        needs_half = 2 * max(len(select), 1) <= padded_rows
-        padded_select = padded_rows // 2 if needs_half else padded_rows
+        fits_in_half = 2 * max(len(select), 1) <= padded_rows
+        padded_select = padded_rows // 2 if fits_in_half else padded_rows
         lengths = {
             # An empty tile costs the C kernel nothing, but a GPU launches a program for it.
             "tiles": padded_rows if isinstance(graphs, CpuGraphs) else bucket(len(arrays["tiles"])),
@@ -112,7 +114,8 @@ class ModelRunner:
             Input(array, lengths.get(name, padded_rows), _NO_SLOT if name == "slot_mapping" else 0)
             for name, array in arrays.items()
         ]
-        # If both are padded to one length, the count of rows must win, since it is the greater.
+        # This maps a padded length to the count before padding, so that the kernels skip the rest.
+        # If both have one padded length, it gets `num_rows`, which is the greater count.
         real_rows = {padded_select: len(select), padded_rows: num_rows}
         return graphs.run(forward, attention.precision, padded, real_rows, len(select))
 
@@ -130,7 +133,7 @@ def graphs_of(model: Transformer) -> Graphs | None:
             return None
     elif model.device.type != "cpu" or (kernels := dispatch.c_kernels()) is None:
         return None
-    frequencies(model.config, model.device)  # computed now, so that no recording includes that
+    precompute_frequencies(model.config, model.device)  # so that no recording includes that work
     tensors = map(native.storage_of, itertools.chain(model.parameters(), model.buffers()))
     recorded_for = kernels, [(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
     if model not in _GRAPHS or _GRAPHS[model][0] != recorded_for:

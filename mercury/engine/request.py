@@ -26,7 +26,7 @@ class Request:
     prompt: Sequence[int]
     options: Options  # as `resolve_options` returns them
     suffix: Sequence[int] = ()  # tokens after the reply, which only a whole-sequence model reads
-    end_ids: Sequence[int] = ()  # the tokens that end a reply
+    end_ids: Sequence[int] = ()  # the tokens that end this reply, given `stop` and `ignore_eos`
     decode: Callable[[Sequence[int]], str] | None = None  # the tokenizer's, if there is one
     grammar: "LLMatcher | None" = None  # compiled from `options.response_format`
 

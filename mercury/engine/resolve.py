@@ -2,6 +2,8 @@
 
 An option that the user chose takes effect on the model at hand, or is refused by name. A default
 that does not suit the chosen sampler is dropped, since a checkpoint has one set for all samplers.
+The exception is `refinement_steps`. Autoregressive and speculative decoding accept and ignore it,
+so that one sweep can include the baseline.
 """
 
 import dataclasses

@@ -38,7 +38,8 @@ class Sequence:
     """The tokens of one request, and whether it has finished. It has no say in how to decode.
 
     Positions count from the start of the prompt. A decoder changes a sequence through `write`,
-    `commit` and `end_at`.
+    `commit` and `end_at`. Speculative decoding also puts its draft straight into `tokens`, where it
+    stays flagged as masked.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Sequence:
         self.canvas_end = self.num_prompt_tokens + canvas_length
         # The position of the first unmasked end token, or `canvas_end` while there is none.
         self.eos_position = self.canvas_end
-        # A stream shows the work in progress up to this position.
+        # `lm.stream` shows the work in progress up to this position.
         self.preview_end = self.num_prompt_tokens
 
         self.seeds = random_streams.position_seeds(request.seed(), self.canvas_end)
@@ -116,7 +117,7 @@ class Sequence:
         self.confidence[positions] = confidence
         if len(positions):
             self.preview_end = max(self.preview_end, max(positions.tolist()) + 1)
-        if not self.options.ignore_eos:
+        if self.request.end_ids:
             # An end token that has been masked again no longer ends the reply.
             latest = self.eos_position if self._ends_without_token else self.canvas_end
             self.eos_position = self._first_end_token(latest)

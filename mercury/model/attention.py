@@ -111,7 +111,7 @@ class SelfAttention(nn.Module):
         self.key_norm = Norm(config, spec.head_width) if config.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotate: Rotate, attend: Attend, noisy: Tensor | None) -> Tensor:
-        """Return [B, T, width] for `x`. `noisy` [B, T, 1] marks the tokens for a drafter."""
+        """Return [B, T, width] for `x`. A drafter adapter acts where `noisy` [B, T, 1] holds."""
         heads = self.qkv(x, noisy=noisy).unflatten(-1, (sum(self.qkv_heads), -1))
         query, key, value = heads.split(self.qkv_heads, -2)
         query = rotate(self.query_norm(query))

@@ -27,8 +27,9 @@ class Head:
 
         logits = soft_cap * tanh((hidden @ weight.T + bias) / soft_cap)
 
-    It is a view of the model's tensors and has no parameters of its own. `sample` and `loss` never
-    hold the logits of all rows at once, which would be the largest tensor of a pass.
+    It is a view of the model's tensors and has no parameters of its own. The logits of all rows
+    would be the largest tensor of a pass, so `loss` makes a chunk of them at a time. `sample` does
+    the same or never stores them, except under a soft cap or on a GPU without the fused kernel.
     """
 
     weight: Tensor  # [vocabulary, width], in floating point or int8, with any BIAS_COLUMNS
@@ -88,9 +89,9 @@ class Head:
     def loss(self, hidden: Tensor, terms: Sequence[HeadTerm]) -> tuple[Tensor, list[Tensor]]:
         """Return the weighted sum of `terms`, which has a gradient, and each term's losses.
 
-        The rows of `hidden` [N, width] belong to the terms in turn. A term gets the logits of the
-        whole vocabulary, since its kernel leaves out the mask as it goes. A term with no kernel
-        calls `without_banned` or `token_log_probs`.
+        The rows of `hidden` [N, width] belong to the terms in turn. A term's logits still include
+        the mask token's. A fused kernel skips it, and any other term must call `without_banned` or
+        `token_log_probs`.
         """
         # In training this is the weight itself. It is a copy only where no gradient is wanted.
         matrix = dense(self.weight, self.scale, hidden.dtype)

@@ -87,9 +87,9 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, Route | None]:
         """Return the output for `x` [B, T, width], and the route if the layer has experts.
 
-        `time` [B, T, time_width] is the time embedding, and `noisy` [B, T, 1] marks the tokens for
-        a drafter. Given `select` [N], the feed-forward branch runs on those rows of the flattened
-        batch alone, and the output is [N, width].
+        `time` [B, T, time_width] is the time embedding, and `noisy` [B, T, 1] marks the tokens to
+        which a drafter adapter applies. Given `select` [N], the feed-forward branch runs on those
+        tokens of the flattened batch alone, and the output is [N, width].
         """
         x = self.attention(x, time, rotate, attend, noisy)
         if select is not None:

@@ -51,9 +51,6 @@ def precompute_frequencies(config: ModelConfig, device: torch.device) -> None:
         _frequencies(spec, device)
 
 
-frequencies = precompute_frequencies
-
-
 @functools.cache
 def _frequencies(spec: RopeSpec, device: torch.device) -> Tensor:
     """Return [rotated_width / 2]: the angle by which each pair turns at each position."""

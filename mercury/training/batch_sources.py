@@ -25,13 +25,13 @@ class BatchSource(ABC):
     depend on the step and not on earlier calls, so that a resumed run equals an unbroken one.
     """
 
-    def __init__(self, config: RunConfig, data: Source, start: Export) -> None:
+    def __init__(self, config: RunConfig, data: Source, initial: Export) -> None:
         self.config = config
-        self.diffusion = start.config.diffusion
-        self.corpus = self.build_corpus(data, start)
+        self.diffusion = initial.config.diffusion
+        self.corpus = self.build_corpus(data, initial)
 
     @abstractmethod
-    def build_corpus(self, data: Source, start: Export) -> Corpus:
+    def build_corpus(self, data: Source, initial: Export) -> Corpus:
         """Return the rows that the steps are drawn from."""
 
     def loader(self, first_step: int, rank: int) -> DataLoader:
@@ -62,30 +62,30 @@ class BatchSource(ABC):
 class CorpusSource(BatchSource):
     """Trains on the data as it is written."""
 
-    def build_corpus(self, data: Source, start: Export) -> Corpus:
-        return corpus_of(data, "train", start)
+    def build_corpus(self, data: Source, initial: Export) -> Corpus:
+        return corpus_of(data, "train", initial)
 
 
 class TeacherSource(BatchSource):
-    """Trains on the replies that `init_from` writes to the data's prompts before the first step."""
+    """Trains on the initial model's replies to the data's prompts, written before step 1."""
 
-    def build_corpus(self, data: Source, start: Export) -> Corpus:
+    def build_corpus(self, data: Source, initial: Export) -> Corpus:
         return teacher_corpus(self.config, data)
 
 
-def batch_source_for(config: RunConfig, data: Source, start: Export) -> BatchSource:
+def batch_source_for(config: RunConfig, data: Source, initial: Export) -> BatchSource:
     if config.teacher.sampler:
-        return TeacherSource(config, data, start)
-    return CorpusSource(config, data, start)
+        return TeacherSource(config, data, initial)
+    return CorpusSource(config, data, initial)
 
 
-def corpus_of(data: Source, split: Split, start: Export) -> Corpus:
-    """Return one split of the data, tokenised and packed for the model `start`.
+def corpus_of(data: Source, split: Split, initial: Export) -> Corpus:
+    """Return one split of the data, tokenised and packed for the model `initial`.
 
     Held-out texts are never rearranged for filling in, so their metrics compare between runs.
     """
-    packer = packer_for(start.config, start.tokenizer, data.config.max_length)
+    packer = packer_for(initial.config, initial.tokenizer, data.config.max_length)
     if split == "train":
         share = data.config.fim_share
-        packer = dataclasses.replace(packer, fill_in=start.config.fill_in, fim_share=share)
+        packer = dataclasses.replace(packer, fill_in=initial.config.fill_in, fim_share=share)
     return load_corpus(data, split, packer)

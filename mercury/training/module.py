@@ -27,7 +27,10 @@ _MAX_CONSECUTIVE_SKIPS = 10
 
 
 class DiffusionModule(lightning.LightningModule):
-    """Holds the model and its objective. A checkpoint names tensors by these attributes."""
+    """Holds the model and its objective.
+
+    The names of its attributes are keys in a training checkpoint, so renaming one breaks resuming.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class DiffusionModule(lightning.LightningModule):
         self.batch_source = batch_source
         self.objective = Objective(diffusion, model.config.vocab_size, config.build_loss())
         self.balancer = None
-        if model.config.moe and not config.drafter.rank:  # A drafter leaves the routers frozen.
+        if model.config.moe and not config.drafter.rank:  # A drafter adapter's routers are frozen.
             self.balancer = Balancer(model.config, balance_for(model.config.moe, config.balance))
         self.groups = parameter_groups(model, config.optimizer)
         self.buffer_ema: dict[str, Tensor] = {}  # The optimizer holds the EMA of the parameters.
@@ -80,9 +83,10 @@ class DiffusionModule(lightning.LightningModule):
     def training_step(self, loaded: MicroBatch) -> Tensor:
         """Return this micro-batch's share of the step's loss per target token."""
         micro_batch = self.batch_source.prepare(loaded, self.model, self.global_step)
-        wrapped = self.strategy.model  # This is the module inside DDP's or DeepSpeed's wrapper.
+        # This is DDP's or DeepSpeed's wrapper around this module. Calling it runs `forward` below.
+        wrapped = self.strategy.model
         assert wrapped is not None
-        # The shares of a step must add up, and the first factor undoes Lightning's averaging.
+        # Gradients are averaged over devices and micro-batches. `per_step` makes that mean a sum.
         per_step = self.config.micro_batches_per_step
         return wrapped(micro_batch) * per_step / max(micro_batch.num_step_targets, 1)
 

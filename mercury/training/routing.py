@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from mercury.diffusion.layout import Batch
-from mercury.diffusion.objective import NOISE_LEVELS, noise_level
+from mercury.diffusion.objective import NOISE_BINS, noise_bin
 from mercury.model.attention import PADDING
 from mercury.model.config import ModelConfig
 from mercury.model.moe import Route, Router
 from mercury.model.transformer import Transformer
 from mercury.training.config import BalanceConfig
 
-LEVELS = ("clean", *NOISE_LEVELS)
+LEVELS = ("clean", *NOISE_BINS)
 
 
 class RoutingStats:
@@ -35,7 +35,7 @@ class RoutingStats:
     @torch.no_grad()
     def add(self, routes: list[Route], batch: Batch, sigma: Tensor) -> None:
         """Count one forward pass, which has a route for each layer of experts."""
-        levels = torch.where(batch.layout.is_clean, 0, 1 + noise_level(sigma)).flatten()
+        levels = torch.where(batch.layout.is_clean, 0, 1 + noise_bin(sigma)).flatten()
         for load, entropy, route in zip(self.load, self._entropy, routes, strict=True):
             indices, is_real = _routed_tokens(route, batch)
             level = levels[indices]

@@ -11,7 +11,7 @@ import lightning
 import torch
 
 from mercury.checkpoint.config import CheckpointConfig
-from mercury.checkpoint.export import Export, holds_weights, save_export, stored_card
+from mercury.checkpoint.export import Export, holds_weights, read_export_config, save_export
 from mercury.data.corpus import Corpus
 from mercury.data.source import Source
 from mercury.engine.resolve import resolve_options
@@ -190,7 +190,7 @@ def _keep_tuning(
     A decoding option that this command has changed from `trained` wins over a tuned one.
     """
     try:
-        stored = stored_card(export)
+        stored = read_export_config(export)
     except MercuryError:  # A damaged export is simply replaced.
         return new
     if stored is None:

@@ -101,7 +101,10 @@ def _new_tokenizer(config: RunConfig, data: Source) -> Tokenizer:
 
 def _inherited_model(config: RunConfig, name: str, device: torch.device) -> Export:
     overrides = LoadOverrides(
-        quantize="none", mask_token_id=config.mask_token_id, tokenizer=config.data.tokenizer
+        quantize="none",
+        mask_token_id=config.mask_token_id,
+        tokenizer=config.data.tokenizer,
+        family_options=config.family_options,
     )
     base = load_checkpoint(name, device, torch.float32, overrides)
     old = base.config.diffusion

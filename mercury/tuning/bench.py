@@ -19,7 +19,12 @@ import torch
 
 from mercury.api import LanguageModel, load
 from mercury.api.loading import LoadOptions
-from mercury.api.presets import any_diffusion, preset_shape, refuse_both, untrained
+from mercury.api.presets import (
+    default_diffusion,
+    preset_config,
+    refuse_preset_with_checkpoint,
+    untrained,
+)
 from mercury.checkpoint.export import Export
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.kv_cache.block_manager import CacheConfig
@@ -77,7 +82,7 @@ class BenchConfig(LoadOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        refuse_both(self.checkpoint, self.model, self.vocab_size)
+        refuse_preset_with_checkpoint(self.checkpoint, self.model, self.vocab_size)
         if not self.checkpoint and self.mask_token_id is not None:
             raise MercuryError("mask_token_id is for a checkpoint; a preset has its own")
         for name in ("modes", "batch_sizes", "lengths"):
@@ -91,7 +96,7 @@ class BenchConfig(LoadOptions):
             lm = load(self.checkpoint, **self.load_options())
         else:
             vocab_size = self.vocab_size or _PRESET_VOCAB_SIZE
-            shape = self.applied_to(preset_shape(self.model, vocab_size, longest))
+            shape = self.applied_to(preset_config(self.model, vocab_size, longest))
             cache = CacheConfig(**given({"kv_cache": self.kv_cache, "kv_budget": self.kv_budget}))
             lm = untrained(shape, choose_device(self.device), choose_dtype(self.dtype), cache)
         context = lm.config.model.context_length
@@ -188,7 +193,7 @@ def measure(
 
 def _as_diffusion_model(lm: LanguageModel) -> LanguageModel:
     """Return a model that shares the weights of `lm`, and that decodes in every mode."""
-    config = dataclasses.replace(lm.config, diffusion=any_diffusion(lm.config.model))
+    config = dataclasses.replace(lm.config, diffusion=default_diffusion(lm.config.model))
     return LanguageModel(Export(config, lm.model, lm.tokenizer), lm.cache)
 
 

@@ -141,7 +141,7 @@ class Calibrator:
             if name in self.chosen:
                 raise MercuryError(f"{name} has no effect with calibrate")
         sampler = self.lm.options(**self.chosen).sampler
-        if SAMPLERS[sampler].sequential:
+        if SAMPLERS[sampler].matches_autoregressive:
             raise MercuryError(f"sampler={sampler} has no schedule; name one such as threshold")
         options = self.lm.options(
             **{"max_tokens": _MAX_TOKENS, **given(self.chosen), **_FIXED_OPTIONS}

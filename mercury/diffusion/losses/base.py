@@ -4,8 +4,9 @@ For one batch, `mercury.diffusion.objective` computes
 
     sum over terms of  coefficient * sum over the term's targets of  weight * function(logits)
 
-and the trainer divides that by the number of target tokens in the step. Shapes: a batch has B rows
-of length T, a stream has N targets in it, and V is the size of the vocabulary.
+and the trainer divides that by the number of tokens to be learnt in the step, masked or not. A
+stream's `Targets` are only the positions that it scores under this draw of noise, filler included.
+Shapes: a batch has B rows of length T, a stream has N targets, and V is the vocabulary's size.
 """
 
 import dataclasses
@@ -45,7 +46,10 @@ class Noise:
     _schedule: Schedule
 
     def at_time(self, time: Tensor) -> "Noise":
-        """Return the noise that the schedule gives at `time` [B, T], from the same `uniform`."""
+        """Return the noise that the schedule gives at `time` [B, T], from the same `uniform`.
+
+        Its weight is d sigma / dt, without the default noise's factor 1 - `objective.min_time`.
+        """
         sigma = self._schedule.sigma(time)
         return dataclasses.replace(
             self,

@@ -18,7 +18,7 @@ from mercury.errors import MercuryError
 from mercury.kernels.head_loss import HeadTerm
 from mercury.model.head import Head
 
-NO_TEACHER = -1
+NO_CLEAN_PREDICTION = -1
 
 
 class BuiltInFunction(ABC):
@@ -80,17 +80,19 @@ class CleanStreamDivergence(BuiltInFunction):
     score_entropy: ScoreEntropy
     head: Head
     clean_hidden: Tensor  # [clean targets, width], with no gradient
-    teacher_rows: Tensor  # [B, T]: each noisy target's row of `clean_hidden`, or NO_TEACHER
+    clean_index: Tensor  # [B, T]: each noisy target's row of `clean_hidden`, or NO_CLEAN_PREDICTION
 
     def __call__(self, logits: Tensor, targets: Targets) -> Tensor:
-        rows = self.teacher_rows.take(targets._index)
+        rows = self.clean_index.take(targets._index)
         divergence = self._divergence(logits, self.clean_hidden[rows], targets.sigma)
-        return torch.where(rows != NO_TEACHER, divergence, self.score_entropy(logits, targets))
+        return torch.where(
+            rows != NO_CLEAN_PREDICTION, divergence, self.score_entropy(logits, targets)
+        )
 
     def head_terms(self, targets: Targets, weight: Tensor) -> list[HeadTerm]:
-        """The objective puts the targets that have a teacher first."""
-        rows = self.teacher_rows.take(targets._index)
-        count = int((rows != NO_TEACHER).sum())
+        """The objective puts the targets that the clean stream predicts too first."""
+        rows = self.clean_index.take(targets._index)
+        count = int((rows != NO_CLEAN_PREDICTION).sum())
         inputs = self.clean_hidden[rows[:count]], targets.sigma[:count]
         filler = Targets(**{name: values[count:] for name, values in vars(targets).items()})
         return [
@@ -98,11 +100,11 @@ class CleanStreamDivergence(BuiltInFunction):
             *self.score_entropy.head_terms(filler, weight[count:]),
         ]
 
-    def _divergence(self, logits: Tensor, teacher_hidden: Tensor, sigma: Tensor) -> Tensor:
+    def _divergence(self, logits: Tensor, clean_hidden: Tensor, sigma: Tensor) -> Tensor:
         with torch.no_grad():
-            teacher = self.head.logits(teacher_hidden).to(logits.dtype).softmax(1)
-        cross_entropy = self.head.without_banned(logits).logsumexp(1) - (teacher * logits).sum(1)
-        return (cross_entropy - torch.special.entr(teacher).sum(1)) / sigma.expm1()
+            clean = self.head.logits(clean_hidden).to(logits.dtype).softmax(1)
+        cross_entropy = self.head.without_banned(logits).logsumexp(1) - (clean * logits).sum(1)
+        return (cross_entropy - torch.special.entr(clean).sum(1)) / sigma.expm1()
 
 
 def head_terms(

@@ -15,7 +15,7 @@ class Autoregressive(Decoder):
     """Feeds the last committed token, and commits the token that it predicts."""
 
     name = "autoregressive"
-    sequential = True
+    matches_autoregressive = True
     uses_noisy_stream = False
     follows_grammar = True
 

@@ -98,7 +98,7 @@ class Sampler(Registered):
     registry = SAMPLERS
 
     # Its replies are exactly those of autoregressive decoding.
-    sequential: ClassVar[bool] = False
+    matches_autoregressive: ClassVar[bool] = False
     uses_noisy_stream: ClassVar[bool] = True
     # It simulates the reverse process, in equal steps of time.
     ancestral: ClassVar[bool] = False
@@ -110,7 +110,7 @@ class Sampler(Registered):
     @classmethod
     def check_model(cls, diffusion: DiffusionConfig) -> None:
         """Raise a `MercuryError` if this sampler cannot decode a model that was trained so."""
-        if cls.sequential and not diffusion.predicts_next_token:
+        if cls.matches_autoregressive and not diffusion.predicts_next_token:
             raise MercuryError(f"sampler={cls.name} needs a model trained with the next-token loss")
         if not cls.uses_noisy_stream:
             return
@@ -141,7 +141,7 @@ class Sampler(Registered):
     def ignored_options(cls) -> set[str]:
         """Return the built-in options that have no effect under this sampler."""
         ignored = set() if cls.uses_threshold else {"threshold"}
-        if cls.sequential:
+        if cls.matches_autoregressive:
             ignored |= {"refinement_steps", "revision", "temperature_schedule"}
         return ignored
 
@@ -223,4 +223,4 @@ class Decoder(Sampler):
         return max_new_tokens + -(in_first_block + max_new_tokens) % block_size
 
     def _initialise(self, sequence: Sequence) -> None:
-        """Set up a built-in decoder's state, so that a subclass's `start` need not call it."""
+        """Set up a built-in decoder's state. It runs before `start`, which needs no `super()`."""

@@ -108,8 +108,8 @@ class BlockDecoder(Decoder):
         return query
 
     def unmask(self, sequence: Sequence, result: Result) -> None:
-        """Write a pass's tokens to the block, as far as `choose` and any grammar allow."""
-        result = self._chosen(sequence, result)
+        """Write a pass's tokens to the block, as far as the choice and any grammar allow."""
+        result = self._apply_choice(sequence, result)
         if self._constraint is not None:
             # Under uniform noise every position is free to change until the last pass.
             can_unmask = sequence.mask_token_id is not None or self.passes_left == 1
@@ -122,7 +122,7 @@ class BlockDecoder(Decoder):
             return len(sequence.tokens)
         return 2 * self.block_size  # the finished block and the next
 
-    def _chosen(self, sequence: Sequence, result: Result) -> Result:
+    def _apply_choice(self, sequence: Sequence, result: Result) -> Result:
         """Return `result` with the positions that `choose` leaves out masked again."""
         unmasked = np.asarray(self.choose(sequence, result))
         if unmasked.dtype != bool or unmasked.shape != result.positions.shape:
@@ -161,10 +161,11 @@ class RuleDecoder(BlockDecoder):
         return query
 
     def choose(self, sequence: Sequence, result: Result) -> np.ndarray:
+        """This is never called, since the rule has chosen already."""
         return result.unmasked
 
-    def _chosen(self, sequence: Sequence, result: Result) -> Result:
+    def _apply_choice(self, sequence: Sequence, result: Result) -> Result:
         """Return `result` as it is: under uniform noise a rule changes tokens that stay noisy."""
         if self.passes_left == 1 and not result.unmasked.all():
-            raise MercuryError(f"sampler={self.name} left a block's last pass open")
+            raise MercuryError(f"sampler={self.name} left positions masked in a block's last pass")
         return result

@@ -74,7 +74,7 @@ class RevisionDecoder(Decoder):
         elif result.unmasked.all():
             self._under_review = None
             sequence.commit(self._blocks.block_start)
-            sequence.block_table.commit(self._blocks.block_start - 1)
+            sequence.block_table.keep_draft_keys(self._blocks.block_start - 1)
         else:
             self._revise(sequence, result)
             self._end_pass(sequence)

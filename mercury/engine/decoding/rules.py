@@ -29,7 +29,11 @@ class Refined(NamedTuple):
 
 
 class Draft(NamedTuple):
-    """The N positions that a pass predicts, block after block. Each tensor is [N]."""
+    """A rule's input: the N masked positions that a pass predicts, block after block.
+
+    Each tensor is [N]. The class has nothing to do with the draft of speculative decoding. Its
+    name, like `reveal` and `Refined.settled` for unmasking, is part of the public API.
+    """
 
     tokens: Tensor  # what each position holds now
     block: Tensor  # the index of its block among those in the batch, from zero

@@ -3,7 +3,11 @@
 One pass feeds the last committed token and the draft, causally, and draws a token after each. A
 drafted token is accepted if it equals the token that was drawn at its position. The first one that
 differs is replaced by that draw, and if none differs the draw after the draft is kept as well. So
-a pass commits at least one token.
+a pass commits at least one token. With a drafter that uses the noisy stream, the pass goes on with
+a block of masks:
+
+    fed        x   d1  d2 | ░   ░   ░     x is the last committed token, and d1 d2 are the draft
+    predicts   d1  d2  n  | -   e1  e2    n is from the clean stream, and e1 e2 are the next draft
 
 A position has the same random numbers here as in autoregressive decoding. The reply is therefore
 the autoregressive one, token for token, at any temperature and whatever the drafter proposes.
@@ -44,7 +48,7 @@ class Drafter(Sampler):
     `observe` is shown its predictions.
     """
 
-    sequential = True
+    matches_autoregressive = True
     uses_noisy_stream = False
     follows_grammar = True
 
@@ -111,7 +115,7 @@ class SpeculativeDecoder(Decoder):
         if sequence.finish_reason:
             return
         # The pass has written the keys of the accepted tokens. The last token has not been fed.
-        sequence.block_table.commit(sequence.num_committed - 1)
+        sequence.block_table.keep_draft_keys(sequence.num_committed - 1)
         self._drafter.observe(sequence, result, all_accepted=count > len(draft))
         if count <= accepted:  # the grammar replaced a token, and the rest may still be right
             self._set_draft(sequence, Proposal(draft[count : accepted + 1]))

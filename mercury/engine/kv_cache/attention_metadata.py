@@ -125,7 +125,7 @@ def _add_rows(metadata: AttentionMetadata, index: int, slots: list[int], quantis
     metadata.block_start.extend(block_start)
     metadata.is_clean.extend([True] * len(clean_blocks) + [False] * num_noisy)
     metadata.visible_end.extend([min(start + size, clean_end) for start in clean_blocks])
-    metadata.visible_end.extend([span.context_length] * num_noisy)
+    metadata.visible_end.extend([span.num_visible_tokens] * num_noisy)
     metadata.slot_mapping.extend(
         [slots[p // PAGE - first_page] * PAGE + p % PAGE for p in positions]
     )

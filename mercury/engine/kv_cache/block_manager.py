@@ -45,6 +45,8 @@ class PassInput(NamedTuple):
     """
 
     tokens: np.ndarray  # from the start of the prompt
+    # The keys of this prefix are kept after the pass. It leaves out the block that is being
+    # denoised, even where that block's first tokens are committed already.
     num_final_tokens: int
     num_draft_tokens: int = 0
     use_cache: bool = True  # false keeps no keys for later passes
@@ -66,7 +68,7 @@ class Span(NamedTuple):
     start: int
     stop: int
     clean_end: int  # the positions below this are in the clean stream
-    context_length: int  # the number of keys that a noisy token sees
+    num_visible_tokens: int  # the number of keys that a noisy token sees
     clean_block_size: int
     # The pages before the one that holds `start`, and then any that this pass quantises.
     finished: list[Page]
@@ -77,7 +79,7 @@ class Span(NamedTuple):
 
 @dataclass
 class BlockTable:
-    """The pages of one sequence. Only `KVCache` changes its fields."""
+    """The pages of one sequence. Only `KVCache` and `keep_draft_keys` change its fields."""
 
     num_cached_tokens: int = 0  # whose keys later passes may read
     pages: list[Page] = field(default_factory=list)  # empty while it is swapped out
@@ -86,7 +88,7 @@ class BlockTable:
     host_copies: dict[Pool, list[Tensor]] = field(default_factory=dict)  # while it is swapped out
     num_host_pages: int = 0
 
-    def commit(self, num_tokens: int) -> None:
+    def keep_draft_keys(self, num_tokens: int) -> None:
         """Keep the keys that the last pass wrote for a draft, up to position `num_tokens`.
 
         A decoder calls this for the drafted tokens that turned out to be final.
@@ -139,16 +141,9 @@ class KVCache:
         """Hold the pages for a sequence's next pass. Return None if they do not fit the budget."""
         start, cached_pages = self._cached_prefix(table, pass_input)
         length = len(pass_input.tokens)
-        first_page, num_finished = start // PAGE, pass_input.num_final_tokens // PAGE
-        written = cached_pages[first_page:] + [
-            None if self.quantises and index < num_finished else Page(self.full)
-            for index in range(len(cached_pages), pages_for(length))
-        ]
-        finished = cached_pages[:first_page]
-        superseded: list[Page] = []  # full-precision pages whose quantised copy this pass makes
-        if self.quantises:
-            finished += [Page(self._pool_of(index)) for index in range(first_page, num_finished)]
-            superseded = [page for page in written[: num_finished - first_page] if page]
+        first_page = start // PAGE
+        finished, written, superseded = self._pages_for(pass_input, first_page, cached_pages)
+        # This is the block table after the pass, in which quantised copies replace their originals.
         pages = finished + [page for page in written if page][len(superseded) :]
 
         held = set(table.pages)
@@ -158,8 +153,10 @@ class KVCache:
             return None
         for page in to_hold:
             page.pool.hold(page)
+        # Offer the finished pages to the prefix cache: all of them, if the sequence held none.
         for index in range(first_page if held else 0, len(table.prefix_hashes)):
             pages[index].pool.share(pages[index], table.prefix_hashes[index])
+        # A sequence that was preempted gets its keys back from host memory in `allocate`.
         while table.host_copies:
             pool, copies = table.host_copies.popitem()
             in_pool = [page for page in cached_pages if page.pool is pool]
@@ -175,11 +172,30 @@ class KVCache:
             start=start,
             stop=pass_input.compute_end or length,
             clean_end=pass_input.clean_end,
-            context_length=length,
+            num_visible_tokens=length,
             clean_block_size=pass_input.clean_block_size,
             finished=finished,
             written=written,
         )
+
+    def _pages_for(
+        self, pass_input: PassInput, first_page: int, cached_pages: list[Page]
+    ) -> tuple[list[Page], list[Page | None], list[Page]]:
+        """Return `Span.finished` and `Span.written` for a pass that writes from `first_page` on.
+
+        The third list has the full-precision pages that this pass replaces by a quantised copy.
+        A new page has no memory yet.
+        """
+        num_finished = pass_input.num_final_tokens // PAGE
+        finished = cached_pages[:first_page]
+        written = cached_pages[first_page:] + [
+            None if self.quantises and index < num_finished else Page(self.full)
+            for index in range(len(cached_pages), pages_for(len(pass_input.tokens)))
+        ]
+        if not self.quantises:
+            return finished, written, []
+        finished += [Page(self._pool_of(index)) for index in range(first_page, num_finished)]
+        return finished, written, [page for page in written[: num_finished - first_page] if page]
 
     def allocate(self) -> None:
         """Give the reserved pages their memory. No page changes its slot until the next call."""

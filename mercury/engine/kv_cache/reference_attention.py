@@ -77,7 +77,7 @@ class ReferenceAttention:
         spans = [metadata.spans[index] for index in sequences]
         finished_keys = np.array([[len(span.finished) * PAGE] for span in spans])
         repeated_keys = finished_keys - np.array([[span.start // PAGE * PAGE] for span in spans])
-        context_lengths = np.array([[span.context_length] for span in spans])
+        context_lengths = np.array([[span.num_visible_tokens] for span in spans])
         column = np.arange((context_lengths + repeated_keys).max())
         is_finished = column < finished_keys
         key_position = self._tensor(np.where(is_finished, column, column - repeated_keys))[:, None]
@@ -106,7 +106,7 @@ def _attend(pages: Tensor, group: _Group, query: Tensor) -> Tensor:
 def _of_similar_length(metadata: AttentionMetadata) -> list[np.ndarray]:
     """Group the sequences by powers of two, so that a long one does not pad all the others."""
     sizes = [
-        ((span.stop - span.start).bit_length(), (span.context_length // 1024).bit_length())
+        ((span.stop - span.start).bit_length(), (span.num_visible_tokens // 1024).bit_length())
         for span in metadata.spans
     ]
     order = sorted(range(len(sizes)), key=sizes.__getitem__)
