@@ -9,6 +9,8 @@ limit: null              # use only this many items of the task
 predictions: null        # a JSONL file of `id` and `text` to grade, in place of a checkpoint
 endpoint: null           # a server to ask, such as http://127.0.0.1:8000, in place of a checkpoint
 endpoint_model: null     # which of the server's models to ask, if it has several
+reasoning_effort: null   # sent to the endpoint, such as low or high
+encoding: null           # of the predictions and the task's files, such as gb18030
 workers: 1               # processes that share the items; use one for each GPU
 rows: null               # makes a table: maps each row's name to the options that the row changes
 

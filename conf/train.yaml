@@ -13,6 +13,7 @@ defaults:
 
 run_dir: runs/train      # the same command with the same run_dir resumes
 seed: 0
+dropout: 0.0             # the probability, on the output of each residual branch
 init_from: null          # a folder or a hub id to start from
 noise: null              # absorbing or uniform; null is as in init_from, else absorbing
 block_size: null         # tokens in a diffusion block; null is as in init_from, else 16
@@ -29,6 +30,7 @@ data:
   validation_path: null  # null holds out a share of `path`
   validation_share: 0.02
   separator: null        # between the documents of a text file; null is a blank line
+  encoding: null         # of the files, such as gb18030; null is UTF-8 or UTF-16
   tokenizer: null        # a Hugging Face name or folder; null trains a byte-level BPE on the data
   vocab_size: null       # of that BPE (2048)
   max_length: 1024       # tokens in a row

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mercury_client.errors import ClientError
@@ -23,6 +23,8 @@ class Response:
     prompt_tokens: int
     completion_tokens: int
     forward_passes: int | None  # This is None if the server does not count them.
+    reasoning: str = ""  # This is what the server sent apart from the text, as `reasoning_content`.
+    warning: str | None = None  # Inception's server says here if it has changed a parameter.
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class MercuryClient:
         route, body = self._route_and_body(prompt, options)
         completion = self._transport.call(route, body)
         (choice,) = completion["choices"]
-        return _response(_text_of(choice), choice["finish_reason"], completion.get("usage"))
+        response = _response(_text_of(choice), choice["finish_reason"], completion.get("usage"))
+        return replace(response, reasoning=_reasoning_of(choice), warning=completion.get("warning"))
 
     def stream(
         self, prompt: Prompt, *, diffusing: bool = False, **options: Any
@@ -110,10 +113,13 @@ def _updates(chunks: Iterator[Any], diffusing: bool) -> Iterator[Update]:
     text = ""
     draft = ""
     finish_reason = ""
-    usage = None
+    usage = warning = None
+    reasoning = ""
     for chunk in chunks:
         usage = chunk.get("usage") or usage
+        warning = chunk.get("warning") or warning
         for choice in chunk.get("choices") or []:
+            reasoning += _reasoning_of(choice)
             finish_reason = choice.get("finish_reason") or finish_reason
             previous_text = text
             previous_draft = draft
@@ -126,13 +132,20 @@ def _updates(chunks: Iterator[Any], diffusing: bool) -> Iterator[Update]:
                 draft = text
             if text != previous_text or draft != previous_draft:
                 yield Update(text, text[len(previous_text) :], draft, None)
-    yield Update(text, "", text, _response(text, finish_reason, usage))
+    response = replace(_response(text, finish_reason, usage), reasoning=reasoning, warning=warning)
+    yield Update(text, "", text, response)
 
 
 def _text_of(choice: dict[str, Any]) -> str:
     """Return the text of a choice from any route, whole or streamed."""
     message = choice.get("message") or choice.get("delta") or {}
     return message.get("content") or choice.get("text") or ""
+
+
+def _reasoning_of(choice: dict[str, Any]) -> str:
+    message = choice.get("message") or choice.get("delta") or {}
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return reasoning if isinstance(reasoning, str) else ""
 
 
 def _response(text: str, finish_reason: str, usage: dict[str, Any] | None) -> Response:

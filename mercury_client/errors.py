@@ -6,12 +6,22 @@ class ClientError(Exception):
 
 
 class APIError(ClientError):
-    """The server refused or failed. `status` is None if the error came during a stream."""
+    """The server refused or failed. `status` is None if the error came during a stream.
 
-    def __init__(self, message: str, status: int | None = None, code: str | None = None) -> None:
+    `retry_after` is the seconds after which the server asks to be tried again, if it says.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        code: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
         super().__init__(message if status is None else f"{message} (HTTP {status})")
         self.status = status
         self.code = code
+        self.retry_after = retry_after
 
 
 class ConnectionFailed(ClientError, ConnectionError):

@@ -1,9 +1,11 @@
 """JSON and server-sent events over HTTP. No redirect is followed, so the key goes to one host."""
 
 import contextlib
+import email.utils
 import http.client
 import json
 import re
+import time
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
@@ -76,7 +78,9 @@ class Transport:
             connection.request(method, self._url.path + route, payload, self._headers)
             with connection.getresponse() as response:
                 if response.status != 200:
-                    raise _api_error(response.read(), response.status)
+                    refusal = _api_error(response.read(), response.status)
+                    refusal.retry_after = _seconds_until(response.getheader("retry-after"))
+                    raise refusal
                 yield response
         except TimeoutError as error:
             raise TimedOut(f"{self.base_url} sent nothing for {self._timeout} s") from error
@@ -108,10 +112,22 @@ def _is_valid_address(base_url: str) -> bool:
     return _PRINTABLE_ASCII_WITHOUT_SPACE.fullmatch(base_url) is not None
 
 
+def _seconds_until(retry_after: str | None) -> float | None:
+    """Return the seconds of a Retry-After header, which holds a number or a date."""
+    with contextlib.suppress(TypeError, ValueError):
+        return max(0.0, float(retry_after or ""))
+    with contextlib.suppress(TypeError, ValueError):
+        return max(
+            0.0, email.utils.parsedate_to_datetime(retry_after or "").timestamp() - time.time()
+        )
+    return None
+
+
 def _api_error(data: bytes, status: int | None) -> APIError:
     """Return the error in a response. One from a proxy, say, may not have OpenAI's shape."""
     try:
-        error = json.loads(data)["error"]
+        body = json.loads(data)
+        error = body.get("error", body)  # Older versions of vLLM have no wrapper.
         return APIError(error["message"], status, error.get("code"))
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         return APIError(" ".join(data[:200].decode(errors="replace").split()) or "refused", status)

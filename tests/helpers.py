@@ -30,6 +30,7 @@ ROOT = Path(__file__).parent.parent
 SMALL = [
     *["model.layers=1", "model.width=32", "model.head_width=8", "model.mlp_width=32"],
     *["data.batch_size=4", "trainer.val_rows=4", "max_tokens=16", "device=cpu"],
+    "trainer.val_monte_carlo_error=0.2",
 ]
 QUICK = ["experiment=quickstart", "data.word_problems.count=200", *SMALL]
 EXPERTS = ["model.moe.router=sigmoid", "model.moe.expert_width=8", "balance.loss_weight=1"]

@@ -13,12 +13,12 @@ from mercury import MercuryError
 from mercury.api.packing import packer_for
 from mercury.data.batches import MicroBatches
 from mercury.data.corpus import load_corpus
-from mercury.data.examples import Ids, exchange, read_examples
+from mercury.data.examples import Ids, read_examples
 from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
+from mercury.data.turns import exchange
 from mercury.data.word_problems import WordProblems
 from mercury.text.bpe import train_bpe
-from mercury.text.fill_in import FillIn
 
 ROWS = [{"prompt": "héllo\u2028", "response": "1"}, {"prompt": "a\nb", "response": "你好"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -154,7 +154,7 @@ def test_rows_that_are_too_long_are_counted_and_never_cut(tmp_path):
 
 
 def test_an_epoch_has_every_row_once_however_steps_are_shared_out(tmp_path):
-    rows = [{"prompt": "1", "response": "2" * size} for size in range(10)]
+    rows = [{"prompt": "1", "response": "2" * size} for size in range(1, 11)]
     corpus = corpus_of(write_rows(tmp_path / "rows.jsonl", rows), validation_share=0)
 
     def drawn(parts, step):
@@ -170,7 +170,7 @@ def test_an_epoch_has_every_row_once_however_steps_are_shared_out(tmp_path):
     steps = [drawn(1, step) for step in range(5)]
     assert steps == [drawn(4, step) for step in range(5)]
     rows = [row for step in steps for row in step]
-    assert sorted(size for size, _ in rows) == sorted([*range(1, 11)] * 2)
+    assert sorted(size for size, _ in rows) == sorted([*range(2, 12)] * 2)
     assert len(set(rows)) == 20  # each epoch has fresh noise
 
 
@@ -199,10 +199,5 @@ def test_the_identities_that_name_cache_files_are_as_released(tmp_path):
     )
     assert "WordProblems(count=500, seed=0, min_steps=2, max_steps=4)" in (
         Source(DataConfig(word_problems=WordProblems())).identity
-    )
-    assert Packer(None, 8, False, fill_in=FillIn((1,), (2,), (3,))).fingerprint() == (
-        "(None, Packer(tokenizer=None, max_length=8, separate_turns=False, vocab_size=None,"
-        " end_ids=(), start_token=True, fill_in=FillIn(prefix=(1,), suffix=(2,), middle=(3,)),"
-        " fim_share=0.0))"
     )
     assert repr(Ids((1, 2), None)) == "Ids(tokens=(1, 2), target=None)"  # This decides its split.

@@ -110,7 +110,7 @@ def test_a_rule_that_never_settles_fails_its_reply():
     lm = language_model(Scripted(4, lambda ids, *_: torch.zeros(len(ids), 4)), diffusion_config(4))
     assert lm.generate([0], sampler="idle", max_tokens=4).forward_passes == 1
     with pytest.raises(
-        MercuryError, match="sampler=idle left a block's masked in a block's last pass"
+        MercuryError, match="sampler=idle left positions masked in a block's last pass"
     ):
         lm.generate([0], sampler="idle", threshold=0.1)
 

@@ -191,7 +191,8 @@ def test_an_architecture_wins_over_the_model_type(tmp_path):
     dream = mercury.load(STAND_INS / "dream")
     folder = edited(STAND_INS / "dream", tmp_path, model_type="qwen2", architectures=["Mine"])
     assert not mercury.load(folder).config.diffusion.denoises
-    variant(Qwen2, architectures=("Mine",), attention="full", logit_shift=True)
+    as_dream = {"start_token": True, "decoding_defaults": {"temperature": 0.2}}
+    variant(Qwen2, architectures=("Mine",), attention="full", logit_shift=True, **as_dream)
     assert mercury.load(folder).config == dream.config
     variant(Qwen2, name="rival", architectures=("Mine",))
     with pytest.raises(MercuryError, match="'variant' and 'rival' both claim"):

@@ -14,11 +14,12 @@ from helpers import SMALL, byte_tokenizer, load_rows, mercury_cli, refusal, regr
 
 import mercury
 from mercury import MercuryError
-from mercury.data import files, formats, tokenising
+from mercury.data import files, formats, tables, tokenising
 from mercury.data.corpus import load_corpus
-from mercury.data.examples import Columns, exchange, read_examples
+from mercury.data.examples import Columns, read_examples
 from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
+from mercury.data.turns import exchange
 
 PAIRS = [('a, "b"; c\td', "1"), ("two\nlines", " 你好 "), ("prompt", "null")]
 WANTED = [exchange(*pair) for pair in PAIRS]
@@ -159,7 +160,7 @@ def test_a_bad_row_is_named(tmp_path, name, content, message):
     ],
 )
 def test_a_row_past_the_limit_is_refused_unread(tmp_path, monkeypatch, name, start, filler):
-    for module in (files, formats):
+    for module in (files, formats, tables):
         monkeypatch.setattr(module, "MAX_CHARACTERS", 1000)
     with pytest.raises(MercuryError, match=":3: a row or document may have at most 1,000"):
         examples(tmp_path, name, (start + filler * 500_000).encode() + b"\xff")

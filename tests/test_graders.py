@@ -6,7 +6,7 @@ import pytest
 from helpers import evaluate, load_rows, regrade, write_rows
 
 from mercury.evaluation.graders import symbolic
-from mercury.evaluation.graders.latex import grade_latex, read_latex
+from mercury.evaluation.graders.latex import grade_latex, read_formulas
 from mercury.evaluation.graders.numbers import grade_number, read_answer
 from mercury.evaluation.graders.words import (
     grade_choice,
@@ -128,7 +128,7 @@ def test_formulas_compare_by_value(gold, answer, correct, strict):
     ids=lambda value: str(value)[:30],
 )
 def test_the_formula_that_a_text_gives(text, answer):
-    assert read_latex(text) == answer
+    assert read_formulas(text) == ([] if answer is None else [answer])
 
 
 def test_a_tower_of_powers_times_out_and_the_next_is_graded(monkeypatch):
@@ -169,7 +169,7 @@ def test_every_gold_answer_matches_itself(public_data, tmp_path, task, folder, c
     ("text", "letter", "strict"),
     [
         (r"\boxed{B}, since it is vitamin C", "B", False),
-        (r"\boxed{\text{(B)}} or Answer: C", "B", False),
+        (r"\boxed{\text{(B)}} or Answer: C", "C", False),
         ("Answer: B", "B", True),
         ("**Answer:** (B)", "B", False),
         ("Answer: A. No, wait.\nAnswer: $B$", "B", False),

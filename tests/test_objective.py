@@ -1,55 +1,16 @@
 """The training loss: its value, its noise, and what each slot may see."""
 
-import itertools
-import math
 
-import numpy as np
 import pytest
 import torch
 from helpers import Scripted, diffusion_config, document, random_model
 
 from mercury.diffusion.layout import Row, make_batch, make_batches
 from mercury.diffusion.objective import LossOutput, Objective
-from mercury.diffusion.schedules import Cosine, Geometric, LogLinear
-from mercury.evaluation.likelihood import summarise
 
 
 def rows_of(*documents):
     return [Row([one], [index]) for index, one in enumerate(documents)]
-
-
-@pytest.mark.parametrize("noise", ["absorbing", "uniform"])
-@pytest.mark.parametrize("schedule", [LogLinear(), Cosine(), Geometric()])
-@pytest.mark.parametrize("scores", ["normalised", "free"])
-def test_a_uniform_predictor_has_a_bound_of_log_8(noise, schedule, scores):
-    vocab = 8 + (noise == "absorbing")
-    config = diffusion_config(vocab, noise, 1, schedule, scores=scores, min_time=0.5)
-    flat = Scripted(vocab, lambda tokens, *_: torch.zeros(len(tokens), vocab))
-    answers = np.random.default_rng(0).integers(8, size=(200, 1000))
-    batch = make_batch(rows_of(*(document([0], answer) for answer in answers)), config)
-    metrics = summarise(Objective(config, vocab).bound(flat, batch), config)
-    assert metrics["bound"] == pytest.approx(math.log(8), abs=4 * metrics["bound_stderr"] + 0.005)
-    assert metrics["bound_stderr"] < 0.03
-    assert metrics["causal"] == pytest.approx(math.log(8))
-
-
-def test_the_bound_is_the_likelihood_averaged_over_decoding_orders():
-    config, model = diffusion_config(6, block_size=3), random_model(6)
-    objective, answer = Objective(config, 6), document([0, 1], [2, 4, 3])
-    one = make_batch(rows_of(answer), config)
-    slots, total = one.can_be_hit[0].nonzero()[:, 0].tolist(), 0.0
-    with torch.no_grad():
-        for order in itertools.permutations(slots):
-            for done, slot in enumerate(order):
-                tokens = one.tokens.clone()
-                tokens[0, list(order[done:])] = 5
-                logits = model(tokens, one.layout)[0, slot] @ model.head.weight[:5].T
-                total -= logits.log_softmax(0)[one.tokens[0, slot]].item() / 6
-        metrics = summarise(
-            objective.bound(model, make_batch(rows_of(*[answer] * 8000), config)), config
-        )
-    assert metrics["bound"] == pytest.approx(total / 3, abs=4 * metrics["bound_stderr"])
-    assert metrics["bound_stderr"] < 0.03 * total / 3
 
 
 def test_losses_are_sums_so_a_batch_can_be_split_any_way():

@@ -219,7 +219,7 @@ def test_every_published_table_runs_on_a_stand_in(text, export, tmp_path, capsys
     assert sorted(tables) == sorted(path.stem for path in ROOT.glob("conf/experiment/table_*"))
     shown = {
         "table_fast_dllm": ["79.3%", "54.4", "Fast-dLLM", "speed-up"],
-        "table_sedd": ["41.84", "114.24", "perplexity at most"],
+        "table_sedd": ["40.62", "114.24", "perplexity at most"],
     }
     for name, options in tables.items():
         mercury_cli("evaluate", f"experiment={name}", *options, f"run_dir={tmp_path / name}")

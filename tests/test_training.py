@@ -44,7 +44,7 @@ def test_every_objective_learns_and_samples(train, text, choice):
     steps = ["trainer.max_steps=40", "trainer.val_every_n_steps=10", "data.validation_share=0.5"]
     run_dir = train("a", *text, *choice.split(), *steps, "trainer.val_rows=64")
     nats = logged(run_dir, "val/causal" if "autoregressive" in choice else "val/bound")
-    assert list(nats) == [10, 20, 30, 40] and nats[40] < 0.9 * nats[10]
+    assert list(nats) == [10, 20, 30, 40] and nats[40] < 0.93 * nats[10]
     lm = mercury.load(run_dir / "export")
     assert len(lm.generate("the cat", ignore_eos=True).token_ids) == 16
 

@@ -6,6 +6,7 @@ defaults:
   - override /optimizer: adamw
 
 run_dir: runs/owt_mdlm
+dropout: 0.1
 
 data:
   path: hf:Skylion007/openwebtext

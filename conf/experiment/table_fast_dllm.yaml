@@ -13,12 +13,13 @@ refinement_steps: 32
 
 task:
   shots: 5
+  shots_seed: 1234
   shots_as_turns: false
 
 rows:
   plain:
     sampler: confidence
-    published: {accuracy: 0.793, tokens_per_second: 6.7, source: &paper "Fast-dLLM (Wu et al., 2025), A100"}
+    published: {accuracy: 0.793, tokens_per_second: 6.7, source: &paper "Fast-dLLM (Wu et al., 2025), flexible, A100"}
   cache:
     sampler: confidence
     cache: prefix

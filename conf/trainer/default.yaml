@@ -12,6 +12,7 @@ log_every_n_steps: 10
 val_every_n_steps: 500
 checkpoint_every_n_steps: 100
 val_rows: 256            # the most held-out rows in one validation
+val_monte_carlo_error: 0.02  # noise is drawn until val/bound is about this certain, in nats per token
 val_samples: 2
 val_questions: 100       # of `task`, if there is one
 enable_progress_bar: true

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import logging
 import os
 from collections import abc
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,8 @@ from mercury.errors import MercuryError
 from mercury.kernels.native import unpacked
 from mercury.schema import Count, check
 from mercury.text.grammar import Grammars
+
+logger = logging.getLogger(__name__)
 
 
 class LanguageModel:
@@ -59,6 +62,7 @@ class LanguageModel:
         if len(seeds) != len(prompts):
             raise MercuryError(f"seed has {len(seeds)} entries for {len(prompts)} prompts")
         chosen = self.options(**options)
+        self.warn_of_unread_variables(chosen)
         requests = [
             self.request(one, chosen if seed is None else dataclasses.replace(chosen, seed=seed))
             for one, seed in zip(prompts, seeds, strict=True)
@@ -134,6 +138,15 @@ class LanguageModel:
         kv_cache = self.cache.kv_cache
         return resolve_options(config.diffusion, config.defaults, chosen, kv_cache, fills_in)
 
+    def warn_of_unread_variables(self, options: Options) -> None:
+        """Name each of `chat_template_kwargs` that the template lacks, since it may be misspelt.
+
+        A server does not call this. Its clients send the same variables to every model.
+        """
+        for name in options.chat_template_kwargs or ():
+            if self.tokenizer is not None and not self.tokenizer.template.mentions(name):
+                logger.warning("warning: the chat template does not read %r", name)
+
     def prefer(self, chosen: Mapping[str, Any]) -> None:
         """Make these options the defaults. They are refused as `generate` would refuse them."""
         self.options(**chosen)
@@ -157,7 +170,9 @@ class LanguageModel:
 
     def request(self, prompt: Prompt, options: Options, plain: bool = False) -> Request:
         """Tokenise a prompt, and return what the engine needs to answer it."""
-        encoder = self._encoder
+        encoder = Encoder(
+            self.config, self.tokenizer, options.chat_template_kwargs, refuses_long_texts=True
+        )
         # Decoded text has no special tokens, so a stop string that is one is looked for by id.
         specials = (encoder.require_tokenizer().special_id(stop) for stop in options.stop)
         ids, suffix = encoder.prompt_and_suffix(prompt, options.suffix, plain)
@@ -167,7 +182,7 @@ class LanguageModel:
             options,
             suffix,
             (*end_ids, *(token for token in specials if token is not None)),
-            None if self.tokenizer is None else self.tokenizer.decode,
+            None if self.tokenizer is None else self.tokenizer.decoder_after(ids),
             self._grammars.start(options.response_format) if options.response_format else None,
         )
         request.room(self.model.config.context_length)  # refused now, before any work is done
@@ -193,4 +208,5 @@ class LanguageModel:
 
     @property
     def _encoder(self) -> Encoder:
-        return Encoder(self.config, self.tokenizer)
+        variables = self.config.defaults.get("chat_template_kwargs")
+        return Encoder(self.config, self.tokenizer, variables)

@@ -46,18 +46,23 @@ def update_of(sequence: Sequence, shown: str = "", drafts: bool = True) -> Updat
     stop_prefixes = (stop[:size] for stop in sequence.options.stop for size in range(1, len(stop)))
     held_back = max((len(prefix) for prefix in stop_prefixes if text.endswith(prefix)), default=0)
     text = text[: len(text) - held_back]
-    return Update(text, text[len(shown) :], _draft(sequence) if drafts else text, None)
+    return Update(text, text[len(shown) :], _draft(sequence, text) if drafts else text, None)
 
 
-def _draft(sequence: Sequence) -> str:
-    """Return the reply so far with its masks. Uniform noise is shown as the tokens that it is."""
+def _draft(sequence: Sequence, text: str) -> str:
+    """Return the reply so far, which starts with `text`, with its masks.
+
+    Uniform noise is shown as the tokens that it is.
+    """
     decode = sequence.request.decode
     if decode is None:
         return ""
     positions = range(sequence.num_prompt_tokens, min(sequence.preview_end, sequence.eos_position))
     has_masks = sequence.mask_token_id is not None
     runs = itertools.groupby(positions, lambda position: has_masks and sequence.is_masked[position])
-    return "".join(
+    draft = "".join(
         UNDECIDED * len(list(run)) if is_masked else decode(sequence.tokens[list(run)].tolist())
         for is_masked, run in runs
     )
+    # A character that is split among tokens is undecided until all of its bytes are there.
+    return draft[: len(text)] + draft[len(text) :].replace("\ufffd", UNDECIDED)

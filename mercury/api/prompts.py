@@ -1,18 +1,23 @@
 """From text, chats or token ids to the ids that a model reads."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mercury.checkpoint.config import CheckpointConfig
+from mercury.engine.request import PromptTooLongError
 from mercury.errors import MercuryError, first_line
-from mercury.text.chat import Message, check_messages
+from mercury.text.chat import Chat, Message, check_messages
 from mercury.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
+
+# A text of more characters than this for each token of the context may be far too long.
+_USUAL_CHARACTERS_PER_TOKEN = 8
+_CUT_MARGIN = 64  # Cutting a text changes at most a few of the tokens before the cut.
 
 
 class Encoder(NamedTuple):
@@ -20,6 +25,8 @@ class Encoder(NamedTuple):
 
     config: CheckpointConfig
     tokenizer: Tokenizer | None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    refuses_long_texts: bool = False  # as soon as a part of one exceeds the context
 
     def prompt(self, prompt: Any, plain: bool = False) -> list[int]:
         """Return the ids of a prompt in any form.
@@ -28,12 +35,12 @@ class Encoder(NamedTuple):
         """
         if isinstance(prompt, str):
             if self.config.chat and not plain:
-                return self.require_tokenizer().encode_chat([{"role": "user", "content": prompt}])
-            ids = self.require_tokenizer().encode(prompt)
+                return self._chat(Chat([{"role": "user", "content": prompt}]))
+            ids = self._encode(self.require_tokenizer().encode, prompt)
             needs_start = self.config.start_token or not ids  # a prompt is never empty
             return [self.require_tokenizer().start_id, *ids] if needs_start else ids
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self.require_tokenizer().encode_chat(check_messages(prompt))
+            return self._chat(check_messages(prompt))
         tensor = self.ids(prompt)
         if tensor.ndim != 1:
             raise MercuryError("a prompt is text, a list of chat messages or a list of token ids")
@@ -74,9 +81,27 @@ class Encoder(NamedTuple):
             )
         return self.tokenizer
 
+    def _chat(self, chat: Chat) -> list[int]:
+        tokenizer = self.require_tokenizer()
+        rendered = tokenizer.render_chat(chat.with_defaults(self.chat_template_kwargs))
+        return self._encode(tokenizer.encode_rendered, rendered)
+
+    def _encode(self, encode: Callable[[str], list[int]], text: str) -> list[int]:
+        """Tokenising megabytes takes seconds and gigabytes, so a long text is tried in part."""
+        context_length = self.config.model.context_length
+        size = _USUAL_CHARACTERS_PER_TOKEN * (context_length + _CUT_MARGIN)
+        while self.refuses_long_texts and 2 * size < len(text):
+            if len(encode(text[:size])) > context_length + _CUT_MARGIN:
+                raise PromptTooLongError(
+                    f"the prompt is too long: the first {size:,} of its {len(text):,} characters"
+                    f" leave no room in a context of {context_length}"
+                )
+            size *= 2
+        return encode(text)
+
     def _text_or_ids(self, part: object) -> list[int]:
         if isinstance(part, str):
-            return self.require_tokenizer().encode(part) if part else []
+            return self._encode(self.require_tokenizer().encode, part) if part else []
         return [] if part is None else self.ids(part).flatten().tolist()
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from mercury.atomic import replacing
+from mercury.atomic import replacing, write_errors_explained
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.location import Location
 from mercury.checkpoint.model_card import model_card
@@ -44,7 +44,7 @@ def save_export(export: Export, folder: Path) -> None:
         name: unpacked(tensor).cpu().contiguous()
         for name, tensor in export.model.state_dict().items()
     }
-    with replacing(folder) as scratch:
+    with replacing(folder) as scratch, write_errors_explained(folder):
         scratch.mkdir()
         _write_config(export.config, scratch / "config.json")
         save_file(weights, scratch / "model.safetensors", {"format": "pt"})
@@ -55,7 +55,7 @@ def save_export(export: Export, folder: Path) -> None:
         # An existing model card is left alone, since its author may have added to it.
         if not (folder / "README.md").exists():
             text = model_card(export.config, has_tokenizer=export.tokenizer is not None)
-            (scratch / "README.md").write_text(text)
+            (scratch / "README.md").write_text(text, encoding="utf-8")
 
 
 def new_folder(folder: str | os.PathLike[str]) -> Path:

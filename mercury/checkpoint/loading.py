@@ -7,6 +7,7 @@ and shapes of the tensors, and last their values.
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
@@ -31,6 +32,8 @@ from mercury.model.prepacking import allocate_for_prepacking, prepack_weights
 from mercury.model.transformer import empty_model, meta_model
 from mercury.schema import Checked, Index
 from mercury.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 WeightQuantisation = Literal["none", "fp8", "int8"]
 
@@ -95,6 +98,7 @@ def load_checkpoint(
     with _errors_prefixed(name):
         if family is None:
             config = parse_export_config(source)
+            _check_has_template(config, location, tokenizer, overrides)
         else:
             config = _imported_config(family, source, generation, tokenizer, overrides)
         config = _with_overrides(config, location, tokenizer, overrides)
@@ -161,6 +165,37 @@ def _load_tokenizer(
     return None
 
 
+def _check_has_template(
+    config: CheckpointConfig,
+    location: Location,
+    tokenizer: Tokenizer | None,
+    overrides: LoadOverrides,
+) -> None:
+    """An export always has a chat template. Under another one, its replies would be nonsense."""
+    is_chat = config.chat if overrides.chat is None else overrides.chat
+    has_own_tokenizer = any(location.folder.glob("tokenizer*.json")) and not overrides.tokenizer
+    if is_chat and has_own_tokenizer and tokenizer is not None and not tokenizer.has_template:
+        raise MercuryError("it is a chat model, and its chat_template.jinja is missing or empty")
+
+
+def _is_chat_model(tokenizer: Tokenizer) -> bool:
+    """A base model may ship the template of its chat sibling, without the tokens that it needs."""
+    if not tokenizer.has_template:
+        return False
+    if marker := tokenizer.template.missing_turn_end():
+        logger.warning(
+            f"warning: the chat template ends a turn with {marker}, which is not a token, so this"
+            " is taken for a base model; chat=true overrides that, and chat=false confirms it"
+        )
+        return False
+    if markers := tokenizer.template.missing_markers():
+        logger.warning(
+            f"warning: the chat template's {markers[0]} is not a token; give chat=false if this is"
+            " a base model, or chat=true to confirm that it is not"
+        )
+    return True
+
+
 def _differs_from_stored_tokenizer(tokenizer: Tokenizer, location: Location) -> bool:
     try:
         stored = Tokenizer.load(location.folder)
@@ -198,7 +233,8 @@ def _imported_config(
     if tokenizer is None:
         return config
     start_token = config.start_token or tokenizer.adds_start
-    return dataclasses.replace(config, chat=tokenizer.has_template, start_token=start_token)
+    chat = _is_chat_model(tokenizer) if overrides.chat is None else overrides.chat
+    return dataclasses.replace(config, chat=chat, start_token=start_token)
 
 
 def _with_overrides(

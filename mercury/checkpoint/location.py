@@ -90,7 +90,7 @@ class Location:
             folder = snapshot_download(
                 self.hub_id,
                 revision=self._revision or None,
-                allow_patterns=patterns,
+                allow_patterns=[*patterns, "config.json"],  # The client warns if none matches.
                 ignore_patterns=["*/*"],
                 tqdm_class=None if show_progress else HiddenProgress,
             )

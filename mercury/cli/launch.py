@@ -5,6 +5,7 @@ brackets, are quoted. Hydra's errors become one line that names the nearest vali
 """
 
 import difflib
+import glob
 import os
 import re
 import sys
@@ -16,7 +17,7 @@ import hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -35,6 +36,7 @@ _PATH_OPTIONS = {
     *("data.path", "data.validation_path", "data.cache_dir", "data.tokenizer"),
     *("task.path", "task.shots_path", "task.judge"),
 }
+_GLOB = re.compile(r"glob\((.+)\)")
 _TABLE_ROW_PREFIX = re.compile(r"^\+*rows\.\w+\.")
 
 
@@ -169,12 +171,17 @@ def _prepare_overrides(overrides: list[str], is_sweep: bool) -> tuple[list[str],
         if is_path:
             # `Path.expanduser` would also rewrite the rest of the text.
             value = os.path.expanduser(value)  # noqa: PTH111
+            if pattern := _GLOB.fullmatch(value):
+                prepared.append(f"{key}={_matches_of(pattern[1], override, is_sweep)}")
+                swept_keys.add(key.lstrip("+"))
+                continue
         try:
             parsed = OverridesParser.create().parse_override(f"{key}={value}")
         except HydraException:
             value = _quote(value)
         else:
             if parsed.is_sweep_override() and is_sweep:
+                _refuse_empty_sweep(parsed, override)
                 swept_keys.add(parsed.key_or_group)
             elif parsed.is_sweep_override() and not is_path:
                 raise MercuryError(
@@ -185,6 +192,29 @@ def _prepare_overrides(overrides: list[str], is_sweep: bool) -> tuple[list[str],
                 value = _quote(value)
         prepared.append(f"{key}={value}")
     return prepared, swept_keys
+
+
+def _refuse_empty_sweep(parsed: Override, override: str) -> None:
+    """Hydra would run no job, and report success."""
+    if isinstance(pattern := parsed.value(), Glob):
+        is_group = parsed.key_or_group in group_names()
+        is_empty = not is_group or not pattern.filter(list(group_files(parsed.key_or_group)))
+    else:
+        is_empty = parsed.is_discrete_sweep() and not any(True for _ in parsed.sweep_iterator())
+    if is_empty:
+        raise MercuryError(f"{override} sweeps over no values")
+
+
+def _matches_of(pattern: str, override: str, is_sweep: bool) -> str:
+    """Return a sweep over the paths that match. Hydra's own `glob` matches config names alone."""
+    if not is_sweep:
+        raise MercuryError(f"{override} is a sweep: add -m, in train or evaluate")
+    # `Path.glob` takes no absolute pattern.
+    pattern = os.path.expanduser(pattern.strip("'\""))  # noqa: PTH111
+    matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    if not matches:
+        raise MercuryError(f"{override} matches nothing")
+    return f"choice({','.join(map(_quote, matches))})"
 
 
 def _quote(text: str) -> str:

@@ -83,7 +83,18 @@ def with_grouped_options(values: Mapping[str, Any]) -> dict[str, Any]:
     decoding, others = _split(values, decoding_options())
     if isinstance(decoding.get("response_format"), str):
         decoding["response_format"] = _read_response_format(decoding["response_format"])
-    return with_family_options(others) | {"decoding": decoding}
+    return with_family_options(others) | {"decoding": with_parsed_kwargs(decoding)}
+
+
+def with_parsed_kwargs(decoding: dict[str, Any]) -> dict[str, Any]:
+    """Parse `chat_template_kwargs` if it was given as JSON, which Hydra takes for text."""
+    text = decoding.get("chat_template_kwargs")
+    if not isinstance(text, str):
+        return decoding
+    try:
+        return decoding | {"chat_template_kwargs": json.loads(text)}
+    except (ValueError, RecursionError) as error:
+        raise MercuryError(f"chat_template_kwargs is not JSON: {first_line(error)}") from error
 
 
 def _split(

@@ -1,26 +1,28 @@
 """`mercury sample` shows one reply on the screen as it is generated, or writes a file of them."""
 
 import dataclasses
-import json
+import hashlib
+import io
 import logging
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TextIO
+from typing import Any, Literal, NamedTuple
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from mercury.api import LanguageModel, Update, load
+from mercury.api import Generation, LanguageModel, Update, load
 from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
 from mercury.cli.launch import Job
 from mercury.cli.options import with_grouped_options
+from mercury.cli.resumable import write_resumably
 from mercury.cli.trace import trace_page
 from mercury.data.examples import Columns, prompt_of
 from mercury.data.files import find_files
-from mercury.data.rows import Fields, field, read_rows
+from mercury.data.rows import Fields, field, json_line, key_of, read_rows
 from mercury.engine.request import Request
 from mercury.errors import MercuryError
 from mercury.schema import Count, build
@@ -37,6 +39,8 @@ class SampleConfig(LoadOptions):
     prompt: str | None = None
     prompts: str | None = None
     prompt_column: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
     output: str | None = None
     trace: str | None = None
     show: Literal["auto", "passes"] = "auto"
@@ -68,15 +72,22 @@ class _PromptRow(NamedTuple):
 def run_job(job: Job) -> None:
     config = build(SampleConfig, with_grouped_options(job.values))
     lm = load(config.checkpoint, **config.load_options())
+    lm.warn_of_unread_variables(lm.options(**config.decoding))
     if config.prompt is not None and config.output is None:
         _show_reply(lm, config.prompt, config)
         return
     rows = _read_prompts(lm, config)
     if not config.output:
-        _write_replies(lm, rows, config.batch_size, sys.stdout)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8 under any locale.
+        for line in _reply_lines(lm, rows, config.batch_size):
+            print(line.decode(), end="")
         return
-    with replacing(Path(config.output)) as path, path.open("w", encoding="utf-8") as file:
-        _write_replies(lm, rows, config.batch_size, file)
+    write_resumably(
+        Path(config.output),
+        _identity(lm, rows),
+        lambda num_done: _reply_lines(lm, rows[num_done:], config.batch_size),
+    )
     logger.info("wrote %d rows to %s", len(rows), config.output)
 
 
@@ -91,20 +102,43 @@ def _read_prompts(lm: LanguageModel, config: SampleConfig) -> list[_PromptRow]:
         if suffix is not None:
             row_options = lm.options(**config.decoding | {"suffix": suffix})
         request = lm.request(prompt_of(row, columns), row_options)
-        # A document of a text file has only the field `text`, which the reply would overwrite.
-        return _PromptRow({"prompt": row["text"]} if list(row) == ["text"] else row, request)
+        return _PromptRow(_without_reply_fields(row), request)
 
     if config.prompts is None:
         return [parse({"prompt": config.prompt})]
-    return list(read_rows(config.prompts, parse, columns.known()))
+    rows = read_rows(
+        config.prompts, parse, columns.known(), config.separator, encoding=config.encoding
+    )
+    return list(rows)
 
 
-def _write_replies(
-    lm: LanguageModel, rows: list[_PromptRow], batch_size: int, file: TextIO
-) -> None:
+def _without_reply_fields(row: Fields) -> Fields:
+    """Rename the row's fields that the reply would overwrite. A `text` becomes the `prompt`."""
+    taken = {field.name for field in dataclasses.fields(Generation)}
+    is_prompt = "text" in row and not any(key_of(row, x) for x in Columns().known() - {"text"})
+    renamed = {}
+    for name, value in row.items():
+        if name == "text" and is_prompt:
+            name = "prompt"
+        elif name in taken:
+            while name in row:
+                name = f"given_{name}"
+        renamed[name] = value
+    return renamed
+
+
+def _reply_lines(lm: LanguageModel, rows: list[_PromptRow], batch_size: int) -> Iterator[bytes]:
     generations = lm.run([row.request for row in rows], batch_size)
     for row, generation in zip(rows, generations, strict=True):
-        print(json.dumps({**row.fields, **dataclasses.asdict(generation)}, default=str), file=file)
+        yield json_line({**row.fields, **dataclasses.asdict(generation)})
+
+
+def _identity(lm: LanguageModel, rows: list[_PromptRow]) -> str:
+    """Return a hash of all that the replies depend on."""
+    digest = hashlib.sha256(repr((lm.fingerprint(), lm.config, lm.cache.kv_cache)).encode())
+    for fields, request in rows:
+        digest.update(json_line([fields, request.prompt, request.options.to_dict()]))
+    return digest.hexdigest()
 
 
 def _show_reply(lm: LanguageModel, prompt: str, config: SampleConfig) -> None:

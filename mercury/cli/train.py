@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from mercury.cli.launch import Job, launch
-from mercury.cli.options import command_decoding_options, with_family_options
+from mercury.cli.options import command_decoding_options, with_family_options, with_parsed_kwargs
 from mercury.errors import MercuryError
 from mercury.schema import build
 
@@ -51,7 +51,7 @@ def run_config(job: Job) -> "RunConfig":
 
     values = {**with_family_options(job.values), "run_dir": str(job.run_dir())}
     decoding = {name: values.pop(name) for name in command_decoding_options("train")}
-    return build(RunConfig, {**values, "decoding": decoding})
+    return build(RunConfig, {**values, "decoding": with_parsed_kwargs(decoding)})
 
 
 def _train(job: Job) -> None:

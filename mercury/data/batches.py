@@ -71,17 +71,11 @@ class MicroBatches:
         )
 
 
-def validation_batches(
-    corpus: Corpus, diffusion: DiffusionConfig, batch_size: int, max_rows: int
-) -> list[Batch]:
-    """Return the same rows under the same noise in every run, so that their losses compare."""
-    chosen = _permutation(len(corpus), 0, 0)[:max_rows]
-    batches = []
-    for start in range(0, len(chosen), batch_size):
-        numbers = chosen[start : start + batch_size]
-        pairs = zip(corpus.take(numbers), numbers.tolist(), strict=True)
-        batches += make_batches([Row(documents, [row]) for documents, row in pairs], diffusion)
-    return batches
+def validation_rows(corpus: Corpus, max_rows: int) -> list[Row]:
+    """Return the same rows with the same seeds in every run, so that their losses compare."""
+    numbers = _permutation(len(corpus), 0, 0)[:max_rows]
+    pairs = zip(corpus.take(numbers), numbers.tolist(), strict=True)
+    return [Row(documents, [number]) for documents, number in pairs]
 
 
 @functools.lru_cache(maxsize=2)

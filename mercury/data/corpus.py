@@ -16,11 +16,13 @@ import pyarrow as pa
 from mercury.atomic import made_once
 from mercury.data.files import cache_path
 from mercury.data.packing import Packer
-from mercury.data.source import Source, Split
+from mercury.data.source import READER_VERSION, Source, Split
 from mercury.data.tokenising import tokenise
 from mercury.diffusion.layout import Document
 
-_TABLE_VERSION = 2  # Raise this when the columns or the packing change.
+# A run's stored teacher replies are named by this too, so a new column needs a default instead.
+_TABLE_VERSION = 2
+_LATER_COLUMNS = ("filler", "uncounted")
 _SCHEMA = pa.schema(
     {
         "tokens": pa.list_(pa.list_(pa.int32())),
@@ -28,6 +30,8 @@ _SCHEMA = pa.schema(
         "ends": pa.list_(pa.bool_()),
         "canvas": pa.list_(pa.int32()),
         "order": pa.list_(pa.list_(pa.int32())),
+        "filler": pa.list_(pa.int32()),
+        "uncounted": pa.list_(pa.int32()),
         "targets": pa.int32(),
         "length": pa.int32(),
     }
@@ -72,6 +76,7 @@ class Corpus:
                 ends=columns["ends"][row][index],
                 canvas=columns["canvas"][row][index],
                 order=np.array(columns["order"][row][index], int),
+                **{name: columns[name][row][index] for name in _LATER_COLUMNS if name in columns},
             )
 
         return [
@@ -86,7 +91,8 @@ def load_corpus(source: Source, split: Split, packer: Packer) -> Corpus:
     def rows() -> Iterator[list[Document]]:
         return packer.pack(tokenise(source.examples(split), packer))
 
-    return Corpus(source.cache, (source.identity, split, packer.fingerprint()), rows)
+    identity = READER_VERSION, source.identity, split, packer.fingerprint()
+    return Corpus(source.cache, identity, rows)
 
 
 def _write_table(path: Path, rows: Iterator[list[Document]]) -> None:
@@ -102,7 +108,9 @@ def _record_batch(rows: Sequence[list[Document]]) -> pa.RecordBatch:
         "ends": [[document.ends for document in row] for row in rows],
         "canvas": [[document.canvas for document in row] for row in rows],
         "order": [[document.order for document in row] for row in rows],
-        "targets": [sum(int(document.target.sum()) for document in row) for row in rows],
+        "filler": [[document.filler for document in row] for row in rows],
+        "uncounted": [[document.uncounted for document in row] for row in rows],
+        "targets": [sum(document.num_targets for document in row) for row in rows],
         "length": [sum(len(document.tokens) for document in row) for row in rows],
     }
     return pa.RecordBatch.from_pydict(columns, schema=_SCHEMA)

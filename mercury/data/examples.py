@@ -3,33 +3,50 @@
 An example has one of three shapes:
 
 - a text (`str`), of which every token is a target;
-- a chat (`list[Message]`), whose assistant turns are the targets. A prompt with a response is a
+- a chat (`Chat`), whose assistant turns are the targets. A prompt with a response is a
   chat of two turns;
 - token ids (`Ids`), which are used as they are.
 """
 
+import contextlib
 import dataclasses
 import functools
+import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mercury.data.rows import Fields, field, missing, parse_json_cell, read_rows, text_field
+from mercury.data.omissions import Omissions
+from mercury.data.rows import (
+    Fields,
+    as_text,
+    field,
+    key_of,
+    missing,
+    parse_json_cell,
+    read_rows,
+)
+from mercury.data.turns import is_learnt, parse_chat, parse_history, parse_tools
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Index, check
-from mercury.text.chat import Message, check_messages
+from mercury.text.chat import Chat, Message
+from mercury.text.chat_reply import REASONING_FIELDS
 
 # The usual column names for each part of an example. The first that a record has is used.
 _USUAL_COLUMNS = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "question", "instruction"),
-    "response": ("response", "completion", "answer", "output"),
+    "response": ("response", "completion", "answer", "output", "answers"),
     "text": ("text", "sentence"),
     "input_ids": ("input_ids",),
 }
-# The text in these columns is appended to an `instruction`.
-_INSTRUCTION_INPUTS = ("input", "context")
-_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
+# These columns are part of a prompt. A passage comes before a question, and after an instruction.
+_INPUTS = ("input",)
+_PASSAGES = ("context", "passage")
+_CHOICES = ("choices", "options")
+# A prompt that holds a longer text than this already does not get it again.
+_MIN_REPEATED_LENGTH = 20
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
 # As in transformers, this label marks a token that is not a target.
 _IGNORE_INDEX = -100
 
@@ -48,7 +65,7 @@ class Ids:
     target: tuple[bool, ...] | None
 
 
-Example = str | list[Message] | Ids
+Example = str | Chat | Ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,13 +99,17 @@ class Columns(Checked):
         """Return every column name that an example may be read from, in lower case."""
         usual = [name for names in _USUAL_COLUMNS.values() for name in names]
         named = [name.lower() for name in self._named.values()]
-        return {*usual, *_INSTRUCTION_INPUTS, *named}
+        return {*usual, *_INPUTS, *_PASSAGES, *named}
+
+    def is_named(self, part: str) -> bool:
+        """Return whether the user has named the column of `part`."""
+        return part in self._named
 
     def find(self, record: Fields, part: str) -> str | None:
         """Return the column of `record` that holds `part`, such as "prompt", or None."""
         if part in self._named:
             name = self._named[part]
-            if field(record, name) is None:
+            if key_of(record, name) is None:
                 raise missing(record, name)
             return name
         # If one half of a prompt and a response is named, the other may still have a usual name.
@@ -102,44 +123,36 @@ class Columns(Checked):
 
 
 def read_examples(
-    name: str | Path, separator: str | None = None, columns: Columns | None = None
+    name: str | Path,
+    separator: str | None = None,
+    columns: Columns | None = None,
+    encoding: str | None = None,
+    omissions: Omissions | None = None,
 ) -> Iterator[Example]:
-    """Yield the examples of a file, a folder or a glob pattern. Empty texts are skipped."""
-    columns = columns or Columns()
-    parse = functools.partial(example_of, columns=columns)
-    examples = read_rows(name, parse, columns.known(), separator)
+    """Yield the examples of a file, a folder or a glob pattern. Empty ones go to `omissions`."""
+    columns, omissions = columns or Columns(), omissions or Omissions()
+    parse = functools.partial(example_of, columns=columns, omissions=omissions)
+    options: dict[str, Any] = {"encoding": encoding, "note": omissions.note}
+    examples = read_rows(name, parse, columns.known(), separator, **options)
     return (example for example in examples if example != "")
 
 
-def example_of(record: Fields, columns: Columns) -> Example:
-    """Return a record as an example, in the first shape that fits it."""
-    if column := columns.find(record, "messages"):
-        return _check_has_reply(_parse_chat(field(record, column)))
-    prompt_column = columns.find(record, "prompt")
-    response_column = columns.find(record, "response")
-    if prompt_column and response_column:
-        prompt = _prompt_messages(record, prompt_column)
-        response = _messages_in(record, response_column, "assistant")
-        return _check_has_reply(prompt + response)
-    if column := columns.find(record, "text"):
-        return text_field(record, column)
-    if column := columns.find(record, "input_ids"):
-        input_ids = parse_json_cell(field(record, column))
-        labels = parse_json_cell(field(record, "labels"))
-        return _parse_ids(input_ids, labels)
-    found = [key for key, value in record.items() if value is not None]
-    raise MercuryError(
-        "expected text, a prompt and a response, messages or input_ids, or named columns;"
-        f" found {found}"
-    )
+def example_of(record: Fields, columns: Columns, omissions: Omissions | None = None) -> Example:
+    """Return a record as an example, in the first shape that fits it, or "" if it is empty."""
+    reader = _RecordReader(record, columns, omissions or Omissions())
+    example = reader.example()
+    reader.report_unused_columns()
+    return example
 
 
 def record_of(example: Example) -> Fields:
     """Return a record from which `example_of` reads `example` back."""
     if isinstance(example, str):
         return {"text": example}
-    if isinstance(example, list):
-        return {"messages": example}
+    if isinstance(example, Chat):
+        variables = dict(example.variables)
+        parts = {"tools": variables.pop("tools", None), "chat_template_kwargs": variables}
+        return {"messages": example} | {name: part for name, part in parts.items() if part}
     record = {"input_ids": list(example.tokens)}
     if example.target is not None:
         record["labels"] = [
@@ -154,36 +167,28 @@ def prompt_of(record: Fields, columns: Columns) -> Any:
 
     A reply that the record ends with is left out.
     """
-    if column := columns.find(record, "messages"):
-        chat = _parse_chat(field(record, column))
-        ends_with_reply = len(chat) > 1 and chat[-1]["role"] == "assistant"
-        return chat[:-1] if ends_with_reply else chat
-    if column := columns.find(record, "prompt") or columns.find(record, "input_ids"):
-        value = field(record, column)
-        if isinstance(value, list):
-            return value
-        chat = _prompt_messages(record, column)
-        return chat if len(chat) > 1 else chat[0]["content"]
-    # If there is no text either, the error says that "prompt" is missing.
-    return text_field(record, columns.find(record, "text") or "prompt")
+    return _RecordReader(record, columns, Omissions()).prompt()
 
 
-def question_and_answer(record: Fields, columns: Columns) -> tuple[list[Message], str]:
-    """Return the messages before a record's last assistant turn, and the text of that turn."""
-    chat = example_of(record, columns)
-    if not isinstance(chat, list):
+def question_and_answers(
+    record: Fields, columns: Columns, omissions: Omissions
+) -> tuple[Chat, list[Any]]:
+    """Return the messages before a record's last reply, and the answers that it accepts.
+
+    An answer is that reply's text, or a value of the answer's column as the file has it.
+    """
+    reader = _RecordReader(record, columns, omissions)
+    chat = reader.chat()
+    if chat is None:
         raise MercuryError("expected a prompt and an answer, or a chat that ends in an answer")
+    reader.report_unused_columns()
     last = max(index for index, message in enumerate(chat) if message["role"] == "assistant")
-    return chat[:last], chat[last]["content"]
-
-
-def exchange(prompt: str, response: str) -> Example:
-    """Return a chat of one user turn and the assistant's reply."""
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+    omissions.see(chat.before(last))
+    return chat.before(last), reader.answers or [chat[last]["content"]]
 
 
 def texts_of(example: Example) -> list[str]:
-    """Return all the text in an example. Token ids have none."""
+    """Return the text of an example, or the content of each of its messages. Ids have none."""
     if isinstance(example, Ids):
         return []
     if isinstance(example, str):
@@ -191,57 +196,225 @@ def texts_of(example: Example) -> list[str]:
     return [message["content"] for message in example]
 
 
-def _prompt_messages(record: Fields, column: str) -> list[Message]:
-    """Return the prompt in `column` as messages, after the record's system message, if any."""
-    messages = _messages_in(record, column, "user")
-    if column.lower() == "instruction":
-        paragraphs = [messages[-1]["content"]]
-        for name in _INSTRUCTION_INPUTS:
-            if field(record, name) not in (None, ""):
-                paragraphs.append(text_field(record, name))
-        messages[-1] = {"role": "user", "content": "\n\n".join(paragraphs)}
-    if field(record, "system"):
-        return _messages_in(record, "system", "system") + messages
-    return messages
+def reasoning_of(example: Example) -> list[str]:
+    """Return the reasoning that a chat's messages hold apart from their content."""
+    messages = example if isinstance(example, Chat) else []
+    values = (message.get(name) for message in messages for name in REASONING_FIELDS)
+    return [value for value in values if isinstance(value, str)]
 
 
-def _messages_in(record: Fields, column: str, role: str) -> list[Message]:
-    """Return the list of messages in a column, or its text as one message from `role`."""
-    value = field(record, column)
-    if isinstance(value, list):
-        return _parse_chat(value)
-    return [{"role": role, "content": text_field(record, column)}]
+class _RecordReader:
+    """Reads one record, and remembers which of its columns it has used."""
+
+    def __init__(self, record: Fields, columns: Columns, omissions: Omissions) -> None:
+        self._record = record
+        self._columns = columns
+        self._omissions = omissions
+        self._used: set[str | None] = set()
+        self.answers: list[Any] = []  # those in the response's column, once `chat` has read it
+
+    def example(self) -> Example:
+        chat = self.chat()
+        if chat is not None:
+            if len(self.answers) > 1:
+                self._omissions.count("the further answers of rows that list several")
+            return self._learnable(chat)
+        if not self._find("text") and (column := self._find("input_ids")):
+            input_ids, labels = self._take(column), self._take("labels")
+            return _parse_ids(parse_json_cell(input_ids), parse_json_cell(labels))
+        if column := self._find("text") or self._null_column("text"):
+            text = self._text(column)
+            if not text:
+                self._omissions.count("rows with no text")
+            return text
+        found = [key for key in self._record if field(self._record, key) is not None]
+        raise MercuryError(
+            "expected text, a prompt and a response, messages or input_ids, or named columns;"
+            f" found {found}"
+        )
+
+    def chat(self) -> Chat | None:
+        """Return the record's messages, or its prompt with its response, or else None."""
+        if column := self._find("messages"):
+            return _check_has_reply(self._with_opening(parse_chat(self._take(column))))
+        response = self._find("response")
+        if not (self._find("text") or self._find("input_ids")):
+            response = response or self._null_column("response")
+        prompt = self._find("prompt") or self._input_as_prompt()
+        if not (prompt and response):
+            return None
+        self._used.add(key_of(self._record, response))
+        messages = self._prompt_messages(prompt) + self._response_messages(response)
+        return _check_has_reply(self._with_opening(messages))
+
+    def prompt(self) -> Any:
+        if column := self._find("messages"):
+            chat = self._with_opening(parse_chat(self._take(column)))
+            ends_with_reply = len(chat) > 1 and chat[-1]["role"] == "assistant"
+            return chat.before(-1) if ends_with_reply else chat
+        column = self._find("prompt") or self._find("input_ids") or self._input_as_prompt()
+        if column is None:
+            # If there is no text either, the error says that "prompt" is missing.
+            column = self._find("text") or "prompt"
+        value = self._take(column)
+        if value is None:
+            raise missing(self._record, column)
+        if isinstance(value, list) and not _holds_messages(value):
+            return value
+        chat = self._with_opening(self._prompt_messages(column))
+        is_text = len(chat) == 1 and not chat.variables and not isinstance(value, list)
+        return chat[0]["content"] if is_text else chat
+
+    def report_unused_columns(self) -> None:
+        unused = (key for key in self._record if key not in self._used)
+        self._omissions.unused(key for key in unused if field(self._record, key) not in _EMPTY)
+
+    def _find(self, part: str) -> str | None:
+        return self._columns.find(self._record, part)
+
+    def _null_column(self, part: str) -> str | None:
+        """Return a usual column of `part` that the record has, though its value is null."""
+        return next((name for name in _USUAL_COLUMNS[part] if key_of(self._record, name)), None)
+
+    def _input_as_prompt(self) -> str | None:
+        """Return "input" if the record has that and no other column that could be its prompt."""
+        has_other = self._null_column("prompt") or self._find("text") or self._columns.messages
+        return "input" if not has_other and field(self._record, "input") is not None else None
+
+    def _take(self, column: str) -> Any:
+        self._used.add(key_of(self._record, column))
+        return field(self._record, column)
+
+    def _text(self, column: str) -> str:
+        value = self._take(column)
+        return "" if value is None else as_text(value, column)
+
+    def _with_opening(self, messages: list[Message]) -> Chat:
+        """Return the record's system prompt, its history and `messages`, with its tools."""
+        own_system = messages[:1] if messages[0]["role"] == "system" else []
+        opening = own_system
+        for column in ("system", "system_prompt"):
+            if not opening and field(self._record, column):
+                opening = self._messages(column, "system")
+            elif opening and field(self._record, column) == opening[0]["content"]:
+                self._take(column)
+        history = parse_history(self._take("history"))
+        kwargs = parse_json_cell(self._take("chat_template_kwargs"))
+        variables = check("chat_template_kwargs", kwargs, dict | None) or {}
+        variables = {name: value for name, value in variables.items() if value is not None}
+        if tools := parse_tools(self._take("tools") or self._take("functions")):
+            variables["tools"] = tools
+        return Chat([*opening, *history, *messages[len(own_system) :]], variables)
+
+    def _messages(self, column: str, role: str) -> list[Message]:
+        """Return the list of messages in a column, or its text as one message from `role`."""
+        value = self._take(column)
+        if isinstance(value, list):
+            return list(parse_chat(value))
+        return [{"role": role, "content": self._text(column)}]
+
+    def _prompt_messages(self, column: str) -> list[Message]:
+        """Return the prompt in `column`, with the record's passage, input and choices added."""
+        messages = self._messages(column, "user")
+        is_instruction = column.lower() == "instruction"
+        if self._columns.is_named("prompt") and not is_instruction:
+            return messages
+        prompt = messages[-1]["content"]
+
+        def texts(names: tuple[str, ...]) -> list[str]:
+            unused = [name for name in names if key_of(self._record, name) not in self._used]
+            found = [text for name in unused for text in self._paragraphs(name) if text]
+            return [x for x in found if is_instruction or not _is_part_of(x, prompt)]
+
+        inputs, passages = texts(_INPUTS), texts(_PASSAGES)
+        before, after = ([], inputs + passages) if is_instruction else (passages, inputs)
+        choices = [x for x in [self._choices()] if x and not _is_part_of(x, prompt)]
+        messages[-1] = {**messages[-1], "content": "\n\n".join([*before, prompt, *after, *choices])}
+        return messages
+
+    def _paragraphs(self, column: str) -> list[str]:
+        value = field(self._record, column)
+        values = value if isinstance(value, list) else [value]
+        if any(isinstance(one, dict | list) for one in values):
+            return []  # It is not text, and is reported as unused.
+        self._take(column)
+        return [as_text(one, column) for one in values if one is not None]
+
+    def _choices(self) -> str:
+        """Return the record's options as lines such as "A) Paris", or "" if it has none."""
+        value = next((self._take(x) for x in _CHOICES if field(self._record, x)), None)
+        if value is None and key_of(self._record, "a") and key_of(self._record, "b"):
+            letters = [x for x in string.ascii_uppercase[:10] if key_of(self._record, x)]
+            value = {x: self._take(x) for x in letters if key_of(self._record, x) not in self._used}
+        with contextlib.suppress(MercuryError):
+            value = parse_json_cell(value)
+        if isinstance(value, dict) and {"label", "text"} <= value.keys():  # as in ARC
+            value = dict(zip(value["label"], value["text"], strict=False))
+        if isinstance(value, list):
+            if len(value) > len(string.ascii_uppercase):
+                raise MercuryError(f"a question may have at most 26 choices, got {len(value)}")
+            value = dict(zip(string.ascii_uppercase, value, strict=False))
+        if not isinstance(value, dict):
+            return "" if value is None else as_text(value, "choices")
+        choices = {x: as_text(value[x], "choices") for x in value if value[x] not in (None, "")}
+        if all(text.lstrip("(").startswith((f"{x})", f"{x}.")) for x, text in choices.items()):
+            return "\n".join(choices.values())  # They have their letters already.
+        return "\n".join(f"{letter}) {text}" for letter, text in choices.items())
+
+    def _response_messages(self, column: str) -> list[Message]:
+        """Return the reply in `column`. Of a list of accepted answers, it is the first."""
+        value = self._take(column)
+        if column.lower() == "answers" and isinstance(value, str) and value.startswith(("[", "{")):
+            value = parse_json_cell(value)
+        if isinstance(value, dict) and "text" in value:  # as in SQuAD
+            value = value["text"]
+        if _holds_messages(value):
+            return list(parse_chat(value))
+        values = value if isinstance(value, list) else [value]
+        self.answers = [one for one in values if one is not None]
+        texts = [as_text(one, column) for one in self.answers]
+        reply = {"role": "assistant", "content": texts[0] if texts else ""}
+        if reasoning := self._text("reasoning_content"):
+            reply["reasoning_content"] = reasoning
+        return [reply]
+
+    def _learnable(self, chat: Chat) -> Example:
+        """Return `chat` with no weight on its empty replies, or "" if it has none to learn."""
+        empty = [n for n, message in enumerate(chat) if is_learnt(message) and _is_empty(message)]
+        for index in empty:
+            chat[index] = {**chat[index], "weight": 0}
+        learnt = [index for index, message in enumerate(chat) if is_learnt(message)]
+        if not learnt:
+            cause = "an empty answer" if empty else "weight 0 on every reply"
+            self._omissions.count(f"rows with {cause}")
+            return ""
+        if empty:
+            self._omissions.count("the empty replies of chats that also have others")
+        if roles := {message["role"] for message in chat[learnt[-1] + 1 :]} - {"assistant"}:
+            self._omissions.count(f"turns from {min(roles)!r:.40} after a chat's last reply")
+        self._omissions.see(chat.before(learnt[-1] + 1))
+        return chat
 
 
-def _parse_chat(value: Any) -> list[Message]:
-    turns = parse_json_cell(value)
-    if isinstance(turns, list):
-        turns = [_normalise_turn(turn) for turn in turns]
-    return check_messages(turns)
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
-def _normalise_turn(turn: Any) -> Any:
-    """Return a message from OpenAI's `role` and `content`, or ShareGPT's `from` and `value`.
-
-    Anything else is returned as it is, so that the error of `check_messages` can quote it.
-    """
-    if not isinstance(turn, dict):
-        return turn
-    role = field(turn, "role") or field(turn, "from")
-    if not isinstance(role, str) or not role.strip():
-        return turn
-    role = role.strip().lower()
-    content = field(turn, "content")
-    if content is None:
-        content = field(turn, "value")
-    return {"role": _ROLE_ALIASES.get(role, role), "content": content}
+def _is_part_of(text: str, prompt: str) -> bool:
+    return len(text) >= _MIN_REPEATED_LENGTH and text in prompt
 
 
-def _check_has_reply(chat: list[Message]) -> list[Message]:
+def _is_empty(reply: Message) -> bool:
+    has_more = any(reply.get(name) for name in ("tool_calls", *REASONING_FIELDS))
+    return not reply["content"].strip() and not has_more
+
+
+def _check_has_reply(chat: Chat) -> Chat:
     if chat[0]["role"] == "assistant":
         raise MercuryError("a chat cannot open with the assistant's turn")
     if not any(message["role"] == "assistant" for message in chat):
-        raise MercuryError("the chat has no assistant turn to learn from")
+        roles = list(dict.fromkeys(message["role"] for message in chat))
+        raise MercuryError(f"the chat has no assistant turn to learn from; it has {roles!r:.80}")
     return chat
 
 

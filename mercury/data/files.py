@@ -5,6 +5,7 @@ import glob
 import gzip
 import hashlib
 import io
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,6 +58,13 @@ def find_files(name: str | Path) -> list[Path]:
     return files
 
 
+def same_file(first: object, second: object) -> bool:
+    """Return whether two settings spell one path, as `toy`, `toy/` and `./toy` do."""
+    if not (isinstance(first, str) and isinstance(second, str)):
+        return False
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
 def _is_data_file(relative_path: Path) -> bool:
     is_hidden = any(part.startswith(".") for part in relative_path.parts)
     is_metadata = relative_path.name.lower().startswith(_METADATA_NAMES)
@@ -68,7 +76,7 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def file_format(path: Path) -> FileFormat:
+def file_format(path: Path, encoding: str | None = None) -> FileFormat:
     """Return a file's format by its suffix. A text file that starts like JSON records is JSON."""
     suffix = _suffix(path)
     if suffix in _UNSUPPORTED_SUFFIXES:
@@ -76,7 +84,7 @@ def file_format(path: Path) -> FileFormat:
     by_suffix = _FORMAT_OF_SUFFIX.get(suffix, "text")
     if by_suffix != "text":
         return by_suffix
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         start_without_spaces = "".join(file.read(256).split())
     return "json" if start_without_spaces.startswith(('{"', '[{"')) else "text"
 
@@ -87,9 +95,9 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def lines_of(path: Path) -> Iterator[str]:
+def lines_of(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Yield a file's lines with their line ends. One that is too long is refused half read."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         line_number = 0
         while line := file.readline(MAX_CHARACTERS + 1):
             line_number += 1
@@ -110,24 +118,31 @@ def too_long_error(location: str, max_characters: int | None = None) -> MercuryE
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a file of UTF-8 or UTF-16, undoing gzip, a byte-order mark and CRLF line ends."""
-    with explain_read_errors(path), path.open("rb") as raw:
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Open a file, undoing gzip and CRLF. With no `encoding`, it is UTF-8 or marked UTF-16."""
+    with explain_read_errors(path, encoding), path.open("rb") as raw:
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
         is_utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig") as file:
+        try:
+            file = io.TextIOWrapper(stream, encoding or ("utf-16" if is_utf16 else "utf-8-sig"))
+        except LookupError as error:
+            raise MercuryError(f"unknown encoding '{encoding}'") from error
+        with file:
             yield file
 
 
 @contextmanager
-def explain_read_errors(path: Path) -> Iterator[None]:
+def explain_read_errors(path: Path, encoding: str | None = None) -> Iterator[None]:
     """Turn the errors of reading `path` into one-line errors that name it."""
     try:
         yield
     except FileNotFoundError as error:
         raise MercuryError(f"no such file: {path}") from error
     except UnicodeError as error:
-        raise MercuryError(f"{path} is not UTF-8 or UTF-16 text; convert it to UTF-8") from error
+        raise MercuryError(
+            f"{path} is not {encoding or 'UTF-8 or UTF-16'} text; give its encoding, such as"
+            " encoding=gb18030 (in training data.encoding, in a task task.encoding)"
+        ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise MercuryError(f"cannot read {path}: {first_line(error)}") from error
 

@@ -1,16 +1,15 @@
-"""A streaming reader for each format of file: plain text, JSON, CSV or TSV, and Parquet.
+"""Streaming readers for plain text, JSON and Parquet. `tables.py` has the one for CSV and TSV.
 
 Each yields pairs of a location, such as `data.jsonl:12`, and the record that starts there. None
 holds a whole file in memory.
 """
 
-import csv
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mercury.data.files import (
     MAX_CHARACTERS,
@@ -31,28 +30,28 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # A JSON error this near the end of the buffer may be a literal or an escape that was cut in two.
 _TRUNCATION_MARGIN = 16
 
-_DELIMITERS = (",", ";", "\t", "|")
-_MAX_HEADER_LINE = 50
-# An error lists the expected columns if they are as few as a task's. Training accepts many more.
-_MAX_COLUMNS_LISTED = 8
-
 _PARQUET_BATCH_SIZE = 256
 
 
-def text_documents(path: Path, separator: str | None) -> LocatedRecords:
+def text_documents(
+    path: Path, separator: str | None, encoding: str | None, note: Callable[[str], None]
+) -> LocatedRecords:
     """Yield each document of a text file as `{"text": document}`.
 
     Documents end at `separator`, in which a backslash and an n stand for a line end. Without one
-    they end at blank lines, or at every line if the file is a single paragraph.
+    they end at blank lines, or at every line if the file is a single paragraph. That is a guess,
+    so `note` is told of it if any document has several lines.
     """
+    is_guess = not separator
+    lines = lines_of(path, encoding)
     if separator:
         separator = separator.replace("\\n", "\n")
-        lines = lines_of(path)
     else:
-        separator = "\n\n" if _has_several_paragraphs(path) else "\n"
-        lines = ("\n" if line.isspace() else line for line in lines_of(path))
+        separator = "\n\n" if _has_several_paragraphs(path, encoding) else "\n"
+        lines = ("\n" if line.isspace() else line for line in lines)
     unfinished = ""
     line_number = 1
+    num_documents = num_lines = 0
     # The separator at the end finishes the last document.
     for chunk in itertools.chain(_join_into_chunks(lines), [separator]):
         *documents, unfinished = (unfinished + chunk).split(separator)
@@ -60,15 +59,23 @@ def text_documents(path: Path, separator: str | None) -> LocatedRecords:
             if len(document) > MAX_CHARACTERS:
                 raise too_long_error(f"{path}:{line_number}")
             if document.strip():
+                num_documents += 1
+                num_lines += document.strip().count("\n") + 1
                 yield f"{path}:{line_number}", {"text": document.strip()}
             line_number += (document + separator).count("\n")
         if len(unfinished) > MAX_CHARACTERS:
             raise too_long_error(f"{path}:{line_number}")
+    if is_guess and num_lines > num_documents:
+        note(
+            f"{path}: split {num_lines:,} lines into {num_documents:,} documents at blank lines;"
+            " for one to a line, give separator='\\n' (in training data.separator, in a task"
+            " task.separator)"
+        )
 
 
-def _has_several_paragraphs(path: Path) -> bool:
+def _has_several_paragraphs(path: Path, encoding: str | None) -> bool:
     paragraphs = 0
-    for is_blank, _ in itertools.groupby(lines_of(path), str.isspace):
+    for is_blank, _ in itertools.groupby(lines_of(path, encoding), str.isspace):
         if not is_blank:
             paragraphs += 1
         if paragraphs > 1:
@@ -90,15 +97,18 @@ def _join_into_chunks(lines: Iterable[str]) -> Iterator[str]:
     yield "".join(chunk)
 
 
-def json_values(path: Path, max_characters: int | None = None) -> LocatedRecords:
+def json_values(
+    path: Path, max_characters: int | None = None, encoding: str | None = None
+) -> LocatedRecords:
     """Yield the values of a JSONL file or of a JSON array. A value may span several lines."""
     max_characters = max_characters or MAX_CHARACTERS
-    decoder = json.JSONDecoder(strict=False)
+    # Python and pandas write a missing value as NaN, which JSON does not have.
+    decoder = json.JSONDecoder(strict=False, parse_constant=lambda x: None if x == "NaN" else x)
     buffer = ""
     offset = 0  # All of `buffer` before this has been parsed.
     line_number = 1
     in_array = False
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         while True:
             separators = _JSON_SEPARATORS.match(buffer, offset)
             assert separators is not None  # The pattern matches the empty string.
@@ -146,95 +156,6 @@ def _may_be_truncated(error: json.JSONDecodeError) -> bool:
 def _has_lone_surrogate(value: Any) -> bool:
     """The decoder joins each pair of surrogates into a character, so any that is left is alone."""
     return _SURROGATE.search(json.dumps(value, ensure_ascii=False)) is not None
-
-
-class _Header(NamedTuple):
-    """One line of a table, split at one delimiter into the names of its columns."""
-
-    line_number: int
-    delimiter: str
-    columns: list[str]
-
-
-def table_rows(path: Path, known_columns: Collection[str]) -> LocatedRecords:
-    """Yield the records of a CSV or TSV file. `known_columns` (in lower case) find its header."""
-    lines = lines_of(path)
-    first_lines = list(itertools.islice(lines, _MAX_HEADER_LINE))
-    if _all_blank(first_lines):
-        return
-    csv.field_size_limit(MAX_CHARACTERS)
-    header = _find_header(path, first_lines, known_columns)
-    # A space after a delimiter is padding if the header has one. Otherwise it is part of the cell.
-    is_padded = f"{header.delimiter} " in first_lines[header.line_number - 1]
-    body = itertools.chain(first_lines[header.line_number :], lines)
-    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True)
-    header_cells = _normalise(header.columns)
-    while True:
-        location = f"{path}:{header.line_number + reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long_error(location) from error
-            raise MercuryError(f"{location}: a quote is out of place ({error})") from error
-        if cells is None:
-            return
-        # The header comes again where files were concatenated.
-        if _all_blank(cells) or _normalise(cells) == header_cells:
-            continue
-        if not _all_blank(cells[len(header.columns) :]):
-            raise MercuryError(
-                f"{location}: {len(cells)} cells under {len(header.columns)} headings;"
-                f" put text that holds {header.delimiter!r} in quotes"
-            )
-        named_cells = zip(header.columns, cells, strict=False)
-        yield location, {column: cell for column, cell in named_cells if column}
-
-
-def _find_header(path: Path, first_lines: list[str], known_columns: Collection[str]) -> _Header:
-    """Return the line and the delimiter that give the most known columns. The first wins a tie."""
-    expected_delimiter = "\t" if ".tsv" in path.name.lower() else ","
-    delimiters = (expected_delimiter, *_DELIMITERS)
-    candidates = [
-        _Header(line_number, delimiter, _split_line(line, delimiter))
-        for line_number, line in enumerate(first_lines, 1)
-        if line.strip()
-        for delimiter in delimiters
-    ]
-
-    def known_in(candidate: _Header) -> list[str]:
-        return [column for column in _normalise(candidate.columns) if column in known_columns]
-
-    header = max(candidates, key=lambda candidate: len(set(known_in(candidate))))
-    known = known_in(header)
-    if not known:
-        splits_of_first_line = candidates[: len(delimiters)]
-        widest = max(splits_of_first_line, key=lambda candidate: len(candidate.columns))
-        if len(known_columns) <= _MAX_COLUMNS_LISTED:
-            advice = ", ".join(known_columns)
-        else:
-            advice = "the usual, or name them in data.columns or prompt_column"
-        raise MercuryError(
-            f"{path}:{widest.line_number}: no column is a known one; found {widest.columns!r:.200}."
-            f" Rename them to {advice}"
-        )
-    repeated = [column for column in known if known.count(column) > 1]
-    if repeated:
-        raise MercuryError(f"{path}:{header.line_number}: two columns are named '{repeated[0]}'")
-    return header
-
-
-def _split_line(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
-
-
-def _normalise(cells: list[str]) -> list[str]:
-    return [cell.strip().lower() for cell in cells]
-
-
-def _all_blank(texts: list[str]) -> bool:
-    return not any(text.strip() for text in texts)
 
 
 def parquet_rows(path: Path, max_characters: int | None = None) -> LocatedRecords:

@@ -5,6 +5,7 @@ threshold are held out. So every repeat of an example falls in the same split, a
 not depend on the order of the files.
 """
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -23,13 +24,15 @@ from mercury.data.examples import (
     Columns,
     Example,
     example_of,
-    exchange,
     read_examples,
     record_of,
     texts_of,
 )
 from mercury.data.files import cache_path, file_format, file_hash, find_files
-from mercury.data.hub import local_copy, on_hub
+from mercury.data.hub import default_cache_dir, local_copy, on_hub
+from mercury.data.omissions import Omissions
+from mercury.data.rows import json_line
+from mercury.data.turns import exchange
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Count, Fraction, Index, Range
@@ -37,6 +40,7 @@ from mercury.text.bpe import MIN_VOCAB_SIZE
 
 Split = Literal["train", "validation"]
 
+READER_VERSION = 2  # Raise this when the same file gives other examples, so that no cache is read.
 _MAX_HELD_OUT = 2000  # This counts distinct examples.
 
 
@@ -53,6 +57,7 @@ class DataConfig(Checked):
     validation_path: str | None = None
     validation_share: Fraction = 0.02
     separator: str | None = None
+    encoding: str | None = None
     columns: Columns = dataclasses.field(default_factory=Columns)
     limit: Count | None = None
     fim_share: Annotated[float, Range(0, 1)] = 0.0
@@ -76,6 +81,7 @@ class _Summary(NamedTuple):
 
     hash_threshold: int  # An example whose hash is below this is held out.
     has_chats: bool
+    omissions: Omissions
 
 
 class Source:
@@ -90,7 +96,7 @@ class Source:
 
     def __init__(self, config: DataConfig) -> None:
         self.config = config
-        self.cache = Path(config.cache_dir or _default_cache_dir(), "mercury")
+        self.cache = Path(config.cache_dir or default_cache_dir(), "mercury")
         self._train_path = self._local_path(config.path, config.limit)
         self._validation_path = self._local_path(config.validation_path, _MAX_HELD_OUT)
         train_files = find_files(self._train_path) if self._train_path else []
@@ -98,14 +104,15 @@ class Source:
         self.files = train_files + validation_files
 
         contents = [
-            [(file_format(file), file_hash(file)) for file in files]
+            [(file_format(file, config.encoding), file_hash(file)) for file in files]
             for files in (train_files, validation_files)
         ]
         self.hash = hashlib.sha256(repr(contents).encode()).hexdigest()
         generator = None if config.path else config.word_problems
         validation_share = 0 if config.validation_path else config.validation_share
         read_options = (validation_share, config.separator, config.columns, config.limit)
-        self.identity = repr((self.hash, generator, read_options))
+        # The identity of data with no `encoding` names a released run's stored teacher replies.
+        self.identity = repr((self.hash, generator, read_options)) + (config.encoding or "")
 
     def examples(self, split: Split) -> Iterator[Example]:
         """Yield the examples of one split, in the order of the files."""
@@ -114,7 +121,7 @@ class Source:
             return (example for example in self._all_examples() if _hash(example) >= threshold)
         if self._validation_path:
             return self._read(self._validation_path)
-        lines = self.held_out().read_text().splitlines()
+        lines = self.held_out().read_bytes().splitlines()
         return (example_of(json.loads(line), Columns()) for line in lines)
 
     def held_out(self) -> Path:
@@ -122,10 +129,10 @@ class Source:
 
         def write(path: Path) -> None:
             threshold = self._summary.hash_threshold
-            with path.open("w") as file:
+            with path.open("wb") as file:
                 for example in self._all_examples():
                     if _hash(example) < threshold:
-                        file.write(json.dumps(record_of(example)) + "\n")
+                        file.write(json_line(record_of(example)))
 
         return made_once(self._cache_path(".jsonl"), write)
 
@@ -134,20 +141,27 @@ class Source:
         """Whether any training example is a chat."""
         return self._summary.has_chats
 
+    @property
+    def omissions(self) -> Omissions:
+        """What the files hold that is not used."""
+        return self._summary.omissions
+
     def _local_path(self, name: str | None, limit: int | None) -> str | None:
         if name and on_hub(name):
             return str(local_copy(name, limit, self.cache))
         return name
 
     def _cache_path(self, suffix: str) -> Path:
-        return cache_path(self.cache, (mercury.__version__, self.identity), suffix)
+        return cache_path(self.cache, (mercury.__version__, READER_VERSION, self.identity), suffix)
 
-    def _read(self, name: str) -> Iterator[Example]:
-        return read_examples(name, self.config.separator, self.config.columns)
+    def _read(self, name: str, omissions: Omissions | None = None) -> Iterator[Example]:
+        config = self.config
+        return read_examples(name, config.separator, config.columns, config.encoding, omissions)
 
-    def _all_examples(self) -> Iterator[Example]:
+    def _all_examples(self, omissions: Omissions | None = None) -> Iterator[Example]:
         """Yield the examples before any is held out."""
-        examples = self._read(self._train_path) if self._train_path else self._generated_examples
+        path = self._train_path
+        examples = self._read(path, omissions) if path else self._generated_examples
         return itertools.islice(examples, self.config.limit)
 
     @functools.cached_property
@@ -159,16 +173,21 @@ class Source:
     @functools.cached_property
     def _summary(self) -> _Summary:
         def write(path: Path) -> None:
+            omissions = Omissions()
+            examples = self._all_examples(omissions)
             table = np.fromiter(
-                ((_hash(example), isinstance(example, list)) for example in self._all_examples()),
+                ((_hash(example), isinstance(example, list)) for example in examples),
                 dtype=[("hash", np.uint32), ("is_chat", bool)],
             )
             threshold = self._hash_threshold(np.unique(table["hash"]))
             has_chats = table["is_chat"][table["hash"] >= threshold].any()
-            path.write_text(json.dumps({"cut": threshold, "chats": bool(has_chats)}))
+            if self._validation_path:
+                collections.deque(self._read(self._validation_path, omissions), maxlen=0)
+            stored = {"cut": threshold, "chats": bool(has_chats), "omitted": omissions.to_dict()}
+            path.write_text(json.dumps(stored, default=str))
 
         stored = json.loads(made_once(self._cache_path(".json"), write).read_text())
-        return _Summary(hash_threshold=stored["cut"], has_chats=stored["chats"])
+        return _Summary(stored["cut"], stored["chats"], Omissions(stored["omitted"]))
 
     def _hash_threshold(self, hashes: np.ndarray) -> int:
         """Return the hash below which `validation_share` of the sorted, distinct `hashes` lie."""
@@ -178,12 +197,6 @@ class Source:
         # At least one example is left to train on.
         num_held_out = min(wanted, _MAX_HELD_OUT, len(hashes) - 1)
         return int(hashes[num_held_out])
-
-
-def _default_cache_dir() -> Path:
-    import datasets
-
-    return Path(datasets.config.HF_DATASETS_CACHE)
 
 
 def _hash(example: Example) -> int:

@@ -28,6 +28,7 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.model.attention import PADDING, Layout
 
 NO_TARGET = -1
+REPEAT_LAST = -1
 _MIN_FILL = 0.8  # A row shares a batch only if it has this fraction of the longest row's length.
 _POSITION_BITS = 24
 _DOCUMENT_BITS = 20
@@ -39,14 +40,22 @@ class Document(NamedTuple):
     tokens: np.ndarray
     # This is true for each token that is learnt, which the first token never is.
     target: np.ndarray
-    # Whether each run of targets ends with an end token. If so, that token fills the rest of the
-    # run's last block, since a block cut to fit would tell the model where the reply ends.
+    # Whether each run of targets ends with an end token. If so, filler completes the run's last
+    # block, since a block cut to fit would tell the model where the reply ends.
     ends: bool = True
     # A whole-sequence objective adds filler up to this length, which includes the prompt. It is 0
     # for a text, and above 0 for a prompt with its reply.
     canvas: int = 0
     # For a teacher's reply, this is the pass that unmasked each token. Noise hits the latest first.
     order: np.ndarray = np.zeros(0, np.int32)
+    # The token of the filler. A chat's turn may end with one token, and be padded with another.
+    filler: int = REPEAT_LAST
+    # This many of the targets are learnt, but are not tokens that a likelihood is divided by.
+    uncounted: int = 0
+
+    @property
+    def num_targets(self) -> int:
+        return int(self.target.sum()) - self.uncounted
 
 
 class Row(NamedTuple):
@@ -54,6 +63,10 @@ class Row(NamedTuple):
 
     documents: Sequence[Document]
     seed: Sequence[int]
+    # The rows that differ only in `stratum`, from 0 to `num_strata` - 1, spread each block's times
+    # evenly and mask different tokens. Their mean varies less than that of independent draws.
+    stratum: int = 0
+    num_strata: int = 1
 
 
 def noise_seed(seed: int, epoch: int, row: int) -> tuple[int, int, int]:
@@ -172,8 +185,8 @@ def _collate(rows: Sequence[_LaidOutRow]) -> Batch:
     num_targets = []
     for index, (row, records) in enumerate(rows):
         padded[index, : len(records)] = records
-        uniforms[:, index, : len(records)] = _draw_uniforms(records, row.seed)
-        num_targets.append(sum(int(document.target.sum()) for document in row.documents))
+        uniforms[:, index, : len(records)] = _rotate(_draw_uniforms(records, row.seed), row)
+        num_targets.append(sum(document.num_targets for document in row.documents))
 
     def column(name: str) -> Tensor:
         return torch.from_numpy(padded[name].copy())
@@ -255,11 +268,12 @@ def _one_noisy_block(document: Document) -> np.ndarray:
 def _noisy_stream(
     document: Document, position: np.ndarray, end: int, block_start: np.ndarray | int
 ) -> np.ndarray:
-    """Copy the tokens at `position`. From `end` on, the last token is repeated as filler."""
+    """Copy the tokens at `position`. From `end` on, they are filler."""
     source = np.minimum(position, end - 1)
+    filler = document.tokens[end - 1] if document.filler == REPEAT_LAST else document.filler
     return _records(
         len(position),
-        token=document.tokens[source],
+        token=np.where(position < end, document.tokens[source], filler),
         position=position,
         block_start=block_start,
         can_be_hit=document.target[source],
@@ -291,3 +305,12 @@ def _draw_uniforms(records: np.ndarray, seed: Sequence[int]) -> np.ndarray:
         latest_first = np.lexsort((numbers, -records["unmasked_in_pass"][ordered], block))
         hit[ordered[latest_first]] = numbers[np.lexsort((numbers, block))]
     return np.stack([time, hit, replacement])
+
+
+def _rotate(uniforms: np.ndarray, row: Row) -> np.ndarray:
+    """Shift `uniforms` [3, length] round the unit circle, which leaves their distribution as it is.
+
+    The irrational steps never bring a token back to the same number.
+    """
+    steps = np.array([1 / row.num_strata, (np.sqrt(5) - 1) / 2, np.sqrt(2)])
+    return (uniforms + row.stratum * steps[:, None]) % 1 if row.stratum else uniforms

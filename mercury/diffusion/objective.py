@@ -1,13 +1,14 @@
 """Take a batch through a loss: add noise, run both streams in one pass, and add up the terms.
 
-`Objective._evaluate` calls the loss's `choose_noise`, runs the model, and then calls the loss's
+`Objective.loss` calls the loss's `choose_noise`, runs the model, and then calls the loss's
 `weigh`, `terms` and `metrics`. Every result is a sum, so that a step may be split among batches and
 devices in any way and divided once at the end.
 Shapes: a batch has B rows of length T, and a stream has N targets in it.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mercury.diffusion.bound_noise import BoundNoise, hits_by_importance, masks_by_count
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import (
     NO_TARGET,
@@ -39,6 +41,7 @@ from mercury.diffusion.losses.functions import (
     ScoreEntropy,
     head_terms,
 )
+from mercury.diffusion.processes import Absorbing
 from mercury.diffusion.schedules import MIN_TIME
 from mercury.errors import MercuryError
 from mercury.model.attention import Layout
@@ -52,6 +55,7 @@ RouteObserver = Callable[[list[Route], Batch, Tensor], Tensor | None]
 
 # The logs sort noise into these bins, by the percentage of tokens that it hits.
 NOISE_BINS = ("noise_0-25", "noise_25-50", "noise_50-75", "noise_75-100")
+_TIME_GRID = 4096
 
 
 def noise_bin(sigma: Tensor) -> Tensor:
@@ -148,7 +152,7 @@ class Objective:
         self, model: Transformer, batch: Batch, observer: RouteObserver | None = None
     ) -> LossOutput:
         """Return the training loss, which need not be a bound on anything."""
-        return self._evaluate(model, batch, observer)
+        return self._evaluate(model, batch, self._choose_noise(batch), observer)
 
     def bound(
         self, model: Transformer, batch: Batch, observer: RouteObserver | None = None
@@ -161,20 +165,39 @@ class Objective:
         objective = Objective(
             dataclasses.replace(self.config, objective=plain), self.process.vocab_size
         )
-        output = objective.loss(model, batch, observer)
-        end_points = self.process.end_points(*self.config.schedule.span())
+        span = self.config.schedule.span()
+        draw = masks_by_count if isinstance(self.process, Absorbing) else hits_by_importance
+        output = objective._evaluate(model, batch, [draw(batch, *span)], observer)
+        end_points = self.process.end_points(*span)
         bound = output.score_entropy + end_points * batch.can_be_hit.sum(1)
-        return dataclasses.replace(output, terms={**output.terms, SCORE_ENTROPY: bound})
+        # The levels were not drawn as in training. So each sum is divided by the count of tokens
+        # that training would have at that level on average.
+        counts = (self._time_in_bins * int(batch.can_be_hit.sum())).tolist()
+        metrics = dict(output.metrics)
+        for name, count in zip(NOISE_BINS, counts, strict=True):
+            metrics[name] = _metric(metrics[name][0], count)
+        terms = {**output.terms, SCORE_ENTROPY: bound}
+        return dataclasses.replace(output, terms=terms, metrics=metrics)
+
+    @functools.cached_property
+    def _time_in_bins(self) -> Tensor:
+        """The share of the schedule's time that falls into each of `NOISE_BINS`."""
+        times = torch.linspace(MIN_TIME, 1, _TIME_GRID, dtype=torch.float64)
+        bins = noise_bin(self.config.schedule.sigma(times))
+        return bins.bincount(minlength=len(NOISE_BINS)) / _TIME_GRID
 
     def add_noise(self, batch: Batch, min_time: float = MIN_TIME) -> NoisyBatch:
         """Return `batch` under the default noise, with times drawn from [`min_time`, 1)."""
         return self._apply_noise(batch, [self._draw_noise(batch, min_time)])
 
     def _evaluate(
-        self, model: Transformer, batch: Batch, observer: RouteObserver | None
+        self,
+        model: Transformer,
+        batch: Batch,
+        draws: Sequence[Noise | BoundNoise],
+        observer: RouteObserver | None,
     ) -> LossOutput:
-        # Noise. Each draw that the loss chooses gets a copy of the rows.
-        draws = self._choose_noise(batch)
+        # Each draw of noise gets a copy of the rows.
         copies = batch.repeat(len(draws))
         noised = self._apply_noise(copies, draws)
 
@@ -223,7 +246,7 @@ class Objective:
                     raise MercuryError(f"Noise.{name} must be a tensor of the batch's shape")
         return draws
 
-    def _apply_noise(self, copies: Batch, draws: list[Noise]) -> NoisyBatch:
+    def _apply_noise(self, copies: Batch, draws: Sequence[Noise | BoundNoise]) -> NoisyBatch:
         is_hit = torch.cat([noise.is_hit for noise in draws]).bool() & copies.can_be_hit
         replacements = self.process.pure_noise(copies.uniforms.replacement)
         return NoisyBatch(
@@ -370,5 +393,5 @@ def _per_target(values: Tensor | float, targets: Targets, description: str) -> T
     return values.detach().to(targets.sigma).expand_as(targets.sigma)
 
 
-def _metric(total: Tensor, count: Tensor | int) -> Tensor:
+def _metric(total: Tensor, count: Tensor | float) -> Tensor:
     return torch.stack([total, torch.as_tensor(count).to(total)])

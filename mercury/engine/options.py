@@ -46,6 +46,9 @@ class Options(Checked):
     response_format: dict[str, Any] | None = option(
         None, "json_object, a JSON schema, or a file that holds one"
     )
+    chat_template_kwargs: dict[str, Any] | None = option(
+        None, "variables for the chat template, such as '{enable_thinking: false}'"
+    )
     # The values of the options that the sampler declares itself, as a plugin may.
     sampler_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -53,6 +56,8 @@ class Options(Checked):
         """Return every option under the name that a user gives it."""
         values = dataclasses.asdict(self)
         sampler_options = values.pop("sampler_options")
+        if not self.chat_template_kwargs:  # The first release's results do not have this name.
+            del values["chat_template_kwargs"]
         return values | sampler_options
 
     def for_sample(self, index: int) -> "Options":

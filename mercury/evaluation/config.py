@@ -31,6 +31,8 @@ class EvaluationConfig(LoadOptions):
     predictions: str | None = None
     endpoint: str | None = None
     endpoint_model: str | None = None
+    reasoning_effort: str | None = None
+    encoding: str | None = None
     limit: Count | None = None
     batch_size: Count = 32
     workers: Count = 1
@@ -44,8 +46,9 @@ class EvaluationConfig(LoadOptions):
         sources = [self.checkpoint, self.predictions, self.endpoint]
         if sum(source is not None for source in sources) != 1:
             raise MercuryError("give either checkpoint=FOLDER or predictions=FILE or endpoint=URL")
-        if self.endpoint_model and not self.endpoint:
-            raise MercuryError("endpoint_model has no effect without endpoint")
+        for name in ("endpoint_model", "reasoning_effort"):
+            if getattr(self, name) and not self.endpoint:
+                raise MercuryError(f"{name} has no effect without endpoint")
 
     def refuse_unused_options(self, measures_likelihood: bool) -> None:
         """Raise an error if the user set an option that this kind of evaluation would ignore."""

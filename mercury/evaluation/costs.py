@@ -29,6 +29,8 @@ def cost_metrics(rows: Sequence[Fields]) -> dict[str, Any]:
         return sum(row.get(column) or 0 for row in answered)
 
     tokens = total("tokens")
+    if any(row["tokens"] is None for row in answered):  # The server did not count them.
+        tokens = math.nan
     seconds = total("seconds")
     flops = total("flops") or math.nan
     first_token_times = [row["first_token_seconds"] for row in answered] or [math.nan]

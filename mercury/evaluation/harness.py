@@ -1,6 +1,7 @@
 """A model for EleutherAI's lm-evaluation-harness: generation, and likelihoods."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from mercury.api import load
 from mercury.diffusion.config import ObjectiveConfig
@@ -15,10 +17,16 @@ from mercury.diffusion.layout import NO_TARGET, Document, Row, flat_indices, mak
 from mercury.engine.options import decoding_options
 from mercury.engine.request import Request
 from mercury.errors import MercuryError
-from mercury.evaluation.likelihood import row_losses
+from mercury.evaluation.likelihood import Draws, likelihoods
 from mercury.schema import Count, check, given
+from mercury.text.chat import Chat
+
+logger = logging.getLogger(__name__)
 
 _MAX_LOGITS_AT_ONCE = 2**26
+_DEFAULT_BATCH_SIZE = 32
+# A task may give these settings of transformers, with the values that change nothing.
+_IDLE_SETTINGS = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0, "min_p": 0}
 _DEFAULT_MAX_TOKENS = 256
 
 
@@ -41,14 +49,17 @@ class HarnessModel(LM):
     def __init__(
         self,
         checkpoint: str,
-        batch_size: int | str = 32,
+        batch_size: int | str = _DEFAULT_BATCH_SIZE,
         bound: bool = False,
         noise_samples: int = 128,
         device: str = "auto",
         **options: Any,
     ) -> None:
         super().__init__()
-        options.pop("max_batch_size", None)
+        options.pop("trust_remote_code", None)  # The harness adds it, and we run no such code.
+        max_batch_size = options.pop("max_batch_size", None)
+        if str(batch_size).startswith("auto"):
+            batch_size = max_batch_size or _DEFAULT_BATCH_SIZE
         self._decoding = {name: options.pop(name) for name in decoding_options() if name in options}
         self._lm = lm = load(checkpoint, device, **options)
         if lm.tokenizer is None:
@@ -58,6 +69,7 @@ class HarnessModel(LM):
         self._tokenizer = lm.tokenizer
         self._name = checkpoint
         self._uses_chat_template = False
+        self._num_cut_prompts = 0
         size = int(batch_size) if str(batch_size).isdecimal() else batch_size
         self._batch_size = check("batch_size", size, Count)
         self._is_exact = lm.config.diffusion.predicts_next_token and not bound
@@ -69,16 +81,19 @@ class HarnessModel(LM):
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
         self._uses_chat_template = True
-        return self._tokenizer.render_chat(chat_history, add_generation_prompt)
+        variables = self._lm.options(**self._decoding).chat_template_kwargs
+        return self._tokenizer.render_chat(Chat(chat_history, variables), add_generation_prompt)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         """Return the reply to each request, whose `args` are a context and generation settings."""
         prepared = [self._request(n, *request.args) for n, request in enumerate(requests)]
+        self._warn_of_cut_prompts(len(requests))
         return [generation.text for generation in self._lm.run(prepared, self._batch_size)]
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         """Return log p(continuation | context) for each request, and whether it is greedy."""
         documents = [self._encode_pair(*request.args) for request in requests]
+        self._warn_of_cut_prompts(len(requests))
         return [(found.log_prob, found.is_greedy) for found in self._likelihoods(documents)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
@@ -102,23 +117,29 @@ class HarnessModel(LM):
 
     def _request(self, number: int, context: str, settings: dict[str, Any]) -> Request:
         """Translate the harness's generation settings. This model's options win over them."""
-        settings = {"until": (), "max_gen_toks": None, **settings}
-        do_sample = settings.pop("do_sample", bool(settings.get("temperature")))
+        settings = dict(normalize_gen_kwargs(given(settings), _DEFAULT_MAX_TOKENS))
         temperature = settings.pop("temperature", 1.0)
-        max_tokens = settings.pop("max_new_tokens", settings.pop("max_gen_toks"))
-        stops = np.atleast_1d(settings.pop("until")).tolist()
         translated = {
-            "stop": tuple(stop for stop in stops if stop),
-            "max_tokens": max_tokens or _DEFAULT_MAX_TOKENS,
-            "temperature": temperature if do_sample else 0.0,
+            "stop": tuple(stop for stop in settings.pop("until") if stop),
+            "max_tokens": settings.pop("max_gen_toks"),
+            "temperature": temperature if settings.pop("do_sample") else 0.0,
             "top_p": 1.0,
         }
+        for name, idle in _IDLE_SETTINGS.items():
+            # Greedy decoding draws nothing, so the two filters cannot change it.
+            is_moot = name in ("top_k", "min_p") and not translated["temperature"]
+            if settings.get(name) == idle or is_moot:
+                settings.pop(name, None)
         options = self._lm.options(**{**translated, **given(settings), **self._decoding})
         # Each request has a different seed, because the repeats of a prompt must differ.
         options = dataclasses.replace(options, seed=(options.seed or 0) + number)
-        # A prompt that is too long loses its start, as it does in the harness's own models.
-        room = max(self._lm.config.model.context_length - options.max_tokens, 1)
-        return self._lm.request(self._encode(context)[-room:], options)
+        # The engine shortens a reply to the room that is left. Only a prompt that leaves none loses
+        # its start, as it does in the harness's own models.
+        ids, context_length = self._encode(context), self._lm.config.model.context_length
+        if len(ids) >= context_length:
+            self._num_cut_prompts += 1
+            ids = ids[-(context_length - min(options.max_tokens, context_length // 2)) :]
+        return self._lm.request(ids, options)
 
     def _encode_pair(self, context: str, continuation: str) -> Document:
         """Tokenise both together, as the harness does, so a space goes with the word after it."""
@@ -127,7 +148,17 @@ class HarnessModel(LM):
             continuation_ids = self._encode(context + continuation)[len(context_ids) :]
         else:
             continuation_ids = self._tokenizer.encode(context + continuation)
+        if len(context_ids) + len(continuation_ids) > self._lm.config.model.context_length:
+            self._num_cut_prompts += 1
         return self._document(context_ids, continuation_ids)
+
+    def _warn_of_cut_prompts(self, num_requests: int) -> None:
+        if self._num_cut_prompts:
+            logger.warning(
+                f"warning: {self._num_cut_prompts} of {num_requests} prompts exceed the context of"
+                f" {self._lm.config.model.context_length}, and were cut at their start"
+            )
+        self._num_cut_prompts = 0
 
     def _document(self, context: list[int], continuation: list[int]) -> Document:
         """Return the document whose targets are `continuation`, after the context that fits."""
@@ -180,9 +211,8 @@ class HarnessModel(LM):
 
         Every continuation gets the same draws of noise, so that their differences vary less.
         """
-        diffusion = self._lm.config.diffusion
-        batches = (
-            make_batch([Row([document], [seed]) for seed in seeds.tolist()], diffusion)
-            for seeds in torch.arange(self._noise_samples).split(self._batch_size)
-        )
-        return -row_losses(self._lm.model, diffusion, batches).score_entropy.mean().item()
+        lm, draws = self._lm, Draws(strata=self._noise_samples)
+        rows = [Row([document], seed=[0])]
+        return -likelihoods(
+            lm.model, lm.config.diffusion, rows, draws, self._batch_size
+        ).bound.item()

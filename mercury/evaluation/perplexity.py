@@ -5,35 +5,39 @@ and the clean stream gives its exact value (`causal`). A model reports those tha
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from mercury.api import LanguageModel
 from mercury.api.packing import packer_for
-from mercury.data.examples import Example
+from mercury.data.examples import Example, Ids
 from mercury.data.rows import Fields
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.layout import Row, make_batch
+from mercury.diffusion.layout import Document, Row
 from mercury.errors import MercuryError
-from mercury.evaluation.likelihood import per_token, row_losses
+from mercury.evaluation.likelihood import (
+    Draws,
+    draws_for_error,
+    likelihoods,
+    monte_carlo_error,
+    per_token,
+)
 from mercury.evaluation.questions import RowKey
 from mercury.evaluation.scores import perplexity_of
 from mercury.evaluation.tasks.perplexity import Perplexity
-
-# The attention mask is dense, so a pass is limited in tokens whatever the batch size is.
-_MAX_TOKENS_PER_PASS = 8192
 
 
 class WindowedText(NamedTuple):
     """The text that one row of results is measured on."""
 
     key: RowKey
-    # Each window appears `draws` times, with different noise. The list is empty if the text
-    # cannot be made to fit, as with a chat whose prompt alone is longer than a window.
+    # This is empty if the text cannot be made to fit, as with a chat that is longer than a window.
     windows: list[Row]
-    draws: int
 
 
 def with_block_size(diffusion: DiffusionConfig, block_size: int | None) -> DiffusionConfig:
@@ -45,73 +49,121 @@ def with_block_size(diffusion: DiffusionConfig, block_size: int | None) -> Diffu
     return dataclasses.replace(diffusion, block_size=block_size)
 
 
+def joins_documents(lm: LanguageModel, task: Perplexity, examples: Mapping[int, Example]) -> bool:
+    """Return whether texts are read end to end, because the model would see their lengths.
+
+    A window of a whole-sequence model then holds several texts, and has a row of results itself.
+    """
+    has_texts = any(
+        isinstance(example, str) or (isinstance(example, Ids) and example.target is None)
+        for example in examples.values()
+    )
+    is_joined_already = task.join or task.end_each_row
+    return has_texts and packer_for(lm.config, None, 2).joins_texts and not is_joined_already
+
+
 def windowed_texts(
-    lm: LanguageModel, task: Perplexity, examples: Mapping[int, Example], seed: int
-) -> Iterator[WindowedText]:
-    """Yield each example cut into windows. With `task.join`, each window is a text by itself.
+    lm: LanguageModel,
+    task: Perplexity,
+    examples: Mapping[int, Example],
+    seed: int,
+    limit: int | None,
+) -> list[WindowedText]:
+    """Return the first `limit` examples cut into windows, or that many windows of a joined text.
 
     A window's noise is seeded by its place in the data, so it does not depend on which batch or
     worker the window goes to.
     """
-    window_length = min(lm.config.model.context_length, task.window)
-    packer = packer_for(lm.config, lm.tokenizer, window_length)
-    for example_id, example in examples.items():
-        draws_by_window = [
-            [Row(documents, (seed, example_id, window_index, draw)) for draw in range(task.draws)]
-            for window_index, documents in enumerate(packer.rows([example]))
-            if documents
+    packer = packer_for(lm.config, lm.tokenizer, min(lm.config.model.context_length, task.window))
+    chosen = dict(itertools.islice(examples.items(), limit))
+    if task.end_each_row:
+        windows = itertools.islice(_fixed_windows(lm, examples, packer.max_length), limit)
+    elif task.join:
+        windows = itertools.islice(packer.rows(examples.values()), limit)
+    elif joins_documents(lm, task, examples):
+        windows = itertools.islice(packer.rows(chosen.values()), None)
+    else:
+        return [
+            _windowed(example_id, packer.rows([example]), seed)
+            for example_id, example in chosen.items()
         ]
-        if task.join:
-            for window_index, draws in enumerate(draws_by_window):
-                yield WindowedText(RowKey(window_index, 0), draws, task.draws)
-        else:
-            windows = [window for draws in draws_by_window for window in draws]
-            yield WindowedText(RowKey(example_id, 0), windows, task.draws)
+    return [_windowed(index, [window], seed) for index, window in enumerate(windows)]
+
+
+def _windowed(text_id: int, windows: Iterable[list[Document]], seed: int) -> WindowedText:
+    rows = [Row(x, (seed, text_id, index)) for index, x in enumerate(windows) if x]
+    return WindowedText(RowKey(text_id, 0), rows)
+
+
+def _fixed_windows(
+    lm: LanguageModel, examples: Mapping[int, Example], length: int
+) -> Iterator[list[Document]]:
+    """Yield SEDD's windows: every row with an end token, cut apart, less the remainder."""
+    tokenizer, diffusion = lm.tokenizer, lm.config.diffusion
+    if tokenizer is None:
+        raise MercuryError("task.end_each_row needs a tokenizer; name one as tokenizer=")
+    rows = ([*tokenizer.encode(str(text)), tokenizer.end_id] for text in examples.values())
+    tokens = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+    length = min(length, len(tokens))
+    # Only full attention can predict a window's first token.
+    predicts_first = not (diffusion.has_clean_stream or diffusion.logit_shift)
+    target = np.arange(length) >= (0 if predicts_first else 1)
+    for start in range(0, len(tokens) - length + 1, length):
+        yield [Document(tokens[start : start + length], target, ends=False)] if target.any() else []
+
+
+def choose_draws(
+    lm: LanguageModel,
+    diffusion: DiffusionConfig,
+    task: Perplexity,
+    texts: Sequence[WindowedText],
+    batch_size: int,
+) -> Draws:
+    """Return the draws that the task asks for, by their count or by the error that they leave."""
+    windows = [window for text in texts for window in text.windows]
+    if task.draws and diffusion.denoises:
+        return Draws.of(task.draws, len(windows))
+    return draws_for_error(lm.model, diffusion, windows, task.monte_carlo_error, batch_size)
+
+
+def pilot_rows(
+    diffusion: DiffusionConfig,
+    task: Perplexity,
+    batch_size: int,
+    lm: LanguageModel,
+    inputs: Sequence[Sequence[WindowedText]],
+) -> Iterator[list[Fields]]:
+    """Yield `choose_draws` of each list of texts as a row, so that an executor can run it."""
+    for texts in inputs:
+        yield [choose_draws(lm, diffusion, task, texts, batch_size)._asdict()]
 
 
 def likelihood_rows(
-    diffusion: DiffusionConfig, batch_size: int, lm: LanguageModel, texts: Sequence[WindowedText]
+    diffusion: DiffusionConfig,
+    draws: Draws,
+    batch_size: int,
+    lm: LanguageModel,
+    texts: Sequence[WindowedText],
 ) -> Iterator[list[Fields]]:
     """Yield a row with the tokens and the total nats of each text, `batch_size` rows at a time."""
     for start in range(0, len(texts), batch_size):
         group = texts[start : start + batch_size]
-        totals = torch.zeros(len(group), 3, dtype=torch.float64)  # Tokens, bound and causal nats.
-        for text_indices, windows in _batches_by_length(group, batch_size):
-            loss = row_losses(lm.model, diffusion, [make_batch(windows, diffusion)])
-            per_window = torch.stack([loss.num_targets, loss.score_entropy, loss.next_token], 1)
-            totals.index_add_(0, torch.tensor(text_indices), per_window.cpu())
-        totals /= torch.tensor([[text.draws] for text in group])
-
-        rows = []
-        for text, (tokens, bound_nats, causal_nats) in zip(group, totals.tolist(), strict=True):
-            row = {"id": text.key.id, "tokens": int(tokens)}
+        windows = [window for text in group for window in text.windows]
+        measured = likelihoods(lm.model, diffusion, windows, draws, batch_size)
+        rows, end = [], 0
+        for text in group:
+            own = slice(end, end + len(text.windows))
+            end = own.stop
+            row: Fields = {"id": text.key.id, "tokens": int(measured.tokens[own].sum())}
             if diffusion.denoises:
-                row["bound_nats"] = bound_nats
+                variance = measured.bound_variance[own].sum().item()
+                row["bound_nats"] = measured.bound[own].sum().item()
+                row["bound_variance"] = variance if math.isfinite(variance) else None
+                row["draws"] = draws.total
             if diffusion.predicts_next_token:
-                row["causal_nats"] = causal_nats
+                row["causal_nats"] = measured.causal[own].sum().item()
             rows.append(row)
         yield rows
-
-
-def _batches_by_length(
-    texts: Sequence[WindowedText], batch_size: int
-) -> Iterator[tuple[list[int], list[Row]]]:
-    """Yield batches of windows, each with the index in `texts` of every window's text.
-
-    The longest windows come first, so that those in a batch need little padding.
-    """
-    pending = [(index, window) for index, text in enumerate(texts) for window in text.windows]
-    pending.sort(key=lambda entry: _length(entry[1]), reverse=True)
-    while pending:
-        _, longest = pending[0]
-        size = min(batch_size, max(_MAX_TOKENS_PER_PASS // _length(longest), 1))
-        batch = pending[:size]
-        pending = pending[size:]
-        yield [index for index, _ in batch], [window for _, window in batch]
-
-
-def _length(window: Row) -> int:
-    return len(window.documents[0].tokens)
 
 
 def perplexity_metrics(rows: Sequence[Fields]) -> dict[str, Any]:
@@ -130,4 +182,10 @@ def perplexity_metrics(rows: Sequence[Fields]) -> dict[str, Any]:
             metrics[name] = mean
             metrics[f"{name}_stderr"] = standard_error
             metrics[f"{name}_perplexity"] = perplexity_of(mean)
+    variances = [row.get("bound_variance") for row in measured]
+    if None not in variances:
+        variance = torch.tensor(variances, dtype=torch.float64)
+        metrics["bound_monte_carlo_stderr"] = monte_carlo_error(variance, tokens)
+    if "bound" in metrics:
+        metrics["draws"] = min(row.get("draws", 1) for row in measured)
     return metrics

@@ -1,18 +1,24 @@
 """Read replies that were generated earlier or elsewhere, so that they can be graded."""
 
 import collections
+import re
 from collections.abc import Mapping
 
-from mercury.data.rows import Fields, field, read_rows, text_field
+from mercury.data.rows import Fields, field, key_of, read_rows, text_field
 from mercury.errors import MercuryError
-from mercury.evaluation.tasks.base import GenerativeTask, Item
+from mercury.evaluation.tasks.base import CUT_IN_REASONING, GenerativeTask, Item
 from mercury.evaluation.tasks.lcb import LiveCodeBench
 
+_WHOLE_FLOAT = re.compile(r"(\d+)\.0*")
 _MAX_ID_DIGITS = 18  # Any such number fits in 64 bits.
 
 
 def read_predictions(
-    task: GenerativeTask, items: Mapping[int, Item], path: str, limit: int | None
+    task: GenerativeTask,
+    items: Mapping[int, Item],
+    path: str,
+    limit: int | None,
+    encoding: str | None = None,
 ) -> list[Fields]:
     """Return the ungraded rows of the file at `path`, for the first `limit` items that it answers.
 
@@ -25,7 +31,9 @@ def read_predictions(
     allow_later_ids = isinstance(task, LiveCodeBench) and bool(task.end_date)
 
     def parse(row: Fields) -> Fields:
-        id_text = text_field(row, "id")
+        id_text = text_field(row, "id").strip()
+        if whole := _WHOLE_FLOAT.fullmatch(id_text):  # A spreadsheet or pandas may write 3.0.
+            id_text = whole[1]
         is_number = id_text.isdecimal() and len(id_text) <= _MAX_ID_DIGITS
         if not is_number or (int(id_text) > last_id and not allow_later_ids):
             raise MercuryError(f"id must be a row of the task, 0 to {last_id}; got {id_text:.40}")
@@ -42,11 +50,15 @@ def read_predictions(
         if can_compare and items[item_id].question.strip() not in question:
             raise MercuryError(f"its question is not row {item_id} of task={task.name} as given")
 
-        text_is_null = "text" in row and row["text"] is None
-        text = "" if text_is_null else text_field(row, "text")
-        return {"id": item_id, "sample": sample, "text": text}
+        if item_id in items:
+            task.check_prediction(task.for_sample(items[item_id], sample), row)
 
-    rows = list(read_rows(path, parse, ("id", "text")))
+        text_is_null = key_of(row, "text") is not None and field(row, "text") is None
+        text = "" if text_is_null else text_field(row, "text")
+        cut_short = {CUT_IN_REASONING: True} if field(row, CUT_IN_REASONING) is True else {}
+        return {"id": item_id, "sample": sample, "text": text, **cut_short}
+
+    rows = list(read_rows(path, parse, ("id", "text"), encoding=encoding))
     kept_ids = set(sorted(num_samples.keys() & items.keys())[:limit])
     if not kept_ids:
         raise MercuryError(f"no id of {path} is in the task")

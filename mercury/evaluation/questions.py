@@ -6,6 +6,7 @@ caller takes to grade and write the rows is left out.
 """
 
 import dataclasses
+import functools
 import time
 from collections import abc, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,12 +21,14 @@ from mercury.engine.request import PromptTooLongError, Request
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.evaluation.costs import PROMPT_TOO_LONG
-from mercury.evaluation.tasks.base import GenerativeTask, Item, ModelInfo, Prompt
+from mercury.evaluation.tasks.base import CUT_IN_REASONING, GenerativeTask, Item, ModelInfo, Prompt
 from mercury.model.devices import cores
 from mercury.model.flops import flop_costs
 from mercury.text.grammar import check_format
+from mercury.text.reasoning import opens_reasoning, split_reasoning
 
 _MAX_GRADING_THREADS = 16
+_MAX_TAG_TOKENS = 16  # An opening tag of reasoning, with the line ends after it, has no more.
 
 
 class RowKey(NamedTuple):
@@ -69,6 +72,7 @@ def task_options(lm: LanguageModel, task: GenerativeTask, chosen: Mapping[str, A
     """Return the checked options with which `lm` answers `task`."""
     options = lm.options(**with_task_defaults(task, lm.config.chat, chosen))
     refuse_equal_samples(task, options.temperature, options.sampler)
+    lm.warn_of_unread_variables(options)
     return options
 
 
@@ -85,7 +89,11 @@ def refuse_equal_samples(task: GenerativeTask, temperature: float, sampler: str 
 
 def model_info(lm: LanguageModel) -> ModelInfo:
     """Return what a task may know of `lm` when it builds a prompt."""
-    return ModelInfo(chat=lm.config.chat, count_tokens=lambda prompt: len(lm.encode(prompt)))
+    return ModelInfo(
+        chat=lm.config.chat,
+        count_tokens=lambda prompt: len(lm.encode(prompt)),
+        context_length=lm.config.model.context_length,
+    )
 
 
 def build_prompts(
@@ -94,11 +102,15 @@ def build_prompts(
     items: Mapping[int, Item],
     keys: abc.Sequence[tuple[int, int]],
 ) -> list[KeyedPrompt]:
-    """Return a prompt for each of `keys`. The samples of one item share theirs."""
+    """Return a prompt for each of `keys`. The samples of one item usually share theirs."""
     make_prompt = task.prompter(items, model)
-    item_ids = dict.fromkeys(item_id for item_id, _ in keys)
-    prompts = {item_id: make_prompt(items[item_id]) for item_id in item_ids}
-    return [KeyedPrompt(RowKey(item_id, sample), prompts[item_id]) for item_id, sample in keys]
+    shared_prompt = functools.cache(lambda item_id: make_prompt(items[item_id]))
+    prompts = []
+    for item_id, sample in keys:
+        item = task.for_sample(items[item_id], sample)
+        prompt = shared_prompt(item_id) if item is items[item_id] else make_prompt(item)
+        prompts.append(KeyedPrompt(RowKey(item_id, sample), prompt))
+    return prompts
 
 
 def prompts_that_fit(
@@ -188,6 +200,7 @@ def generate_rows(
                     "seconds": timing.seconds,
                     "first_token_seconds": timing.first_token_seconds,
                     "latency_seconds": clock - timing.submitted_at,
+                    **({CUT_IN_REASONING: True} if _is_cut_in_reasoning(sequence) else {}),
                 }
             )
         if finished_rows:
@@ -196,6 +209,14 @@ def generate_rows(
         resumed_at = time.perf_counter()
     if finished_rows:  # The last prompts were too long, so no pass followed them.
         yield finished_rows
+
+
+def _is_cut_in_reasoning(sequence: Sequence) -> bool:
+    decode = sequence.request.decode
+    if decode is None or sequence.finish_reason != "length":
+        return False
+    prompt_end = decode(sequence.request.prompt[-_MAX_TAG_TOKENS:])
+    return opens_reasoning(prompt_end) and not split_reasoning(sequence.text()).reasoning
 
 
 def generate_rows_after_warm_up(
@@ -230,9 +251,10 @@ def grade_rows(
     """
 
     def graded(row: Fields) -> Fields:
-        item = items[row["id"]]
+        item = task.for_sample(items[row["id"]], row["sample"])
+        text = "" if row.get(CUT_IN_REASONING) else row["text"]
         question = {} if task.private else {"question": item.question}
-        return {"id": row["id"], **question, **row, **task.assess(item, row["text"])}
+        return {"id": row["id"], **question, **row, **task.assess(item, text)}
 
     pool = ThreadPoolExecutor(min(cores(), _MAX_GRADING_THREADS))
     try:

@@ -10,13 +10,14 @@ import json
 import math
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import mercury
 from mercury.atomic import replacing
-from mercury.data.rows import Fields
+from mercury.data.files import same_file
+from mercury.data.rows import Fields, json_line
 from mercury.errors import MercuryError, first_line
 from mercury.registry import plugin_folders
 
@@ -28,6 +29,7 @@ UNFINISHED = "unfinished.json"
 # A run may resume on another machine or with other code. That entry then becomes `SEVERAL`.
 _MAY_CHANGE_ON_RESUME = ("machine", "code")
 SEVERAL = "several"
+_PATH_SETTINGS = ("checkpoint", "tokenizer", "predictions", "task.path", "task.shots_path")
 
 Results = dict[str, Any]  # The content of a `results.json`.
 
@@ -37,10 +39,13 @@ class ResultsWriter:
 
     `metadata` is all of `results.json` except the metrics: the settings, and the hashes of the data
     and the weights. A folder that holds an evaluation with other metadata is refused, so nothing
-    is ever overwritten by different results. With `resume=False` the saved rows are made again.
+    is ever overwritten by different results. Given `predictions` to grade, the saved rows are made
+    again, and must therefore be among them.
     """
 
-    def __init__(self, folder: Path, metadata: Mapping[str, Any], resume: bool) -> None:
+    def __init__(
+        self, folder: Path, metadata: Mapping[str, Any], predictions: Sequence[Fields] | None = None
+    ) -> None:
         self._folder = folder
         # The round trip turns tuples into lists, so that the values compare equal to saved ones.
         self._metadata = json.loads(json.dumps(metadata))
@@ -51,8 +56,12 @@ class ResultsWriter:
         saved_rows = read_samples(folder) if (folder / SAMPLES).exists() else []
         if self._previous is not None and (saved_rows or (folder / RESULTS).exists()):
             self._refuse_other_evaluation(self._previous)
-            if resume:
+            if predictions is None:
                 self.rows = saved_rows
+            elif not set(map(_reply_of, saved_rows)) <= set(map(_reply_of, predictions)):
+                raise MercuryError(
+                    f"{folder} holds results for other predictions; give another run_dir"
+                )
 
     def append(self, rows: Iterable[Fields]) -> Iterator[Fields]:
         """Add `rows` to `samples.jsonl`, and yield each one once it has been written."""
@@ -63,9 +72,9 @@ class ResultsWriter:
         self._previous = None
         self._write_json(UNFINISHED, {"format_version": FORMAT_VERSION, **self._metadata})
         self._rewrite_samples()  # This drops a last line that a kill left incomplete.
-        with (self._folder / SAMPLES).open("a", encoding="utf-8") as file:
+        with (self._folder / SAMPLES).open("ab") as file:
             for row in rows:
-                file.write(json.dumps(row) + "\n")
+                file.write(json_line(row))
                 file.flush()
                 self.rows.append(row)
                 yield row
@@ -91,8 +100,10 @@ class ResultsWriter:
 
     def _refuse_other_evaluation(self, previous: Results) -> None:
         settings = self._metadata["settings"]
-        for name, old_value in previous["settings"].items():
-            new_value = settings.get(name)
+        for name in dict.fromkeys([*previous["settings"], *settings]):
+            old_value, new_value = previous["settings"].get(name), settings.get(name)
+            if name in _PATH_SETTINGS and same_file(old_value, new_value):
+                continue
             extends_the_run = name == "limit" and old_value and (new_value or math.inf) > old_value
             if new_value != old_value and not extends_the_run:
                 raise MercuryError(
@@ -106,12 +117,12 @@ class ResultsWriter:
                 )
 
     def _rewrite_samples(self) -> None:
-        with replacing(self._folder / SAMPLES) as scratch, scratch.open("w") as file:
-            file.writelines(json.dumps(row) + "\n" for row in self.rows)
+        with replacing(self._folder / SAMPLES) as scratch, scratch.open("wb") as file:
+            file.writelines(map(json_line, self.rows))
 
     def _write_json(self, name: str, values: Mapping[str, Any]) -> None:
         with replacing(self._folder / name) as scratch:
-            scratch.write_text(json.dumps(values, indent=2) + "\n")
+            scratch.write_bytes(json_line(values, indent=2))
 
 
 def read_results(path: Path) -> Results:
@@ -152,6 +163,10 @@ def _read_previous_metadata(folder: Path) -> Results | None:
     if (folder / SAMPLES).exists():
         raise MercuryError(f"{folder} holds a {SAMPLES} of its own; give another run_dir")
     return None
+
+
+def _reply_of(row: Fields) -> tuple[Any, ...]:
+    return row["id"], row.get("sample", 0), row.get("text")
 
 
 def _identity(metadata: Results, name: str) -> Any:

@@ -24,6 +24,7 @@ from mercury.evaluation.config import EvaluationConfig
 from mercury.evaluation.costs import cost_metrics
 from mercury.evaluation.endpoint import Endpoint
 from mercury.evaluation.executors import Executor, ExecutorCache
+from mercury.evaluation.likelihood import Draws
 from mercury.evaluation.predictions import read_predictions
 from mercury.evaluation.questions import KeyedPrompt, RowKey, row_key
 from mercury.evaluation.results import SAMPLES, Results, ResultsWriter
@@ -35,9 +36,17 @@ from mercury.schema import Count, Seed, as_arguments, check, given
 
 logger = logging.getLogger(__name__)
 
-# These options of a task change where a reply is graded and not its grade. They are not recorded,
-# so a run may resume with other values.
-_UNRECORDED_TASK_OPTIONS = ("allow_unsandboxed", "judge_device")
+# These options of a task change how it is run and not its result. They are not recorded, so a run
+# may resume with other values.
+_UNRECORDED_TASK_OPTIONS = ("allow_unsandboxed", "judge_device", "encoding")
+# The first release did not have these, or not in every task. So each is recorded only if it is set.
+_LATER_TASK_OPTIONS = {
+    "shots_seed": None,
+    "separator": None,
+    "end_each_row": False,
+    "detokenise": None,
+    "monte_carlo_error": Perplexity.monte_carlo_error,
+}
 
 
 class _Plan(NamedTuple):
@@ -48,11 +57,14 @@ class _Plan(NamedTuple):
     metrics: Callable[[Sequence[Fields]], dict[str, Any]]
     settings: dict[str, Any]  # These are recorded, and a resume must repeat them.
     provenance: dict[str, Any]  # The machine and the hash of the weights, where they are known.
+    predictions: Sequence[Fields] | None = None  # Saved replies, which are always graded afresh.
 
 
 def evaluate(config: EvaluationConfig, executors: ExecutorCache) -> Results:
     """Run or resume an evaluation in `config.run_dir`, and return its `results.json`."""
     task = task_from_dict(config.task)
+    if config.encoding and not task.encoding:
+        task = dataclasses.replace(task, encoding=config.encoding)
     config.refuse_unused_options(measures_likelihood=isinstance(task, Perplexity))
     items = task.items()
     if not isinstance(items, Mapping) or not items:
@@ -72,8 +84,7 @@ def evaluate(config: EvaluationConfig, executors: ExecutorCache) -> Results:
 
     folder = Path(config.run_dir)
     with locked(folder, "evaluating"):
-        # Saved predictions are always graded afresh, since their file may have changed.
-        writer = ResultsWriter(folder, metadata, resume=config.predictions is None)
+        writer = ResultsWriter(folder, metadata, plan.predictions)
         if writer.rows:
             logger.info("%s has %d of %d rows", folder, len(writer.rows), len(plan.keys))
         missing_keys = set(plan.keys) - {row_key(row) for row in writer.rows}
@@ -87,7 +98,8 @@ def evaluate(config: EvaluationConfig, executors: ExecutorCache) -> Results:
 def _task_settings(config: EvaluationConfig, task: Task) -> dict[str, Any]:
     settings: dict[str, Any] = {"task": task.name, "limit": config.limit}
     for name, value in dataclasses.asdict(task).items():
-        if name not in _UNRECORDED_TASK_OPTIONS:
+        is_unset = name in _LATER_TASK_OPTIONS and value == _LATER_TASK_OPTIONS[name]
+        if name not in _UNRECORDED_TASK_OPTIONS and not is_unset:
             settings[f"task.{name}"] = value
     return settings
 
@@ -153,6 +165,9 @@ def _plan_generation_by_server(
     config: EvaluationConfig, task: GenerativeTask, items: Mapping[int, Item], endpoint: Endpoint
 ) -> _Plan:
     options = questions.with_task_defaults(task, endpoint.model_info.chat, config.decoding)
+    if config.reasoning_effort:
+        options["reasoning_effort"] = config.reasoning_effort
+    endpoint.check_options(options)
     # The server checks the other options, but each sample's seed is derived from this one here.
     check("seed", options["seed"], Seed)
     settings: dict[str, Any] = {**endpoint.settings, "batch_size": config.batch_size}
@@ -190,21 +205,27 @@ def _plan_perplexity(
     seed = check("seed", config.decoding.get("seed", 0), Seed)
     block_size = check("block_size", config.decoding.get("block_size"), Count | None)
     diffusion = perplexity.with_block_size(executor.lm.config.diffusion, block_size)
-    all_texts = perplexity.windowed_texts(executor.lm, task, items, seed)
-    texts = list(itertools.islice(all_texts, config.limit))
+    texts = perplexity.windowed_texts(executor.lm, task, items, seed, config.limit)
     if not any(text.windows for text in texts):
         raise MercuryError("no row of the task fits in task.window and the model's context")
-    function = functools.partial(perplexity.likelihood_rows, diffusion, config.batch_size)
+    settings = _model_settings(config, executor) | {"seed": seed, "block_size": block_size}
+    if perplexity.joins_documents(executor.lm, task, items):
+        # A higher `limit` changes the last window, so it cannot extend this run.
+        settings["joined_documents"] = min(len(items), config.limit or len(items))
 
     def make_rows(keys: set[RowKey]) -> Iterable[Fields]:
-        groups = executor.run(function, [text for text in texts if text.key in keys])
+        pilot = functools.partial(perplexity.pilot_rows, diffusion, task, config.batch_size)
+        (chosen,) = itertools.chain.from_iterable(executor.run(pilot, [texts]))
+        draws = Draws(**chosen)
+        measure = functools.partial(perplexity.likelihood_rows, diffusion, draws, config.batch_size)
+        groups = executor.run(measure, [text for text in texts if text.key in keys])
         return itertools.chain.from_iterable(groups)
 
     return _Plan(
         keys=[text.key for text in texts],
         make_rows=make_rows,
         metrics=perplexity.perplexity_metrics,
-        settings=_model_settings(config, executor) | {"seed": seed, "block_size": block_size},
+        settings=settings,
         provenance=executor.provenance,
     )
 
@@ -215,7 +236,7 @@ def _plan_grading_of_predictions(
     assert config.predictions is not None
     if Path(config.predictions).resolve() == Path(config.run_dir, SAMPLES).resolve():
         raise MercuryError("grading would overwrite the predictions; give another run_dir")
-    predictions = read_predictions(task, items, config.predictions, config.limit)
+    predictions = read_predictions(task, items, config.predictions, config.limit, config.encoding)
 
     def make_rows(keys: set[RowKey]) -> Iterable[Fields]:
         # This kind of run never resumes, so `keys` are those of all the predictions.
@@ -225,4 +246,4 @@ def _plan_grading_of_predictions(
         return task.metrics(rows) | {"tokens_per_second": None, "tokens_per_forward": None}
 
     keys = [row_key(row) for row in predictions]
-    return _Plan(keys, make_rows, metrics, {"predictions": config.predictions}, provenance={})
+    return _Plan(keys, make_rows, metrics, {"predictions": config.predictions}, {}, predictions)

@@ -7,10 +7,11 @@ not independent, so they are averaged first.
 import collections
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 GradedRow = Mapping[str, Any]
+SameValue = Callable[[str, str], bool]  # Says whether two spellings are one answer.
 
 Z_95 = 1.959964  # A 95% interval reaches this many standard errors to each side.
 _MAX_NATS = 700  # `math.exp` overflows a little above this.
@@ -24,11 +25,14 @@ class Estimate(NamedTuple):
     high: float
 
 
-def accuracy_metrics(rows: Sequence[GradedRow], k: int | None, votes: bool) -> dict[str, Any]:
+def accuracy_metrics(
+    rows: Sequence[GradedRow], k: int | None, votes: bool, same_value: SameValue | None = None
+) -> dict[str, Any]:
     """Return the accuracy of `rows`, and the other scores of `results.json` that apply to them.
 
     Where an item has several samples there is also pass@`k`, by default over all of them, and with
-    `votes` the accuracy of the majority's answer.
+    `votes` the accuracy of the majority's answer. Given `same_value`, equal answers vote together
+    however they are spelt.
     """
     scores = list(item_scores(rows).values())
     metrics: dict[str, Any] = {
@@ -37,8 +41,9 @@ def accuracy_metrics(rows: Sequence[GradedRow], k: int | None, votes: bool) -> d
         "unparsed_rate": statistics.fmean(row["answer"] is None for row in rows),
         "timeout_rate": statistics.fmean(row.get("note") == "timeout" for row in rows),
     }
-    if "strict" in rows[0]:
-        metrics["strict_accuracy"] = statistics.fmean(item_scores(rows, "strict").values())
+    for rule in ("strict", "flexible"):
+        if all(rule in row for row in rows):
+            metrics[f"{rule}_accuracy"] = statistics.fmean(item_scores(rows, rule).values())
 
     items = list(_rows_by_item(rows).values())
     if len(rows) > len(items):
@@ -46,7 +51,8 @@ def accuracy_metrics(rows: Sequence[GradedRow], k: int | None, votes: bool) -> d
         metrics["k"] = k
         metrics["pass_at_k"] = statistics.fmean(_pass_at_k(samples, k) for samples in items)
         if votes:
-            metrics["majority_accuracy"] = statistics.fmean(map(_majority_is_correct, items))
+            outcomes = (_majority_is_correct(samples, same_value) for samples in items)
+            metrics["majority_accuracy"] = statistics.fmean(outcomes)
 
     by_group = _accuracy_by_group(rows)
     if by_group:
@@ -135,11 +141,30 @@ def _pass_at_k(samples: Sequence[GradedRow], k: int) -> float:
     return 1 - math.comb(num_wrong, k) / math.comb(len(samples), k)
 
 
-def _majority_is_correct(samples: Sequence[GradedRow]) -> bool:
+def _majority_is_correct(samples: Sequence[GradedRow], same_value: SameValue | None) -> bool:
     """Return whether the commonest answer is correct.
 
-    A tie goes to the earliest sample, and a sample without an answer has no vote.
+    A tie goes to the earliest sample, and a sample without an answer has no vote. A row's `vote`
+    stands in for its answer where a letter means something else in each sample.
     """
-    votes = collections.Counter(row["answer"] for row in samples if row["answer"] is not None)
-    winner = max(votes, key=lambda answer: votes[answer], default=None)
-    return any(row["correct"] for row in samples if row["answer"] == winner)
+    voters = [row for row in samples if row["answer"] is not None]
+    num_correct = sum(row["correct"] for row in voters)
+    is_open = 0 < num_correct <= len(voters) / 2  # Comparing values is slow, and often needless.
+    groups: list[list[GradedRow]] = []
+    group_of_vote: dict[str, list[GradedRow]] = {}
+    for row in voters:
+        vote = row.get("vote", row["answer"])
+        if vote not in group_of_vote:
+            equal = (
+                group
+                for group in groups
+                if same_value is not None
+                and group[0]["correct"] == row["correct"]
+                # Correct answers all equal the reference.
+                and (row["correct"] or (is_open and same_value(group[0]["answer"], vote)))
+            )
+            group_of_vote[vote] = next(equal, [])
+            if not group_of_vote[vote]:
+                groups.append(group_of_vote[vote])
+        group_of_vote[vote].append(row)
+    return any(row["correct"] for row in max(groups, key=len, default=[]))

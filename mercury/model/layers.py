@@ -26,14 +26,16 @@ class _Branch(nn.Module):
         self.norm = Norm(config, config.width)
         self.modulation = Modulation(config) if config.time_conditioning else None
         self.body = body
+        self.dropout = 0.0  # on the body's output, while the model is in training mode
 
     def _input_and_gate(self, x: Tensor, time: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.modulation is None:
             return self.norm(x), None
         return self.modulation(self.norm(x), time)
 
-    @staticmethod
-    def _add_residual(x: Tensor, out: Tensor, gate: Tensor | None) -> Tensor:
+    def _add_residual(self, x: Tensor, out: Tensor, gate: Tensor | None) -> Tensor:
+        if self.dropout and self.training:
+            out = nn.functional.dropout(out, self.dropout)
         return x + out if gate is None else x + gate * out
 
 

@@ -54,6 +54,11 @@ class Transformer(nn.Module):
         if not self.embedding.is_meta:
             self._initialise()
 
+    def set_dropout(self, probability: float) -> None:
+        """Drop out the output of every residual branch in training, as MDLM and SEDD do."""
+        for layer in self.layers:
+            layer.attention.dropout = layer.mlp.dropout = probability
+
     def _initialise(self) -> None:
         """Draw the weights. A seed's model depends on the order of these draws."""
         for parameter in self.parameters(recurse=False):
@@ -126,7 +131,10 @@ class Transformer(nn.Module):
             rotate = rotations[layer.spec.rope]
             inputs = x, time, rotate, attend, noisy, select if is_last else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
-                x, route = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
+                is_random = layer.attention.dropout > 0
+                x, route = checkpoint(
+                    layer, *inputs, use_reentrant=False, preserve_rng_state=is_random
+                )
             else:
                 x, route = layer(*inputs)
             if report is not None and route is not None:

@@ -6,7 +6,6 @@ the seed that it had, so that only the one that is to blame fails.
 """
 
 import contextlib
-import copy
 import dataclasses
 import logging
 import secrets
@@ -70,9 +69,7 @@ class AsyncEngine:
         self.lm = lm
         self.limits = limits
         self._engine = lm.engine(limits.batch_size)
-        # A tokenizer changes its settings as it encodes, so two threads must not use one at once.
-        # The engine's thread decodes with a copy, and the callers take turns with the original.
-        self._decode = copy.deepcopy(lm.tokenizer).decode if lm.tokenizer else None
+        # Callers take turns to make requests, so that many long prompts cannot fill the memory.
         self._tokenizer_lock = threading.Lock()
         self._waiting: deque[_RequestState] = deque()
         self._running: dict[Sequence, _RequestState] = {}
@@ -139,9 +136,7 @@ class AsyncEngine:
             self._engine.check(request)  # This refuses a request that the cache cannot hold.
             for index in range(num_samples):
                 sample_options = request.options.for_sample(index)
-                requests.append(
-                    dataclasses.replace(request, options=sample_options, decode=self._decode)
-                )
+                requests.append(dataclasses.replace(request, options=sample_options))
         return requests
 
     def check_capacity(self, num_requests: int) -> None:

@@ -107,6 +107,7 @@ class ChatMessage(_NestedObject):
 
     role: Annotated[str, _one_of(_ROLES)]
     content: Content
+    name: str | None = None
     parsed: Any = None  # The clients' `parse` adds this copy of the content to a reply.
 
     def for_template(self) -> dict[str, str]:
@@ -115,7 +116,7 @@ class ChatMessage(_NestedObject):
             text = self.content
         else:
             text = "\n".join(part.text for part in self.content)
-        return {"role": _ROLES[self.role], "content": text}
+        return without_none({"role": _ROLES[self.role], "content": text, "name": self.name})
 
 
 class StreamOptions(_NestedObject):

@@ -6,16 +6,19 @@ a turn. So `ChatTemplate.render` breaks each such spelling with `ESCAPE`, and
 `Tokenizer.encode_rendered` removes `ESCAPE` once it has found the template's special tokens.
 """
 
+import inspect
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from mercury.errors import MercuryError, first_line
+from mercury.text import reasoning
 
-# One turn of a chat, with the keys "role" and "content".
-Message = Mapping[str, str]
+# One turn of a chat. It has "role" and "content", and may have more, such as "tool_calls".
+Message = Mapping[str, Any]
 
 # These are Unicode non-characters, which no text is meant to hold.
 ESCAPE = "\ufdd0\ufdd1\ufdd0"
@@ -29,23 +32,85 @@ DEFAULT_TEMPLATE = (
 )
 
 
-def check_messages(messages: Any) -> list[Message]:
-    """Return `messages` as a chat, or raise an error that says what is wrong with it.
+# The variables that a template gets from transformers, and that a user may therefore not set.
+_RESERVED_VARIABLES = {"self", "messages", "conversations"}
+_MARKER = re.compile(r"<\|\w+\|>")
 
-    Each message keeps its role and its content. Any other key is dropped.
+
+class Chat(list[Message]):
+    """A list of messages, with the other `variables` that its template is given.
+
+    Those are its `tools` and its `chat_template_kwargs`, such as `enable_thinking`.
+    """
+
+    def __init__(
+        self, messages: Iterable[Message] = (), variables: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(messages)
+        self.variables = dict(variables or {})
+
+    def before(self, index: int) -> "Chat":
+        """Return the chat up to the message at `index`."""
+        return Chat(self[:index], self.variables)
+
+    def with_defaults(self, variables: Mapping[str, Any] | None) -> "Chat":
+        """Return the chat with those of `variables` that it does not set itself."""
+        return Chat(self, {**(variables or {}), **self.variables})
+
+
+def as_chat(messages: Sequence[Message]) -> Chat:
+    """Return `messages` itself if it is a `Chat`, or else a chat of them with no variables."""
+    return messages if isinstance(messages, Chat) else Chat(messages)
+
+
+def check_messages(messages: Any) -> Chat:
+    """Return messages in OpenAI's shape as a template takes them, or raise an error.
+
+    Every field that is not null is kept. Content in parts is joined, and the arguments of a tool
+    call are parsed.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise MercuryError("messages must be a list with at least one message")
-    for message in messages:
-        if not _is_message(message):
-            raise MercuryError(f"a message needs text in 'role' and 'content', got {message!r:.80}")
-    return [{"role": message["role"], "content": message["content"]} for message in messages]
+    return Chat(map(_checked_message, messages), getattr(messages, "variables", None))
 
 
-def _is_message(value: Any) -> bool:
-    if not isinstance(value, Mapping):
-        return False
-    return isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
+def _checked_message(message: Any) -> Message:
+    fields = dict(message) if isinstance(message, Mapping) else {}
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if calls := fields.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise MercuryError(f"tool_calls must be a list, got {calls!r:.80}")
+        fields = {"content": "", **fields, "tool_calls": [_checked_call(call) for call in calls]}
+    if isinstance(fields.get("content"), list | tuple):
+        fields["content"] = "\n".join(map(_text_of_part, fields["content"]))
+    if not (isinstance(fields.get("role"), str) and isinstance(fields.get("content"), str)):
+        raise MercuryError(f"a message needs text in 'role' and 'content', got {message!r:.80}")
+    return fields
+
+
+def _text_of_part(part: Any) -> str:
+    text = part.get("text") if isinstance(part, Mapping) else part
+    if not isinstance(text, str):
+        raise MercuryError(f"a message's content may hold only parts of text, got {part!r:.80}")
+    return text
+
+
+def _checked_call(call: Any) -> dict[str, Any]:
+    """Return a call, or a bare `{"name": ..., "arguments": ...}`, with its arguments as a dict."""
+    if isinstance(call, Mapping) and "function" not in call:
+        call = {"function": call}
+    function = call["function"] if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise MercuryError(f"a tool call needs a function with a name, got {call!r:.80}")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise MercuryError(
+                f"the arguments of the call to {function['name']} are not JSON: {arguments!r:.60}"
+            ) from error
+    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
 
 
 class ChatTemplate:
@@ -57,6 +122,8 @@ class ChatTemplate:
     def __init__(self, backend: Any, special_tokens: re.Pattern[str]) -> None:
         self._backend = backend
         self._special_tokens = special_tokens
+        parameters = set(inspect.signature(backend.apply_chat_template).parameters)
+        self._reserved = (parameters | _RESERVED_VARIABLES) - {"tools", "documents"}
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         """Return the chat as one text, with the special tokens in its messages escaped.
@@ -64,32 +131,68 @@ class ChatTemplate:
         With `add_generation_prompt`, the text ends where the assistant's reply begins. Without it,
         the last message is left open, so that a model continues that message.
         """
-        escaped = [{**message, "content": self._escape(message["content"])} for message in messages]
-        try:
-            return self._backend.apply_chat_template(
-                escaped,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=not add_generation_prompt,
-            )
-        except TemplateError as error:
-            raise MercuryError(f"the chat template refused: {first_line(error)}") from error
+        return self._apply(
+            as_chat(messages),
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+        )
+
+    def render_finished(self, messages: Sequence[Message]) -> str:
+        """Return the chat as one text, up to the end of its last message."""
+        return self._apply(as_chat(messages))
+
+    def mentions(self, name: str) -> bool:
+        """Return whether the template's source has the variable `name`."""
+        return re.search(rf"\b{re.escape(name)}\b", str(self._backend.chat_template)) is not None
 
     def turn_end_token(self) -> str | None:
         """Return the special token that the template puts after an assistant's turn, if any."""
+        match = self._special_tokens.match(self._around_reply()[1])
+        return match[0] if match else None
+
+    def missing_turn_end(self) -> str | None:
+        """Return the marker, such as `<|eot_id|>`, that ends a turn, if it is not a token."""
+        match = _MARKER.match(self._around_reply()[1])
+        return match[0] if match and match[0] in self.missing_markers() else None
+
+    def missing_markers(self) -> list[str]:
+        """Return the template's markers of the form `<|name|>` that are not tokens."""
+        markers = dict.fromkeys(_MARKER.findall("".join(self._around_reply())))
+        return [x for x in markers if len(self._backend.encode(x, add_special_tokens=False)) > 1]
+
+    def escape(self, value: Any) -> Any:
+        """Return `value` with every special token broken, in all the text that it holds."""
+        if isinstance(value, str):
+            return self._special_tokens.sub(_break_spelling, value)
+        if isinstance(value, Mapping):
+            return {self.escape(name): self.escape(inner) for name, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(inner) for inner in value]
+        return value
+
+    def _apply(self, chat: Chat, **options: bool) -> str:
+        if reserved := self._reserved & chat.variables.keys():
+            raise MercuryError(f"chat_template_kwargs may not set '{min(reserved)}'")
+        try:
+            messages, variables = self.escape([chat, chat.variables])
+            return self._backend.apply_chat_template(
+                messages, tokenize=False, **options, **variables
+            )
+        except (TemplateError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+            raise MercuryError(f"the chat template refused: {first_line(error)}") from error
+
+    def _around_reply(self) -> tuple[str, str]:
+        """Return what the template writes before the reply of a short chat, and after it."""
         # `ESCAPE` serves as a reply that cannot be mistaken for the template's own text.
         probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": ESCAPE}]
         try:
-            rendered = self._backend.apply_chat_template(probe, tokenize=False)
-        except TemplateError:
-            return None
-        _, _, after_reply = rendered.rpartition(ESCAPE)
-        match = self._special_tokens.match(after_reply.lstrip())
-        return match[0] if match else None
+            before, _, after = self.render_finished(probe).rpartition(ESCAPE)
+        except MercuryError:
+            return "", ""
+        return before, after.lstrip()
 
-    def _escape(self, content: str) -> str:
-        def break_spelling(match: re.Match[str]) -> str:
-            spelling = match[0]
-            return spelling[0] + ESCAPE + spelling[1:]
 
-        return self._special_tokens.sub(break_spelling, content)
+def _break_spelling(match: re.Match[str]) -> str:
+    """The tags around reasoning cannot forge a turn, and a reply needs them as they are."""
+    spelling = match[0]
+    return spelling if spelling in reasoning.TAGS else spelling[0] + ESCAPE + spelling[1:]

@@ -33,6 +33,16 @@ _COMPILER_OPTIONS: Any = {
 }
 _CACHED_GRAMMARS = 16
 
+# A schema that has none of the first kind of keyword admits any value.
+_CONSTRAINING_KEYWORDS = set(
+    """type enum const $ref allOf anyOf oneOf not if properties patternProperties required
+    additionalProperties propertyNames minProperties maxProperties dependentRequired
+    dependentSchemas items prefixItems contains minItems maxItems uniqueItems minLength maxLength
+    pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf""".split()
+)
+_DESCRIBING_KEYWORDS = (
+    "$schema $id $comment $defs definitions title description default examples".split()
+)
 # The value of each of these keywords maps names to schemas.
 _MAPPING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 # The values of these keywords are data and not schemas. The first kind constrains the reply.
@@ -80,11 +90,23 @@ def check_format(value: Any) -> dict[str, Any] | None:
         if name not in _JSON_SCHEMA_FIELDS:
             raise unknown("json_schema field", name, _JSON_SCHEMA_FIELDS)
         check(f"response_format.json_schema.{name}", field, _JSON_SCHEMA_FIELDS[name] | None)
-    _check_schema(check("response_format.json_schema.schema", json_schema.get("schema"), dict))
+    schema = check("response_format.json_schema.schema", json_schema.get("schema"), dict)
+    schema = _parameters_of_tool(schema) or schema
+    _check_schema(schema)
     try:
-        return json.loads(json.dumps(value, allow_nan=False))
+        checked = {**value, "json_schema": {**json_schema, "schema": schema}}
+        return json.loads(json.dumps(checked, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise MercuryError(f"the schema is not JSON: {first_line(error)}") from error
+
+
+def _parameters_of_tool(schema: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the schema of the arguments, if `schema` is in fact the definition of a tool."""
+    tool = schema.get("function") if schema.get("type") == "function" else schema
+    if not isinstance(tool, dict) or _CONSTRAINING_KEYWORDS & tool.keys():
+        return None
+    parameters = tool.get("parameters", tool.get("input_schema"))
+    return parameters if isinstance(parameters, dict) else None
 
 
 def _check_schema(schema: dict[str, Any]) -> None:
@@ -94,6 +116,12 @@ def _check_schema(schema: dict[str, Any]) -> None:
     num_objects = sum(isinstance(value, dict) for value in _nested_values(schema, MAX_DEPTH))
     if num_objects > MAX_OBJECTS:
         raise MercuryError(f"the schema has more than {MAX_OBJECTS} objects")
+    unknown_keys = [key for key in schema if key not in _DESCRIBING_KEYWORDS]
+    if unknown_keys and not _CONSTRAINING_KEYWORDS & schema.keys():
+        raise MercuryError(
+            f"response_format constrains nothing, since {unknown_keys[0]!r:.40} is no keyword of"
+            " JSON Schema; give a schema, and not an example of a reply"
+        )
     for subschema in _subschemas(schema):
         _check_min_properties(subschema)
         _check_integers(subschema)

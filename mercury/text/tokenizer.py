@@ -4,19 +4,23 @@ If a user's text spells out a special token, that spelling is encoded as ordinar
 template or Mercury itself puts the id of a special token into a sequence.
 """
 
+import copy
 import functools
 import hashlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from mercury.errors import MercuryError, first_line
+from mercury.text import reasoning
 from mercury.text.chat import DEFAULT_TEMPLATE, ESCAPE, ChatTemplate, Message
 
 _REPLACEMENT_CHARACTER = "\ufffd"
+_CONTEXT_TOKENS = 16  # A reply is decoded after this many of its prompt's tokens.
+_TOKENIZER_FILES = ["*token*", "vocab.*", "merges.txt", "*.model", "*.jinja", "config.json"]
 
 
 class Tokenizer:
@@ -26,6 +30,7 @@ class Tokenizer:
         end_id: The id of the end token (`eos_token`).
         start_id: The id of the start token (`bos_token`), or `end_id` if there is none.
         mask_id: The id of the mask token, or None.
+        template: The chat template.
         has_template: Whether the backend came with a chat template. If not, it gets a default one.
     """
 
@@ -40,14 +45,17 @@ class Tokenizer:
         self.mask_id: int | None = backend.mask_token_id
         self._backend = backend
         self._special_tokens = _special_token_pattern(backend)
-        self._chat_template = ChatTemplate(backend, self._special_tokens)
+        self.template = ChatTemplate(backend, self._special_tokens)
+        # The backend stores the options of its last call in itself. This call sets them for good,
+        # so that threads can share it.
+        self._encode("", specials_are_text=False)
 
     @classmethod
     def load(cls, folder_or_hub_id: str | Path, fetch: bool = True) -> "Tokenizer":
         """Load a tokenizer, and run no remote code. Without `fetch`, nothing is downloaded."""
         name = str(folder_or_hub_id)
         try:
-            backend = _load_backend(name, trust_remote_code=False, local_files_only=not fetch)
+            backend = _load_backend(name if Path(name).exists() else _download(name, fetch))
         except Exception as error:  # The Rust parser raises a plain Exception.
             raise MercuryError(f"cannot load tokenizer '{name}': {first_line(error)}") from error
         return cls(backend)
@@ -79,7 +87,7 @@ class Tokenizer:
     @functools.cached_property
     def turn_end_id(self) -> int:
         """The special token with which the chat template ends a reply, or else `end_id`."""
-        token = self._chat_template.turn_end_token()
+        token = self.template.turn_end_token()
         return self.end_id if token is None else self._backend.convert_tokens_to_ids(token)
 
     @property
@@ -103,13 +111,28 @@ class Tokenizer:
         """Return the ids of `text`. None is a special token, and no start token is added."""
         return self._encode(text, specials_are_text=True)
 
+    def encode_continuation(self, text: str, is_rendered: bool = False) -> list[int]:
+        """Return the ids of `text` where it follows other tokens.
+
+        SentencePiece puts a space before a text that it encodes, which would then be decoded.
+        """
+        encode = self.encode_rendered if is_rendered else self.encode
+        if not self._adds_space:
+            return encode(text)
+        line_break, ids = self.encode("\n"), encode(f"\n{text}")
+        return ids[len(line_break) :] if ids[: len(line_break)] == line_break else encode(text)
+
+    @functools.cached_property
+    def _adds_space(self) -> bool:
+        return self.decode(self.encode("a") + self.encode("b")) == "a b"
+
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """Return the ids of the prompt after which the assistant replies to `messages`."""
         return self.encode_rendered(self.render_chat(messages))
 
     def render_chat(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         """Return a chat as the text that `encode_rendered` takes. See `ChatTemplate.render`."""
-        return self._chat_template.render(messages, add_generation_prompt)
+        return self.template.render(messages, add_generation_prompt)
 
     def encode_rendered(self, text: str) -> list[int]:
         """Return the ids of a rendered chat, in which the template's special tokens are special."""
@@ -127,12 +150,42 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise MercuryError(f"the text is not valid Unicode: {error.reason}") from error
-        return self._backend.encode(
-            text, add_special_tokens=False, split_special_tokens=specials_are_text, verbose=False
+        splits = specials_are_text and self._special_tokens.search(text) is not None
+        backend = self._splitting_backend if splits else self._backend
+        return backend.encode(
+            text, add_special_tokens=False, split_special_tokens=splits, verbose=False
         )
 
+    @functools.cached_property
+    def _splitting_backend(self) -> Any:
+        """A copy of the backend that reads special tokens as text. Few texts need it."""
+        backend = copy.deepcopy(self._backend)
+        backend.encode("", split_special_tokens=True)
+        return backend
+
+    def decoder_after(self, prompt: Sequence[int]) -> Callable[[Sequence[int]], str]:
+        """Return a function like `decode` for the ids that follow `prompt`.
+
+        The prompt's text and then that function's is what both decode to together. Decoded alone, a
+        reply would lose its first space under SentencePiece.
+        """
+        context = list(prompt[-_CONTEXT_TOKENS:])
+        before = self.decode(context) if self._drops_space else ""
+        if not before or before.endswith(_REPLACEMENT_CHARACTER):
+            return self.decode
+        return functools.partial(self._decode_after, context, len(before))
+
+    def _decode_after(self, context: list[int], context_length: int, ids: Sequence[int]) -> str:
+        return self.decode([*context, *ids])[context_length:]
+
+    @functools.cached_property
+    def _drops_space(self) -> bool:
+        """Whether a token's text can depend on what comes before it."""
+        ids = self.encode("a b")
+        return self.decode(ids[:-1]) + self.decode(ids[-1:]) != self.decode(ids)
+
     def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of `ids`, without their special tokens.
+        """Return the text of `ids`, without special tokens other than the tags of reasoning.
 
         More ids only extend the text, which streaming relies on. The one exception is a U+FFFD at
         the end, which stands for a character whose last bytes have not come yet.
@@ -143,9 +196,18 @@ class Tokenizer:
         return text
 
     def _decode(self, ids: Sequence[int]) -> str:
+        hidden = self._hidden_ids
+        shown = ids if hidden is None else [token for token in ids if token not in hidden]
         return self._backend.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            shown, skip_special_tokens=hidden is None, clean_up_tokenization_spaces=False
         )
+
+    @functools.cached_property
+    def _hidden_ids(self) -> set[int] | None:
+        """The special tokens but for the tags around reasoning, if any such tag is special."""
+        tags = {self.special_id(tag) for tag in reasoning.TAGS} - {None}
+        added = self._backend.added_tokens_decoder
+        return {index for index in added if added[index].special} - tags if tags else None
 
     @functools.cached_property
     def _byte_of_token(self) -> dict[int, int]:
@@ -181,16 +243,32 @@ def _special_token_pattern(backend: Any) -> re.Pattern[str]:
     return re.compile(f"({alternatives})")
 
 
-def _load_backend(name: str, **options: Any) -> Any:
+def _download(hub_id: str, fetch: bool) -> str:
+    """Return a folder with the tokenizer's files, so that a hub id loads as a folder does."""
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = hub_id.partition("@")
+    return snapshot_download(
+        repository,
+        revision=revision or None,
+        allow_patterns=_TOKENIZER_FILES,
+        ignore_patterns=["*/*"],
+        local_files_only=not fetch,
+    )
+
+
+def _load_backend(name: str) -> Any:
     import transformers
 
-    tokenizer_config = Path(name, "tokenizer_config.json")
-    if not tokenizer_config.exists():
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    config_path = Path(name, "tokenizer_config.json")
+    settings = json.loads(config_path.read_bytes()) if config_path.exists() else {}
+    if "auto_map" not in settings:
+        # GPT-2's class is known only from config.json. Otherwise an empty config keeps transformers
+        # from reading that file, which it may not understand.
+        if {"tokenizer_class", "eos_token"} & settings.keys():
+            options["config"] = transformers.PreTrainedConfig()
         return transformers.AutoTokenizer.from_pretrained(name, **options)
-    if "auto_map" not in json.loads(tokenizer_config.read_bytes()):
-        # An empty config keeps transformers from reading a config.json that it may not understand.
-        config = transformers.PreTrainedConfig()
-        return transformers.AutoTokenizer.from_pretrained(name, config=config, **options)
 
     # The folder names a tokenizer class that is remote code, so a built-in class stands in for it.
     if Path(name, "tokenizer.json").exists():

@@ -137,6 +137,7 @@ class TrainerConfig(Checked):
     val_every_n_steps: Count = 500
     checkpoint_every_n_steps: Count = 100
     val_rows: Index = 256
+    val_monte_carlo_error: Annotated[float, Range(1e-4)] = 0.02  # of `val/bound`, in nats per token
     val_samples: Index = 2
     val_questions: Count = 100
     enable_progress_bar: bool = True
@@ -187,6 +188,7 @@ class RunConfig(Checked):
     task: dict[str, Any] | None = None  # It is scored at each validation.
     loss: dict[str, Any] = field(default_factory=dict)  # This holds its name and its options.
     seed: Annotated[int, Range(0, 2**32, "[)")] = 0
+    dropout: Annotated[float, Range(0, 1, "[)")] = 0.0
     device: str = "auto"
     init_from: str | None = None
     mask_token_id: Index | None = None

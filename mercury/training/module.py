@@ -5,6 +5,7 @@ import math
 from typing import Any, cast
 
 import lightning
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,6 +57,7 @@ class DiffusionModule(lightning.LightningModule):
         self._consecutive_skips = 0
         self._meter = StepMeter(model)
         model.gradient_checkpointing = config.trainer.gradient_checkpointing
+        model.set_dropout(config.dropout)
         if config.trainer.compile:
             for layer in model.layers:
                 layer.compile_branches()
@@ -80,8 +82,12 @@ class DiffusionModule(lightning.LightningModule):
         device_peak = peak_flops(self.strategy.root_device, self.compute_dtype)
         self._peak_flops = device_peak * self.trainer.world_size
 
-    def training_step(self, loaded: MicroBatch) -> Tensor:
+    def training_step(self, loaded: MicroBatch, batch_idx: int) -> Tensor:
         """Return this micro-batch's share of the step's loss per target token."""
+        if self.config.dropout:  # A resumed run must drop out what an unbroken one would.
+            in_step = batch_idx % self.config.trainer.accumulate_grad_batches
+            place = self.config.seed, self.global_step, self.global_rank, in_step
+            torch.manual_seed(int(np.random.default_rng(place).integers(2**63)))
         micro_batch = self.batch_source.prepare(loaded, self.model, self.global_step)
         # This is DDP's or DeepSpeed's wrapper around this module. Calling it runs `forward` below.
         wrapped = self.strategy.model
@@ -117,7 +123,8 @@ class DiffusionModule(lightning.LightningModule):
         all_reduce = self.strategy.all_reduce
         of_loss, of_trainer = self._meter.finish_step(all_reduce, self._peak_flops)
         of_trainer["grad_norm"] = self.strategy.grad_norm
-        of_trainer["lr"] = optimizer.param_groups[0]["lr"]
+        for group in optimizer.param_groups:
+            of_trainer["muon_lr" if group.get("muon") else "lr"] = group["lr"]
         of_trainer["skipped_steps"] = self.skipped_steps
         if self.balancer is not None:
             factor = lr_factor if was_applied else None

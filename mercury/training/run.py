@@ -14,21 +14,25 @@ from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export, holds_weights, read_export_config, save_export
 from mercury.data.corpus import Corpus
 from mercury.data.source import Source
-from mercury.engine.resolve import resolve_options
 from mercury.errors import MercuryError
 from mercury.model.devices import choose_device
 from mercury.model.transformer import from_state_dict, meta_model
-from mercury.schema import given
 from mercury.training import adapters, cluster
 from mercury.training.batch_sources import batch_source_for, corpus_of
 from mercury.training.callbacks import MetricsLogger, ProgressBar, Validation
+from mercury.training.callbacks.loggers import check_logger
 from mercury.training.checkpointing import Checkpointer, RunFolder, RunRecord, SavedRun, recipe_of
 from mercury.training.config import RunConfig, balance_for
 from mercury.training.module import DiffusionModule
-from mercury.training.start import starting_model
+from mercury.training.start import starting_model, with_decoding_defaults
 from mercury.training.strategies import make_strategy
 
 logger = logging.getLogger(__name__)
+
+_FIRST_RELEASE_WARNING = (
+    "warning: this run goes on as the first release trained it, which shows the model each text's"
+    " length; its val/bound on texts is therefore too low, and a new run has no such fault"
+)
 
 
 def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Path:
@@ -36,6 +40,8 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     config = cluster.resolve_devices(config)
     trainer = _make_trainer(config)
     is_rank_zero = trainer.is_global_zero
+    if is_rank_zero:
+        check_logger(config.logger)
     folder = RunFolder(config.run_dir)
     data = Source(config.data)
     folder.check_outside_data(data)
@@ -44,8 +50,10 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
         saved = folder.saved_run(recipe)
         start = _model_to_train(config, data, folder, saved, is_rank_zero)
         if saved is None or saved.step < config.trainer.max_steps:
-            run_id = saved.record.run_id if saved else None
-            record = RunRecord(start.config, recipe, run_id or secrets.token_hex(6))
+            record = RunRecord(start.config, recipe, secrets.token_hex(6))
+            if saved is not None:  # It keeps its id and its packing.
+                run_id = saved.record.run_id or record.run_id
+                record = RunRecord(start.config, recipe, run_id, saved.record.packing_version)
             _fit(trainer, config, data, folder, start, saved, record, callbacks)
         elif is_rank_zero:
             logger.info(
@@ -107,7 +115,7 @@ def _model_to_train(
         model.to_empty(device="cpu")
     if saved is not None and is_rank_zero:
         model.load_state_dict(folder.weights(use_ema=False, with_frozen=config.freezes_weights))
-    return dataclasses.replace(start, config=_with_decoding_defaults(start.config, config))
+    return dataclasses.replace(start, config=with_decoding_defaults(start.config, config))
 
 
 def _check_experts(config: RunConfig, start: CheckpointConfig) -> None:
@@ -122,17 +130,6 @@ def _check_experts(config: RunConfig, start: CheckpointConfig) -> None:
         )
 
 
-def _with_decoding_defaults(start: CheckpointConfig, config: RunConfig) -> CheckpointConfig:
-    """Return `start` with the run's decoding options as its defaults, if they are valid."""
-    # A whole-sequence model is not trained on blocks, so for it `block_size` is a decoding option.
-    block_size = config.block_size if start.diffusion.objective.whole_sequence else None
-    chosen = given({**config.decoding, "block_size": block_size})
-    decoding = {**start.decoding, **chosen}
-    # `threshold` is a default for that sampler, and is allowed whichever one the run itself uses.
-    resolve_options(start.diffusion, decoding, {**chosen, "threshold": None})
-    return dataclasses.replace(start, decoding=decoding)
-
-
 def _fit(
     trainer: lightning.Trainer,
     config: RunConfig,
@@ -144,12 +141,15 @@ def _fit(
     extra_callbacks: Sequence[lightning.Callback],
 ) -> None:
     """Take the steps that remain. The last one ends in a checkpoint."""
-    batch_source = batch_source_for(config, data, start)
+    if trainer.is_global_zero:
+        data.omissions.warn(start.tokenizer.template if start.tokenizer else None)
+    first_release = record.packing_version == 1
+    batch_source = batch_source_for(config, data, start, first_release)
     corpus = batch_source.corpus
-    held_out = corpus_of(data, "validation", start)
+    held_out = corpus_of(data, "validation", start, first_release)
     if not corpus:
         too_long = f"every row is longer than data.max_length={config.data.max_length}"
-        cause = too_long if corpus.too_long else "it has no text"
+        cause = too_long if corpus.too_long else "it has no text to learn"
         raise MercuryError(f"nothing to train on in {config.data.path or 'the data'}: {cause}")
     if trainer.is_global_zero:
         _log_data(config, corpus, held_out)
@@ -168,6 +168,8 @@ def _fit(
             folder.save_constants(start)
             folder.save_held_out(data)
         _log_start(config, start, saved)
+        if first_release and start.config.diffusion.objective.whole_sequence:
+            logger.warning(_FIRST_RELEASE_WARNING)
     module = DiffusionModule(start.model, start.config.diffusion, config, batch_source)
     trainer.fit(module, ckpt_path=folder.checkpoint if saved else None, weights_only=True)
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
 from mercury.checkpoint.loading import LoadOverrides, load_checkpoint
-from mercury.data.examples import texts_of
+from mercury.data.examples import reasoning_of, texts_of
 from mercury.data.source import Source
 from mercury.diffusion.config import NO_LOSS, DiffusionConfig, ObjectiveConfig
 from mercury.diffusion.losses import DefaultLoss
 from mercury.diffusion.schedules import schedule_from_dict
+from mercury.engine.resolve import resolve_options
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.transformer import Transformer, from_state_dict
@@ -49,6 +50,17 @@ def starting_model(config: RunConfig, data: Source, with_weights: bool = True) -
         fill_in=_fill_in_markers(config, start),
     )
     return dataclasses.replace(start, config=completed)
+
+
+def with_decoding_defaults(start: CheckpointConfig, config: RunConfig) -> CheckpointConfig:
+    """Return `start` with the run's decoding options as its defaults, if they are valid."""
+    # A whole-sequence model is not trained on blocks, so for it `block_size` is a decoding option.
+    block_size = config.block_size if start.diffusion.objective.whole_sequence else None
+    chosen = given({**config.decoding, "block_size": block_size})
+    decoding = {**start.decoding, **chosen}
+    # `threshold` is a default for that sampler, and is allowed whichever one the run itself uses.
+    resolve_options(start.diffusion, decoding, {**chosen, "threshold": None})
+    return dataclasses.replace(start, decoding=decoding)
 
 
 def _fill_in_markers(config: RunConfig, start: Export) -> FillIn | None:
@@ -90,7 +102,8 @@ def _new_tokenizer(config: RunConfig, data: Source) -> Tokenizer:
         return Tokenizer.load(config.data.tokenizer)
     texts = []
     num_characters = 0
-    for text in itertools.chain.from_iterable(map(texts_of, data.examples("train"))):
+    of_examples = (texts_of(example) + reasoning_of(example) for example in data.examples("train"))
+    for text in itertools.chain.from_iterable(of_examples):
         texts.append(text)
         num_characters += len(text)
         if num_characters > _TOKENIZER_CHARACTERS:

@@ -7,6 +7,7 @@ many passes later.
 
 import dataclasses
 import logging
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from mercury.api import LanguageModel, load
 from mercury.api.packing import packer_for
 from mercury.data.corpus import Corpus
 from mercury.data.source import Source
-from mercury.diffusion.layout import Document
+from mercury.diffusion.layout import REPEAT_LAST, Document
 from mercury.engine.options import Options
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence
@@ -49,7 +50,11 @@ def _write_rows(config: RunConfig, data: Source) -> Iterator[list[Document]]:
     )
     options = _decoding_options(teacher, config)
     max_length = min(config.data.max_length, teacher.config.model.context_length)
-    packer = packer_for(teacher.config, teacher.tokenizer, max_length)
+    # The data's own reply is replaced, so it may have any length.
+    packer = packer_for(teacher.config, teacher.tokenizer, sys.maxsize)
+    if variables := config.decoding.get("chat_template_kwargs"):
+        packer = dataclasses.replace(packer, template_variables=variables)
+    filler = REPEAT_LAST if teacher.tokenizer is None else teacher.tokenizer.end_id
     num_too_long = 0
 
     def requests() -> Iterator[Request]:
@@ -68,7 +73,7 @@ def _write_rows(config: RunConfig, data: Source) -> Iterator[list[Document]]:
     steps = teacher.engine(_BATCH_SIZE).drain(requests())
     finished = (sequence for step in steps for sequence in step.finished)
     for count, sequence in enumerate(finished, 1):
-        yield [_document_of(sequence)]
+        yield [_document_of(sequence)._replace(filler=filler)]
         if count % _REPORT_EVERY == 0:
             logger.info("the teacher has written %s replies", f"{count:,}")
     for _ in range(num_too_long):

@@ -19,6 +19,7 @@ from mercury.registry import register_class
 
 _GPT2_VOCAB_SIZE = 50_257
 _GPT2_END_TOKEN_ID = 50_256
+_DECODING = {"refinement_steps": 1024}  # Both papers sample in about a thousand steps.
 
 
 class _DiT(Family):
@@ -81,7 +82,7 @@ class MDLM(_DiT):
     ) -> CheckpointConfig:
         model = self.model_config(source)
         diffusion = masked_diffusion(model.vocab_size - 1)
-        return CheckpointConfig(model, diffusion, _end_token_ids(model))
+        return CheckpointConfig(model, diffusion, _end_token_ids(model), decoding=dict(_DECODING))
 
 
 @register_class
@@ -125,7 +126,7 @@ class SEDD(_DiT):
             schedule=schedule,
             objective=ObjectiveConfig(next_token_weight=0, scores="free", whole_sequence=True),
         )
-        return CheckpointConfig(model, diffusion, _end_token_ids(model))
+        return CheckpointConfig(model, diffusion, _end_token_ids(model), decoding=dict(_DECODING))
 
 
 def _dit_config(

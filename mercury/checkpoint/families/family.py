@@ -7,7 +7,7 @@ A family is never a second implementation of a model. It says how to read its `c
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -46,6 +46,10 @@ class Family(Registered):
     default_block_size: ClassVar[int] = 32
     # With full attention, whether a masked token is predicted by the row before its own.
     logit_shift: ClassVar[bool] = False
+    # Whether a plain text begins with the start token, even though the tokenizer does not add it.
+    start_token: ClassVar[bool] = False
+    # The decoding options that its authors use. A block gets up to a pass for each token.
+    decoding_defaults: ClassVar[Mapping[str, Any]] = {}
 
     @abstractmethod
     def model_config(self, source: SourceConfig) -> ModelConfig:
@@ -67,18 +71,20 @@ class Family(Registered):
         self, source: SourceConfig, mask_token_id: int | None
     ) -> CheckpointConfig:
         """Return the config, apart from what the tokenizer and the generation config add."""
-        decoding = {}
+        decoding: dict[str, Any] = dict(self.decoding_defaults)
         if self.attention == "causal":
             diffusion = DiffusionConfig(objective=ObjectiveConfig(score_entropy_weight=0))
         elif self.attention == "block":
             block_size = source.positive_int("block_size", self.default_block_size)
             diffusion = masked_diffusion(mask_token_id, block_size)
+            decoding.setdefault("refinement_steps", block_size)
         else:
             diffusion = masked_diffusion(mask_token_id)
-            decoding = {"block_size": self.default_block_size}
+            decoding["block_size"] = self.default_block_size
+            decoding.setdefault("refinement_steps", self.default_block_size)
         diffusion = dataclasses.replace(diffusion, logit_shift=self.logit_shift)
         model = self.model_config(source)
-        return CheckpointConfig(model, diffusion, decoding=decoding, start_token=False)
+        return CheckpointConfig(model, diffusion, decoding=decoding, start_token=self.start_token)
 
     def default_tokenizer(self, model: ModelConfig) -> str | None:
         """Return the hub id of a tokenizer that the family's checkpoints use but do not include."""

@@ -1,11 +1,12 @@
 """LLaDA, whose tensors have OLMo's names, and LLaDA2, a mixture of experts with mostly Llama's."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from mercury.checkpoint.families.family import Family, TensorMap, Tensors, map_module, qkv_rows
 from mercury.checkpoint.families.llama import Llama, map_swiglu, rope_parameters
 from mercury.checkpoint.families.source_config import SourceConfig
+from mercury.errors import MercuryError
 from mercury.model.config import LayerSpec, ModelConfig, MoEConfig
 from mercury.registry import register_class
 from mercury.schema import Index, Positive, check
@@ -18,8 +19,11 @@ class LLaDA(Family):
 
     name = "llada"
     attention = "full"
+    decoding_defaults: ClassVar = {"temperature": 0.0}
 
     def model_config(self, source: SourceConfig) -> ModelConfig:
+        if "LLaDAMoEModel" in (source.get("architectures") or ()):
+            raise MercuryError("LLaDA-MoE (LLaDAMoEModel) is not implemented")
         source.require(
             block_type="llama",
             activation_type="silu",
@@ -82,6 +86,7 @@ class LLaDA2(Llama):
     name = "llada2_moe"
     attention = "block"
     embedding_name = "model.word_embeddings"
+    decoding_defaults: ClassVar = {"temperature": 0.0, "threshold": 0.95}
 
     def variant_fields(self, source: SourceConfig, head_width: int) -> dict[str, Any]:
         source.require(
@@ -93,6 +98,7 @@ class LLaDA2(Llama):
             norm_softmax=False,
             using_split_qkv_in_self_attention=False,
             num_nextn_predict_layers=0,
+            expert_capacity=None,  # LLaDA2.2 first chooses the experts of a whole block.
         )
         rotated_fraction = rope_parameters(source).get("partial_rotary_factor", 1)
         rotated_fraction = check("partial_rotary_factor", rotated_fraction, Positive)

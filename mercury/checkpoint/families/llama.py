@@ -131,6 +131,8 @@ class Dream(Qwen2):
     name = "dream"
     attention = "full"
     logit_shift = True
+    start_token = True
+    decoding_defaults: ClassVar = {"temperature": 0.2}
 
 
 @register_class

@@ -5,6 +5,7 @@ from decimal import Decimal, InvalidOperation
 
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.graders.sandbox import Sandbox
+from mercury.evaluation.graders.trial_lines import without_trial_lines
 
 _FENCED_BLOCK = re.compile(
     r"(^[ \t]*)?```"  # The opening fence. Group 1 is its indentation, if it starts a line.
@@ -44,16 +45,16 @@ def grade_by_tests(sandbox: Sandbox, text: str, tests: str, prefix: str = "") ->
 
     `prefix` is code from the prompt, such as imports and a function's signature. An indented
     program is that function's body, and is appended to it. Any other program runs after the prefix,
-    and so can still use its imports.
+    and so can still use its imports. The lines with which a reply tries its own code are not run.
     """
     program = _select_solution(programs_in(text), tests)
     if not program.strip():
         return Grade(None, correct=False)
     is_function_body = program.lstrip("\n")[:1].isspace()
     if is_function_body:
-        result = sandbox.run(prefix + program, tests)
+        result = sandbox.run(without_trial_lines(prefix + program, tests), tests)
     else:
-        result = sandbox.run(program, tests, preamble=prefix)
+        result = sandbox.run(without_trial_lines(program, tests), tests, preamble=prefix)
     return Grade(program, correct=result.failure is None, note=result.failure)
 
 

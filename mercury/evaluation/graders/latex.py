@@ -6,8 +6,15 @@ strict score. If they differ, `symbolic.py` compares them by value.
 
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from mercury.evaluation.graders.grade import Grade
+from mercury.evaluation.graders.statements import (
+    ANSWER_COLON,
+    ANSWER_IS,
+    is_supposed,
+    plain_spelling,
+)
 from mercury.evaluation.graders.symbolic import equal_in_value
 
 _MAX_ANSWER_LENGTH = 1000  # In characters.
@@ -17,10 +24,10 @@ _BOX_COMMAND = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 # A brace, or an escaped character. The latter is matched so that \{ is not counted as a brace.
 _BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
 _STATED_ANSWER = re.compile(
-    r"(?:answer is|answer\**\s*:)"  # "answer is" or "Answer:", which may be in bold.
+    rf"(?:{ANSWER_IS}|{ANSWER_COLON})"
     r"[\s:*]*"
     r"(?!the final answer)"  # In "Final Answer: The final answer is 5", the second phrase counts.
-    r"(.+)",  # The rest of the line.
+    rf"(?=(.{{1,{2 * _MAX_ANSWER_LENGTH}}}))",  # The rest of the line.
     re.IGNORECASE,
 )
 _BOX_OR_STATED_ANSWER = re.compile(
@@ -36,8 +43,15 @@ _PROSE = re.compile(
     r"(?<![\\a-zA-Z{])[a-zA-Z]{2,} +[a-zA-Z]{2,}"  # Two words, unless the first is LaTeX's.
     r"|^[a-zA-Z]{4,}\W*$"  # One word of four letters or more, and nothing else.
 )
-_NEXT_SENTENCE = re.compile(r"\.\s+[A-Z]")
-_NEXT_PROBLEM = re.compile(r"\n\s*(?:Problem|Question):")
+_NEXT_SENTENCE = re.compile(r"[.?]\s+[A-Z]|[。\uff0c]")
+# After a box, only a statement that goes straight to a formula or a number is a correction.
+_STARTS_AS_FORMULA = re.compile(r"\$|\\|[-+]?\d")
+# What stands between the boxes of a list of answers, once its markup is gone: a comma, "and", "or"
+# or a bullet, and perhaps the "x =" of the next answer.
+_MARKUP = re.compile(r"\\(?:q?quad|text|[,;:! ()\[\]])|[\s${}]|\*\*")
+_LIST_JOINT = re.compile(r"(?:[,;\uff0c、*-]|and|or|和|与|或者?)+(?:[a-z](?:_?\d)?=)?")
+_MAX_LISTED_BOXES = 16
+_NEXT_PROBLEM = re.compile(r"\n\s*(?:Problem|Question|问题):")
 _END_OF_BARE_ARGUMENT = re.compile(r"[\s$]")
 
 # Each is a pattern and its replacement. They are applied in this order.
@@ -46,7 +60,7 @@ _NORMALISATIONS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
         r"\\(?:left|right)(?![a-zA-Z])"  # Drop the sizing of brackets,
         r"|(?<!\\)\\[!,;: ]"  # spacing commands (but not the \\ between a matrix's rows),
         r"|\\?\$"  # dollar signs,
-        r"|\^\{?\\circ\}?"  # degree signs,
+        r"|\^\{?\\circ\}?|°"  # degree signs,
         r"|\\?%",  # and per cent signs.
         "",
     ),
@@ -71,11 +85,34 @@ _NORMALISATIONS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 ]
 
 
+class Box(NamedTuple):
+    r"""One `\boxed` of a text, from `start` to `end`."""
+
+    start: int
+    end: int
+    content: str | None  # None if the box is never closed
+
+
 def grade_latex(gold: str, text: str) -> Grade:
     """Grade the reply `text` against the formula `gold`."""
-    answer = read_latex(text)
-    if answer is None:
+    formulas = read_formulas(text)
+    if not formulas:
         return Grade(None, correct=False, strict=False)
+    grade = _grade_formula(gold, ", ".join(formulas))
+    if len(formulas) > 1 and not grade.correct:
+        # The boxes may be spellings of one answer, as in "1/2, or 0.5".
+        separately = [_grade_formula(gold, formula) for formula in formulas]
+        if all(one.correct for one in separately):
+            return separately[-1]
+    return grade
+
+
+def same_formula(first: str, second: str) -> bool:
+    """Return whether two answers are equal in value, so that they count as one in a vote."""
+    return first == second or bool(equal_in_value(first, second))
+
+
+def _grade_formula(gold: str, answer: str) -> Grade:
     normalised = normalise(answer)
     if normalised == normalise(gold):
         return Grade(normalised, correct=True, strict=True)
@@ -85,45 +122,93 @@ def grade_latex(gold: str, text: str) -> Grade:
     return Grade(normalised, correct=is_equal, strict=False)
 
 
-def read_latex(text: str) -> str | None:
-    """Return the formula that a reply gives as its answer, or None.
+def read_formulas(text: str) -> list[str]:
+    """Return the formula that a reply gives as its answer, or each of a list of them, or none.
 
-    That is the content of the last box. With no box it is what the reply last states to be the
-    answer, and failing that the whole reply, if it is one line that is not prose.
+    That is its last word on the matter: the last box with any that are listed before it, or what it
+    later states to be the answer. With neither it is the whole reply, if that is one line and not
+    prose.
     """
-    text = _without_invented_problem(text.strip())
-    statements = _STATED_ANSWER.findall(text)
-    if _BOX_COMMAND.search(text):
-        answer = last_box(text)
-    elif statements:
-        first_sentence = _NEXT_SENTENCE.split(statements[-1])[0]
-        answer = _formula_in(first_sentence)
+    text = _without_invented_problem(plain_spelling(text).strip())
+    boxes = boxes_in(text)
+    stated = [
+        _NEXT_SENTENCE.split(statement[1])[0]
+        for statement in _STATED_ANSWER.finditer(text, boxes[-1].end if boxes else 0)
+        if not is_supposed(statement)
+    ]
+    clearly_stated = [sentence for sentence in stated if _is_formula(sentence)]
+    formulas: list[str | None]
+    if clearly_stated:
+        formulas = [_formula_in(clearly_stated[-1])]
+        # "So the answer is 5" after "\boxed{5 \text{ cm}}" or after a list only repeats a box.
+        if boxes and _repeats_a_box(clearly_stated[-1], _final_list(text, boxes)):
+            formulas = _final_list(text, boxes)
+    elif boxes:
+        formulas = _final_list(text, boxes)
+    elif stated:
+        formulas = [_formula_in(stated[-1])]
     elif "\n" in text or _PROSE.search(text[:_MAX_ANSWER_LENGTH]):
-        answer = None
+        formulas = []
     else:
-        answer = _formula_in(text)
-    if not answer or len(answer) > _MAX_ANSWER_LENGTH or not normalise(answer):
-        return None
-    return answer
+        formulas = [_formula_in(text)]
+    usable = [x for x in formulas if x and len(x) <= _MAX_ANSWER_LENGTH and normalise(x)]
+    return usable if len(usable) == len(formulas) else []
 
 
-def last_box(text: str) -> str | None:
-    r"""Return the content of the last `\boxed`, or None if there is none or it is never closed."""
-    boxes = list(_BOX_COMMAND.finditer(text))
-    if not boxes:
-        return None
-    start = boxes[-1].end()
+def _is_formula(sentence: str) -> bool:
+    """Return whether `sentence` starts with a formula, and has no words that belong to it."""
+    formula = _formula_in(sentence)
+    return bool(_STARTS_AS_FORMULA.match(sentence)) and not _PROSE.search(formula)
+
+
+def _repeats_a_box(sentence: str, contents: list[str | None]) -> bool:
+    stated = normalise(_formula_in(sentence))
+    if len(contents) > 1:
+        return stated in [normalise(content or "") for content in contents]
+    with_unit = re.compile(rf"{re.escape(normalise(contents[0] or ''))}[a-zA-Z]{{2,}}")
+    return with_unit.fullmatch(stated) is not None
+
+
+def _final_list(text: str, boxes: list[Box]) -> list[str | None]:
+    """Return the contents of the last box and of those that are listed with it, each once."""
+    listed = boxes[-1:]
+    for box in reversed(boxes[-_MAX_LISTED_BOXES:-1]):
+        between = _MARKUP.sub("", text[box.end : listed[0].start])
+        if not _LIST_JOINT.fullmatch(between):
+            break
+        listed.insert(0, box)
+    return list(dict.fromkeys(box.content for box in listed))
+
+
+def boxes_in(text: str) -> list[Box]:
+    r"""Return each `\boxed` of `text` that is not around another one."""
+    commands = list(_BOX_COMMAND.finditer(text))
+    limits = [command.start() for command in commands[1:]] + [len(text)]
+    boxes = [_box_at(command, limit) for command, limit in zip(commands, limits, strict=False)]
+    return [box for box in boxes[:-1] if box.content is not None] + boxes[-1:]
+
+
+def _box_at(command: re.Match[str], limit: int) -> Box:
+    """Return the box that `command` opens, which must close before the index `limit`."""
+    text, start = command.string, command.end()
     if not text.startswith("{", start):  # As in "\boxed 5".
-        return _END_OF_BARE_ARGUMENT.split(text[start:], maxsplit=1)[0] or None
+        content = _END_OF_BARE_ARGUMENT.split(text[start:limit], maxsplit=1)[0]
+        return Box(command.start(), start + len(content), content or None)
     depth = 0
-    for match in _BRACE_OR_ESCAPE.finditer(text, start):
+    for match in _BRACE_OR_ESCAPE.finditer(text, start, limit):
         if match[0] == "{":
             depth += 1
         elif match[0] == "}":
             depth -= 1
         if depth == 0:
-            return text[start + 1 : match.start()].strip()
-    return None
+            return Box(command.start(), match.end(), text[start + 1 : match.start()].strip())
+    return Box(command.start(), limit, None)
+
+
+def last_box(text: str) -> str | None:
+    r"""Return the content of the last `\boxed`, or None if there is none or it is never closed."""
+    boxes = boxes_in(text)
+    return boxes[-1].content if boxes else None
 
 
 def normalise(formula: str) -> str:
@@ -146,5 +231,5 @@ def _formula_in(phrase: str) -> str:
     joined = _EQUALS_BETWEEN_FORMULAS.sub(" = ", phrase[: 2 * _MAX_ANSWER_LENGTH])
     match = _DELIMITED_FORMULA.search(joined)
     if match is None:
-        return phrase.strip(" *.")
+        return phrase.strip(" *.。")
     return (match[1] or match[2] or match[3]).strip()

@@ -1,60 +1,84 @@
 """Grade a choice among lettered options, or an answer that is plain text."""
 
 import re
+import unicodedata
 from collections import Counter
 
 from mercury.evaluation.graders.grade import Grade
-from mercury.evaluation.graders.latex import last_box, normalise
+from mercury.evaluation.graders.latex import boxes_in
+from mercury.evaluation.graders.statements import (
+    ANSWER_COLON,
+    ANSWER_IS,
+    is_supposed,
+    plain_spelling,
+)
 
 _MIN_OVERLAP_F1 = 0.5
 
 # A LaTeX font command, such as \textbf{B}. The group is its content.
 _LATEX_FONT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
 
+# These scripts are written without spaces: Thai, Japanese kana and Chinese characters. So each of
+# their characters counts as a word.
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_STARTS_OR_ENDS_WITH_DIGIT = re.compile(r"^\d|\d$")
+_FULL_STOPS = ".。।"
+
 # In the patterns below, {letter} is filled in with the class of the valid letters, such as [A-D].
 # A letter that is a word by itself, after any spaces, bold marks, dollar signs or brackets.
-_LONE_LETTER = r"[\s*$(\[]*({letter})(?![\w'])"
-_OPTIONAL_NOUN = r"(?:\s*(?i:option|choice))?"
+_LONE_LETTER = rf"[\s*$(\[【「]*+({{letter}})(?![^\W{_UNSPACED}]|'|\?)"
+_OPTIONAL_NOUN = r"(?:[\s*]*+(?:(?i:option|choice)|选项))?"
 # In "the answer is A bit odd" or "the answer is I think B", the capital is a word. In "the answer
 # is A because", it is a choice.
 _NOT_ARTICLE_OR_PRONOUN = r"(?!\s*[AI] +(?!is\b|because\b|since\b|and\b|as\b)[a-z])"
-# These are in order of trust. The last match of the first pattern that matches is the answer.
-_CHOICE_PATTERNS = [
-    # "Answer: B", or "the answer is option B".
-    rf"(?i:answer)\**\s*:{_OPTIONAL_NOUN}{_LONE_LETTER}"
-    rf"|(?i:answer is)\b:?{_OPTIONAL_NOUN}{_NOT_ARTICLE_OR_PRONOUN}{_LONE_LETTER}",
+# "The correct option is", "正确选项是", and "选" (choose) unless it is negated.
+_CHOOSES = r"(?i:(?:correct|best|right) (?:option|choice) is)\b|正确的?选项[是为]|(?<![不能])选择?"
+# "Answer: B", "the answer is option B" or "故选B".
+_STATED_CHOICE = (
+    rf"(?:{ANSWER_COLON}|(?:{ANSWER_IS}|{_CHOOSES}):?{_NOT_ARTICLE_OR_PRONOUN})"
+    rf"{_OPTIONAL_NOUN}{_LONE_LETTER}"
+)
+# The content of a box that starts with one letter, as "B", "(B) Paris" or "Option B - Paris" do.
+_BOXED_CHOICE = (
+    rf"{_OPTIONAL_NOUN}{_NOT_ARTICLE_OR_PRONOUN}{_LONE_LETTER}"
+    r"(?![)\s]*(?:,|/|and|or)[\s(]*{letter}\b)"  # "A or B" chooses nothing.
+)
+# These count only if no choice is stated or boxed. The last match of the first that matches wins.
+_UNSTATED_CHOICES = [
     # A reply that is only the letter, or that opens with it as in "B) Paris" or "**B.**".
-    r"\A[\s*(\[]*({letter})(?:[).:\]*]|\s*\Z)",
+    r"\A[\s*(\[]*({letter})(?:[).:\]*。、]|\s*\Z)",
     # "(B)" anywhere, except after a word as in "f(B)".
-    r"(?<!\w)\(({letter})\)",
+    rf"(?<![^\W{_UNSPACED}])\(({{letter}})\)",
 ]
-# The content of a box, if it is "B" or starts as "(B)", "B." or "B:" do.
-_BOXED_CHOICE = r"\(?({letter})(?:[).:]|$)"
+_LATEX_SPACE = re.compile(r"\\[,;:! ]|~")
 _STRICT_CHOICE = r"(?i)Answer[ \t]*:[ \t]*\$?({letter})"  # This is simple-evals' rule.
-
-# Japanese and Chinese are written without spaces, so each of their characters counts as a word.
-_KANA_AND_HAN = r"\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_KANA_AND_HAN}]|[^\W{_KANA_AND_HAN}]+")
-_STARTS_OR_ENDS_WITH_DIGIT = re.compile(r"^\d|\d$")
 
 
 def grade_choice(gold: str, text: str, last_letter: str = "J") -> Grade:
     """Grade the reply `text` against the letter `gold`. The options are A to `last_letter`."""
     letter = f"[A-{last_letter}]"
-    answer = _read_choice(_LATEX_FONT.sub(r"\1", text), letter)
+    answer = _read_choice(_LATEX_FONT.sub(r"\1", plain_spelling(text)), letter)
     match = re.search(_STRICT_CHOICE.format(letter=letter), text)
     return Grade(answer, correct=answer == gold, strict=match is not None and match[1] == gold)
 
 
 def _read_choice(text: str, letter: str) -> str | None:
-    boxed = re.match(_BOXED_CHOICE.format(letter=letter), normalise(last_box(text) or ""))
-    if boxed:
-        return boxed[1]
-    for pattern in _CHOICE_PATTERNS:
-        matches = list(re.finditer(pattern.format(letter=letter), text))
-        if matches:
-            # A pattern has a group for each of its alternatives, and only one of them is filled.
-            return "".join(matches[-1].groups(default=""))
+    """Return the last letter that is stated or boxed, or else one that stands out, or None."""
+    by_position = {
+        statement.start(): statement[1]
+        for statement in re.finditer(_STATED_CHOICE.format(letter=letter), text)
+        if not is_supposed(statement)
+    }
+    for box in boxes_in(text):
+        content = _LATEX_SPACE.sub(" ", box.content or "")
+        if boxed := re.match(_BOXED_CHOICE.format(letter=letter), content):
+            by_position[box.start] = boxed[1]
+    if by_position:
+        return by_position[max(by_position)]
+    for pattern in _UNSTATED_CHOICES:
+        if letters := re.findall(pattern.format(letter=letter), text):
+            return letters[-1]
     return None
 
 
@@ -68,7 +92,7 @@ def grade_contains(gold: str, text: str) -> Grade:
     """The reply is correct if it holds `gold` as whole words: 12 is not in 312, -12 or 12.5."""
     folded_gold = _fold(gold)
     folded_text = _fold(text)
-    pattern = rf"(?<![0-9a-z]){re.escape(folded_gold)}(?![0-9a-z])"
+    pattern = re.escape(folded_gold)
     if _STARTS_OR_ENDS_WITH_DIGIT.search(folded_gold):
         pattern = (
             r"(?<!\d[.,])"  # It is not the end of a longer number, as in 0.12 or 3,120.
@@ -76,7 +100,13 @@ def grade_contains(gold: str, text: str) -> Grade:
             rf"{pattern}"
             r"(?![.,]\d)"  # It is not the start of a longer number.
         )
-    found = re.search(pattern, folded_text) is not None
+    # The lookahead finds matches that overlap, too.
+    starts = (match.start() for match in re.finditer(f"(?={pattern})", folded_text))
+    found = any(
+        _is_word_boundary(folded_text, start)
+        and _is_word_boundary(folded_text, start + len(folded_gold))
+        for start in starts
+    )
     answer = folded_gold if found else folded_text
     return Grade(answer or None, correct=found)
 
@@ -86,8 +116,8 @@ def grade_overlap(gold: str, text: str) -> Grade:
 
     Bigrams, which are pairs of neighbouring words, make the order of the words count.
     """
-    gold_words = _WORD.findall(gold.casefold())
-    reply_words = _WORD.findall(text.casefold())
+    gold_words = _WORD.findall(_fold(gold))
+    reply_words = _WORD.findall(_fold(text))
     ngram_length = min(len(gold_words), 2)  # A reference of one word has no bigrams.
     gold_ngrams = _count_ngrams(gold_words, ngram_length)
     reply_ngrams = _count_ngrams(reply_words, ngram_length)
@@ -103,6 +133,17 @@ def _count_ngrams(words: list[str], length: int) -> Counter[tuple[str, ...]]:
     return Counter(tuple(words[start : start + length]) for start in range(len(words) - length + 1))
 
 
+def _is_word_boundary(text: str, index: int) -> bool:
+    """Return whether a word may end before `text[index]`, in any script."""
+    if index in (0, len(text)):
+        return True
+    pair = text[index - 1 : index + 1]
+    # Letters, numbers and combining marks make words. Korean attaches its particles to a word.
+    are_in_words = all(unicodedata.category(character)[0] in "LNM" for character in pair)
+    return not are_in_words or re.search(rf"[{_UNSPACED}]|.[\uac00-\ud7af]\Z", pair) is not None
+
+
 def _fold(text: str) -> str:
-    """Return `text` in lower case, with single spaces and without a final full stop."""
-    return " ".join(text.casefold().split()).removesuffix(".")
+    """Return `text` in lower case and composed, with single spaces and no final full stop."""
+    folded = " ".join(unicodedata.normalize("NFC", plain_spelling(text).casefold()).split())
+    return folded[:-1] if folded.endswith(tuple(_FULL_STOPS)) else folded

@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rich.cells import cell_len
+
 from mercury.evaluation.report.tables import Column, Table
 from mercury.evaluation.scores import Estimate
 
@@ -50,13 +52,18 @@ def markdown(tables: Sequence[Table]) -> str:
         rows = _text_rows(table, escape_text=_escape_markdown, escape_number=str)
         if rows:
             columns = zip(*rows, strict=True)
-            widths = [min(max(map(len, column)), _MAX_PADDED_WIDTH) for column in columns]
+            widths = [min(max(map(cell_len, column)), _MAX_PADDED_WIDTH) for column in columns]
             rows.insert(1, ["-" * max(width, 1) for width in widths])
-            lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
+            lines = [f"| {' | '.join(map(_padded, row, widths))} |" for row in rows]
             paragraphs.append("\n".join(lines))
         if table.notes:
             paragraphs.append(_escape_markdown(" ".join(table.notes)))
     return "\n\n".join(paragraphs)
+
+
+def _padded(text: str, width: int) -> str:
+    """Pad to `width` columns of a terminal, in which a Chinese character takes two."""
+    return text + " " * (width - cell_len(text))
 
 
 def latex(tables: Sequence[Table]) -> str:

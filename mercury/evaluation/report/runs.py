@@ -20,7 +20,13 @@ from mercury.evaluation.results import (
 from mercury.evaluation.scores import item_scores, natural_sort_key
 
 # Besides the data itself, these settings decide which prompts a run answered.
-_PROMPT_SETTINGS = ("task.samples", "task.shots_as_turns", "chat")
+_PROMPT_SETTINGS = (
+    "task.samples",
+    "task.shots_as_turns",
+    "task.shots_seed",
+    "chat",
+    "chat_template_kwargs",
+)
 
 
 @dataclasses.dataclass(eq=False)

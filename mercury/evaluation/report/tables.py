@@ -47,9 +47,11 @@ _SECONDS = "{:.3g}"
 # Each of these maps a metric's name in `results.json` to its column.
 _QUALITY_COLUMNS = {
     "strict_accuracy": ColumnSpec("strict", _PERCENT),
+    "flexible_accuracy": ColumnSpec("flexible", _PERCENT),
     "pass_at_k": ColumnSpec("pass@k", _PERCENT),
     "majority_accuracy": ColumnSpec("majority", _PERCENT),
     "bound": ColumnSpec("bound (nats/token)", "{:.3f}"),
+    "bound_monte_carlo_stderr": ColumnSpec("Monte Carlo error", "{:.3f}"),
     "bound_perplexity": ColumnSpec("perplexity at most", "{:.2f}"),
     "causal": ColumnSpec("causal (nats/token)", "{:.3f}"),
     "causal_perplexity": ColumnSpec("causal perplexity", "{:.2f}"),

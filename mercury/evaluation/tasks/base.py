@@ -11,21 +11,27 @@ A task is a frozen dataclass. Its fields are its options, which are set as `task
 import dataclasses
 import hashlib
 import itertools
+import random
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from mercury.data.hub import on_hub, stream_rows
+from mercury.data.hub import cached_rows, on_hub
 from mercury.data.rows import Fields, field, missing, read_rows, text_field
+from mercury.data.turns import exchange
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
-from mercury.evaluation.scores import accuracy_metrics
+from mercury.evaluation.scores import SameValue, accuracy_metrics
 from mercury.registry import Registered, Registry
-from mercury.schema import Count, Index
-from mercury.text.chat import Message
+from mercury.schema import Count, Index, Seed
+from mercury.text.chat import Chat, Message, as_chat
+from mercury.text.reasoning import answer_of
 
 # A reference answer of up to this many characters is always copied into the rows of results.
 _SHORT_GOLD_LENGTH = 40
+# A row has this column if its reply ended in reasoning that the prompt had opened. Such a text has
+# no tag to show that, and no answer.
+CUT_IN_REASONING = "cut_in_reasoning"
 
 Prompt = str | list[Message]
 Parsed = TypeVar("Parsed")
@@ -48,6 +54,7 @@ class ModelInfo(NamedTuple):
 
     chat: bool  # Whether the model is asked in chat turns, as opposed to continuing a text.
     count_tokens: Callable[[Prompt], int]
+    context_length: int | None = None
 
 
 TASKS = Registry[type["Task"]]("task")
@@ -58,6 +65,8 @@ class Task(Registered):
     """Anything that a model can be evaluated on."""
 
     registry = TASKS
+
+    encoding: str | None = None  # of its files, if they are not UTF-8 or UTF-16
 
     @abstractmethod
     def items(self) -> Mapping[int, Any]:
@@ -85,6 +94,8 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, Item):
         # The fields are listed, so that adding one does not change the hashes of stored results.
         value = [value.question, value.gold, value.solution, value.groups, value.context]
+    elif isinstance(value, Chat) and value.variables:
+        value = [*value, value.variables]
     elif isinstance(value, Mapping):
         value = list(value.items())
     elif dataclasses.is_dataclass(value) or has_default_repr:
@@ -113,6 +124,13 @@ class GenerativeTask(Task):
     def prompter(self, items: Mapping[int, Item], model: ModelInfo) -> Callable[[Item], Prompt]:
         """Return a function that builds an item's prompt. Work that all items share goes here."""
 
+    def for_sample(self, item: Item, sample: int) -> Item:
+        """Return the item as its `sample`-th reply is asked and assessed."""
+        return item
+
+    def check_prediction(self, item: Item, row: Fields) -> None:
+        """Raise an error if the `row` of a saved reply shows that it answers another item."""
+
     def stop(self, chat: bool) -> tuple[str, ...]:
         """Return the default stop strings."""
         return ()
@@ -135,6 +153,8 @@ class QuestionTask(GenerativeTask):
 
     shots: Index = 0  # How many worked examples come before each question.
     shots_path: str | None = None
+    # With a seed, each question gets examples drawn at random. Without, all get the first ones.
+    shots_seed: Seed | None = None
     shots_as_turns: bool = True  # For a chat model. If false, they all go into one message.
     k: Count | None = None  # The k of pass@k. By default it is `samples`.
 
@@ -142,8 +162,9 @@ class QuestionTask(GenerativeTask):
         super().__post_init__()
         if self.k and self.k > self.samples:
             raise MercuryError(f"pass@{self.k} needs task.samples of at least {self.k}")
-        if self.shots_path and not self.shots:
-            raise MercuryError("task.shots_path has no effect without task.shots")
+        for name in ("shots_path", "shots_seed"):
+            if getattr(self, name) is not None and not self.shots:
+                raise MercuryError(f"task.{name} has no effect without task.shots")
 
     @property
     def keeps_gold(self) -> bool:
@@ -170,29 +191,41 @@ class QuestionTask(GenerativeTask):
         """Return the messages that come first in a chat, such as a system message."""
         return []
 
+    def last_message(self, item: Item) -> Message:
+        """Return the message that a chat model replies to."""
+        return {"role": "user", "content": self.ask(item, True)}
+
+    def same_value(self) -> SameValue | None:
+        """Return what tells whether two answers are equal, if they may be spelt differently."""
+        return None
+
     def examples(self) -> Iterator[Item]:
         """Yield the items from which worked examples are taken."""
         raise MercuryError(f"task={self.name} has no worked examples for task.shots")
 
     def prompter(self, items: Mapping[int, Item], model: ModelInfo) -> Callable[[Item], Prompt]:
         as_turns = model.chat and self.shots_as_turns
-        worked_examples = [
-            (self.ask(shot, as_turns), self.answer(shot, as_turns)) for shot in self._shots(items)
-        ]
+        candidates = self._shots(items)
+
+        def worked_examples(item: Item) -> list[tuple[str, str]]:
+            shots = candidates
+            if self.shots_seed is not None:
+                rng = random.Random(f"{self.shots_seed} {item.question}")
+                shots = rng.sample(candidates, self.shots)
+            return [(self.ask(shot, as_turns), self.answer(shot, as_turns)) for shot in shots]
 
         def prompt_in_turns(item: Item) -> Prompt:
-            messages = list(self.opening(item))
-            for question, answer in worked_examples:
-                messages.append({"role": "user", "content": question})
-                messages.append({"role": "assistant", "content": answer})
-            return [*messages, {"role": "user", "content": self.ask(item, True)}]
+            opening = as_chat(self.opening(item))
+            shown = [message for pair in worked_examples(item) for message in exchange(*pair)]
+            return Chat([*opening, *shown, self.last_message(item)], opening.variables)
 
         def prompt_as_one_text(item: Item) -> Prompt:
-            paragraphs = [question + answer for question, answer in worked_examples]
+            paragraphs = [question + answer for question, answer in worked_examples(item)]
             text = "\n\n".join([*paragraphs, self.ask(item, False)])
-            if model.chat:
-                return [*self.opening(item), {"role": "user", "content": text}]
-            return text
+            if not model.chat:
+                return text
+            opening = as_chat(self.opening(item))
+            return Chat([*opening, {"role": "user", "content": text}], opening.variables)
 
         return prompt_in_turns if as_turns else prompt_as_one_text
 
@@ -203,7 +236,7 @@ class QuestionTask(GenerativeTask):
         return description
 
     def assess(self, item: Item, text: str) -> Fields:
-        grade = self.grade(item, text)
+        grade = self.grade(item, answer_of(text))
         if not isinstance(grade, Grade):
             raise MercuryError(f"the grader of task={self.name} must return a Grade")
         # A plugin's grader may return values that JSON cannot hold, such as NumPy's booleans.
@@ -221,15 +254,15 @@ class QuestionTask(GenerativeTask):
         return columns
 
     def metrics(self, rows: Sequence[Fields]) -> dict[str, Any]:
-        return accuracy_metrics(rows, self.k, self.votes)
+        return accuracy_metrics(rows, self.k, self.votes, self.same_value())
 
     def _shots(self, items: Mapping[int, Item]) -> list[Item]:
-        """Return the first `shots` examples that are not also questions of the task."""
+        """Return the examples that prompts may show. None is also a question of the task."""
         if not self.shots:
             return []
         questions = {item.question for item in items.values()}
         candidates = (example for example in self.examples() if example.question not in questions)
-        shots = list(itertools.islice(candidates, self.shots))
+        shots = list(itertools.islice(candidates, self.shots if self.shots_seed is None else None))
         if len(shots) < self.shots:
             raise MercuryError(
                 f"task.shots={self.shots}, and only {len(shots)} examples are not in the task"
@@ -266,7 +299,7 @@ class FileTask(QuestionTask):
 
     def read(self, source: str) -> Iterator[Item]:
         """Yield the items of one file or data set."""
-        return read_source(source, self.item, self.columns)
+        return read_source(source, self.item, self.columns, encoding=self.encoding)
 
     def items(self) -> dict[int, Item]:
         return dict(enumerate(item for source in self.sources() for item in self.read(source)))
@@ -286,7 +319,7 @@ def read_source(
         yield from read_rows(source, parse, columns, **file_options)
         return
     try:
-        yield from map(parse, stream_rows(source))
+        yield from map(parse, cached_rows(source))
     except MercuryError as error:
         raise MercuryError(f"{error}; give a file as task.path or task.shots_path") from error
 

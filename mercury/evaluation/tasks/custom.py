@@ -1,27 +1,31 @@
 """`task=custom`: questions from the user's file, with a choice of grader."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from mercury.data.examples import Columns, question_and_answer
-from mercury.data.rows import Fields
+from mercury.data.examples import Columns, question_and_answers
+from mercury.data.omissions import Omissions
+from mercury.data.rows import Fields, as_text
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.code import grade_by_tests
 from mercury.evaluation.graders.grade import Grade
-from mercury.evaluation.graders.latex import grade_latex, last_box
-from mercury.evaluation.graders.numbers import grade_number
+from mercury.evaluation.graders.latex import grade_latex, last_box, same_formula
+from mercury.evaluation.graders.numbers import grade_number, read_gold
 from mercury.evaluation.graders.words import (
     grade_choice,
     grade_contains,
     grade_exact,
     grade_overlap,
 )
+from mercury.evaluation.scores import SameValue
 from mercury.evaluation.tasks.base import Item, read_source
 from mercury.evaluation.tasks.code import CodeTask
 from mercury.evaluation.tasks.maths import numeric_gold
 from mercury.registry import register_class
 from mercury.text.chat import Message
+from mercury.text.reasoning import answer_of
 
 # Every grader but `code`, which also needs a sandbox.
 _TEXT_GRADERS: dict[str, Callable[[Any, str], Grade]] = {
@@ -33,6 +37,15 @@ _TEXT_GRADERS: dict[str, Callable[[Any, str], Grade]] = {
     "choice": grade_choice,
 }
 _CHOICE_LETTERS = frozenset("ABCDEFGHIJ")
+
+
+@dataclasses.dataclass(frozen=True)
+class _CustomItem(Item):
+    """An item whose `gold` is one answer, or a list of the accepted ones."""
+
+    # The message that holds the question. It may have more fields, or be a tool's.
+    message: Message = dataclasses.field(default_factory=dict)
+    is_number: bool = False  # The file had a number, so its spelling is unknown: 1.1 or 1.10.
 
 
 @register_class
@@ -63,16 +76,37 @@ class Custom(CodeTask):
             super().check()
 
     def read(self, source: str) -> Iterator[Item]:
-        return read_source(source, self.item, self._columns().known())
+        omissions = Omissions()
+        parse = functools.partial(self.item, omissions=omissions)
+        yield from read_source(source, parse, self._columns().known(), encoding=self.encoding)
+        omissions.warn()
 
-    def item(self, row: Fields) -> Item:
-        messages, answer = question_and_answer(row, self._columns())
-        *earlier_messages, last_message = messages
-        question = last_message["content"]
-        if not question.strip() or not answer.strip():
+    def item(self, row: Fields, omissions: Omissions | None = None) -> Item:
+        chat, values = question_and_answers(row, self._columns(), omissions or Omissions())
+        question = chat[-1]["content"]
+        texts = [as_text(value, "answer") for value in values]
+        answers = [answer for answer in map(answer_of, texts) if answer.strip()]
+        if not question.strip() or not answers:
             raise MercuryError("the prompt or the answer is empty")
-        solution = "" if self.grader == "code" else answer  # Tests are no worked example.
-        return Item(question, self._gold(answer), solution, context=earlier_messages)
+        if self.grader == "code":  # A list holds the tests, which are no worked example.
+            golds, solution = [self._gold("\n".join(answers))], ""
+        else:
+            golds, solution = [self._gold(answer) for answer in answers], texts[0]
+        return _CustomItem(
+            question,
+            golds[0] if len(golds) == 1 else golds,
+            solution,
+            context=chat.before(-1),
+            message=chat[-1],
+            is_number=any(isinstance(value, float) for value in values),
+        )
+
+    def last_message(self, item: Item) -> Message:
+        assert isinstance(item, _CustomItem)
+        return item.message
+
+    def same_value(self) -> SameValue | None:
+        return same_formula if self.grader == "math" else None
 
     def opening(self, item: Item) -> list[Message]:
         return item.context
@@ -88,7 +122,15 @@ class Custom(CodeTask):
     def grade(self, item: Item, text: str) -> Grade:
         if self.grader == "code":
             return grade_by_tests(self.sandbox, text, tests=item.gold)
-        return _TEXT_GRADERS[self.grader](item.gold, text)
+        assert isinstance(item, _CustomItem)
+        golds = item.gold if isinstance(item.gold, list) else [item.gold]
+        if item.is_number and self.grader in ("exact", "contains", "overlap"):
+            # 42.0 may be how pandas wrote 42, and a reply that is only a number counts by value.
+            value = read_gold(text.strip().removesuffix("."))
+            equal = [text] if value is not None and value in map(read_gold, golds) else []
+            golds = [*golds, *(gold.removesuffix(".0") for gold in golds), *equal]
+        grades = [_TEXT_GRADERS[self.grader](gold, text) for gold in golds]
+        return max(grades, key=lambda grade: (grade.correct, bool(grade.strict)))
 
     def _columns(self) -> Columns:
         return Columns(prompt=self.prompt_column, response=self.answer_column)

@@ -45,6 +45,7 @@ class Generation(GenerativeTask):
     max_tokens = 1024
 
     path: str | None = None  # A file of prompts.
+    separator: str | None = None
     judge: str = "openai-community/gpt2-large"
     judge_device: str = "auto"
     window: Count = 256
@@ -52,7 +53,8 @@ class Generation(GenerativeTask):
     def items(self) -> dict[int, Item]:
         prompts: Sequence[Prompt] = _DEFAULT_PROMPTS
         if self.path:
-            prompts = list(read_source(self.path, _parse_prompt, Columns().known()))
+            options = {"separator": self.separator, "encoding": self.encoding}
+            prompts = list(read_source(self.path, _parse_prompt, Columns().known(), **options))
         items = {}
         for item_id, prompt in enumerate(prompts):
             question = prompt if isinstance(prompt, str) else prompt[-1]["content"]

@@ -23,9 +23,11 @@ _CHOICE_COLUMNS = (
     "incorrect answer 2",
     "incorrect answer 3",
 )
+# This is the protocol's own wording, from OpenAI's simple-evals (MIT licence).
 _INSTRUCTION = (
-    "Answer this multiple-choice question. Think step by step, and end with a line of the form"
-    " 'Answer: X', where X is one of A, B, C and D."
+    "Answer the following multiple choice question. The last line of your response should be of the"
+    " following format: 'Answer: $LETTER' (without quotes) where LETTER is one of ABCD. Think step"
+    " by step before answering."
 )
 
 
@@ -41,6 +43,7 @@ class GPQA(FileTask):
 
     subset: Literal["diamond", "main", "extended"] | None = None
     seed: Seed = 0  # It decides the order of the choices.
+    reshuffle: bool = True  # Whether each further sample of a question gets another order.
 
     def sources(self) -> list[str]:
         if self.subset and self.path:
@@ -69,6 +72,29 @@ class GPQA(FileTask):
                 solution=f"{item.solution}\nAnswer: {gold}".strip(),
                 context=[item.context[index] for index in order],
             )
+
+    def for_sample(self, item: Item, sample: int) -> Item:
+        if sample == 0 or not self.reshuffle:
+            return item
+        rng = random.Random(f"{self.seed} {sample} {item.question}")
+        order = rng.sample(range(len(_LETTERS)), len(_LETTERS))
+        gold = _LETTERS[order.index(_LETTERS.index(item.gold))]
+        return dataclasses.replace(item, gold=gold, context=[item.context[n] for n in order])
+
+    def check_prediction(self, item: Item, row: Fields) -> None:
+        if field(row, "gold") not in (None, "", item.gold):
+            raise MercuryError(
+                "its choices were in another order; give the task.seed that it had, and for several"
+                " samples from the first release task.reshuffle=false"
+            )
+
+    def assess(self, item: Item, text: str) -> Fields:
+        columns = super().assess(item, text)
+        if self.samples > 1 and columns["answer"]:
+            # A choice's place in alphabetical order is the same under every shuffle.
+            choice = item.context[_LETTERS.index(columns["answer"])]
+            columns["vote"] = str(sorted(item.context).index(choice))
+        return columns
 
     def ask(self, item: Item, chat: bool) -> str:
         lettered = zip(_LETTERS, item.context, strict=True)

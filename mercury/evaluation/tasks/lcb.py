@@ -96,7 +96,9 @@ class LiveCodeBench(CodeTask):
         return [str(Path(self.path, name)) for name in file_names]
 
     def read(self, source: str) -> Iterator[Item]:
-        return read_source(source, self.item, self.columns, max_characters=MAX_BYTES)
+        return read_source(
+            source, self.item, self.columns, max_characters=MAX_BYTES, encoding=self.encoding
+        )
 
     def items(self) -> dict[int, Item]:
         items = {item_id: item for item_id, item in super().items().items() if item.gold}

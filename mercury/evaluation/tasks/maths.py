@@ -12,10 +12,18 @@ from mercury.data.rows import Fields, field, text_field
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
-from mercury.evaluation.graders.latex import grade_latex, last_box
-from mercury.evaluation.graders.numbers import grade_number, read_gold
+from mercury.evaluation.graders.latex import (
+    grade_latex,
+    last_box,
+    normalise,
+    read_formulas,
+    same_formula,
+)
+from mercury.evaluation.graders.numbers import grade_number, is_flexible_match, read_gold
+from mercury.evaluation.scores import SameValue
 from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask, required_text
 from mercury.registry import register_class
+from mercury.text.reasoning import answer_of
 
 _MATH_SUBJECTS = (
     "algebra",
@@ -28,7 +36,7 @@ _MATH_SUBJECTS = (
 )
 # This is the instruction that Qwen's models are evaluated with.
 _BOX_INSTRUCTION = r"Please reason step by step, and put your final answer within \boxed{}."
-_AIME_MAX_DIGITS = 3
+_AIME_ANSWERS = range(1000)
 
 
 def numeric_gold(answer: str) -> Fraction:
@@ -56,6 +64,10 @@ class GSM8K(FileTask):
     def item(self, row: Fields) -> Item:
         return _numeric_item(text_field(row, "question"), text_field(row, "answer"))
 
+    def assess(self, item: Item, text: str) -> Fields:
+        flexible = is_flexible_match(item.gold, answer_of(text))
+        return super().assess(item, text) | {"flexible": flexible}
+
     def grade(self, item: Item, text: str) -> Grade:
         return grade_number(item.gold, text)
 
@@ -76,7 +88,7 @@ class WordProblemsTask(WordProblems, QuestionTask):
 
     def examples(self) -> Iterator[Item]:
         if self.shots_path:
-            return GSM8K().read(self.shots_path)
+            return GSM8K(encoding=self.encoding).read(self.shots_path)
         problems = dataclasses.replace(self, count=2 * self.shots).generate("train")
         return (_numeric_item(question, answer) for question, answer in problems)
 
@@ -118,7 +130,15 @@ class _BoxedAnswerTask(FileTask):
         return () if chat and self.shots_as_turns else ("Problem:",)
 
     def grade(self, item: Item, text: str) -> Grade:
-        return grade_latex(item.gold, text)
+        grade = grade_latex(item.gold, text)
+        # Published protocols take a solution's last box as the answer, even where it lists several.
+        listed = [] if grade.correct else read_formulas(item.solution)
+        if len(listed) > 1 and listed[-1] == item.gold:
+            return grade_latex(", ".join(listed), text)._replace(strict=False)
+        return grade
+
+    def same_value(self) -> SameValue:
+        return same_formula
 
 
 @register_class
@@ -158,6 +178,7 @@ class AIME(_BoxedAnswerTask):
 
     def item(self, row: Fields) -> Item:
         item = super().item(row)
-        if not item.gold.isdecimal() or len(item.gold) > _AIME_MAX_DIGITS:
+        gold = read_gold(normalise(last_box(item.gold) or item.gold))  # as in 025 or 120^\circ
+        if gold not in _AIME_ANSWERS:
             raise MercuryError(f"an AIME answer is a whole number up to 999, got {item.gold!r:.40}")
-        return dataclasses.replace(item, gold=str(int(item.gold)))  # Drop any leading zeros.
+        return dataclasses.replace(item, gold=str(gold))

@@ -7,6 +7,7 @@ text, and the score is reported for each length of prompt and each depth.
 import bisect
 import dataclasses
 import itertools
+import math
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -64,12 +65,19 @@ class Needle(QuestionTask):
         return {**super().describe(items), "text_sha256": filler_hash}
 
     def prompter(self, items: Mapping[int, Item], model: ModelInfo) -> Callable[[Item], Prompt]:
+        context_length = model.context_length or math.inf
+        if min(self.lengths) - self.max_tokens > context_length:
+            raise MercuryError(
+                f"no prompt of the task fits: task.lengths starts at {min(self.lengths)}, and the"
+                f" model has a context of {context_length}"
+            )
         filler = self._filler_sentences()
 
         def longest_prompt(item: Item) -> Prompt:
             """Return the prompt with the most filler that leaves room for the reply."""
             length = item.groups["length"]
-            budget = length - self.max_tokens
+            # A prompt that cannot fit anyway is not worth making any longer.
+            budget = int(min(length - self.max_tokens, 2 * context_length))
 
             def prompt_tokens(num_sentences: int) -> int:
                 return model.count_tokens(_prompt(item, filler, num_sentences, model.chat))
@@ -89,7 +97,9 @@ class Needle(QuestionTask):
         return grade_contains(item.gold, text)
 
     def _filler_sentences(self) -> list[str]:
-        examples = read_examples(self.path) if self.path else [_DEFAULT_FILLER]
+        examples = (
+            read_examples(self.path, encoding=self.encoding) if self.path else [_DEFAULT_FILLER]
+        )
         texts = (text for example in examples for text in texts_of(example))
         sentences = (part for text in texts for part in _SENTENCE_BREAK.split(text) if part)
         return list(itertools.islice(sentences, _MAX_FILLER_SENTENCES))

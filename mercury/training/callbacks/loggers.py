@@ -1,17 +1,21 @@
 """Write a run's metrics to its CSV file, and to Weights & Biases if that is asked for."""
 
+import contextlib
 import dataclasses
 import importlib.util
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import lightning
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
-from mercury.errors import MercuryError
+from mercury.errors import MercuryError, first_line
 from mercury.training.callbacks.periodic import PeriodicCallback
-from mercury.training.config import RunConfig
+from mercury.training.config import LoggerConfig, RunConfig
 from mercury.training.module import DiffusionModule
+
+_WANDB_ADVICE = "run `wandb login`, or give logger.offline=true"
 
 
 def log_metrics(trainer: lightning.Trainer, prefix: str, metrics: dict[str, float]) -> None:
@@ -31,6 +35,31 @@ def log_table(trainer: lightning.Trainer, name: str, rows: list[dict[str, Any]])
             logger.log_text(name, columns, table, step=trainer.global_step)
 
 
+def check_logger(settings: LoggerConfig) -> None:
+    """Refuse a logger that could not start, before the data is prepared."""
+    if settings.name != "wandb":
+        return
+    if importlib.util.find_spec("wandb") is None:
+        raise MercuryError("logger=wandb needs the wandb package: pip install wandb")
+    import wandb
+
+    if settings.offline or wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
+        return
+    with _wandb_errors_explained():
+        if not wandb.login():  # In a terminal this asks for a key.
+            raise MercuryError(f"wandb has no login; {_WANDB_ADVICE}")
+
+
+@contextlib.contextmanager
+def _wandb_errors_explained() -> Iterator[None]:
+    import wandb
+
+    try:
+        yield
+    except wandb.Error as error:
+        raise MercuryError(f"wandb: {first_line(error):.120}; {_WANDB_ADVICE}") from error
+
+
 class MetricsLogger(PeriodicCallback):
     """Opens the loggers on rank 0, and logs the training metrics.
 
@@ -41,8 +70,6 @@ class MetricsLogger(PeriodicCallback):
         super().__init__(config.trainer.log_every_n_steps)
         self._config = config
         self._run_id = run_id
-        if config.logger.name == "wandb" and importlib.util.find_spec("wandb") is None:
-            raise MercuryError("logger=wandb needs the wandb package: pip install wandb")
 
     def on_fit_start(self, trainer: lightning.Trainer, module: Any) -> None:
         if not trainer.is_global_zero:
@@ -59,6 +86,8 @@ class MetricsLogger(PeriodicCallback):
                 project=settings.project,
                 entity=settings.entity,
             )
+            with _wandb_errors_explained():
+                _ = wandb.experiment  # This starts the run.
             loggers.append(wandb)
         trainer.loggers = loggers
         for logger in loggers:

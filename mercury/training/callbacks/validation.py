@@ -17,13 +17,13 @@ import torch
 
 from mercury.api import LanguageModel
 from mercury.checkpoint.export import Export
-from mercury.data.batches import validation_batches
+from mercury.data.batches import validation_rows
 from mercury.data.corpus import Corpus
 from mercury.diffusion.layout import Document
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
 from mercury.evaluation.costs import cost_metrics
-from mercury.evaluation.likelihood import row_losses, summarise
+from mercury.evaluation.likelihood import draws_for_error, likelihoods, summarise
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import QuestionTask
 from mercury.model.transformer import from_state_dict
@@ -39,6 +39,7 @@ from mercury.training.routing import LEVELS, RoutingStats
 logger = logging.getLogger(__name__)
 
 _TASK_BATCH_SIZE = 32
+_LIKELIHOOD_BATCH_SIZE = 256  # A pass is also limited in tokens.
 _TASK_METRICS = ("accuracy", "unparsed_rate", "tokens_per_forward")
 
 
@@ -49,10 +50,7 @@ class Validation(PeriodicCallback):
         super().__init__(config.trainer.val_every_n_steps)
         self._config = config
         self._start = start
-        batch_size = config.data.batch_size // config.micro_batches_per_step
-        self._batches = validation_batches(
-            held_out, start.config.diffusion, batch_size, config.trainer.val_rows
-        )
+        self._rows = validation_rows(held_out, config.trainer.val_rows)
         corpus = held_out or train
         rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))
         self._prompts = [self._prompt_of(documents[0]) for documents in rows]
@@ -88,18 +86,18 @@ class Validation(PeriodicCallback):
 
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
         """Log the likelihood of `init_from`, which is what training is to improve on."""
-        if self._config.init_from and trainer.global_step == 0 and self._batches:
+        if self._config.init_from and trainer.global_step == 0 and self._rows:
             lm = self._gather_model(module)
             if lm is not None:
                 self._log_likelihood(trainer, lm)
 
     def after_step(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
-        if not (self._batches or self._prompts or self._task):
+        if not (self._rows or self._prompts or self._task):
             return
         lm = self._gather_model(module)
         if lm is None:
             return
-        if self._batches:
+        if self._rows:
             self._log_likelihood(trainer, lm)
         if self._prompts:
             self._log_samples(trainer, lm)
@@ -122,8 +120,13 @@ class Validation(PeriodicCallback):
         model = lm.model
         diffusion = lm.config.diffusion
         stats = RoutingStats(model.config, model.device) if model.config.moe else None
-        losses = row_losses(model, diffusion, self._batches, stats.add if stats else None)
-        metrics = summarise(losses, diffusion)
+        error = self._config.trainer.val_monte_carlo_error
+        draws = draws_for_error(model, diffusion, self._rows, error, _LIKELIHOOD_BATCH_SIZE)
+        observer = stats.add if stats else None
+        measured = likelihoods(
+            model, diffusion, self._rows, draws, _LIKELIHOOD_BATCH_SIZE, observer
+        )
+        metrics = summarise(measured, diffusion)
         message = f"step {trainer.global_step}: held-out nats per token: {_describe(metrics)}"
         if stats is not None:
             metrics |= stats.metrics()
@@ -131,8 +134,20 @@ class Validation(PeriodicCallback):
             message += f", {metrics['experts/idle']:.0f} are idle"
             loads = dict(zip(LEVELS, stats.load.transpose(0, 1).long().tolist(), strict=True))
             self._append_rows(trainer, "expert_load", [loads])
-        log_metrics(trainer, "val", metrics | losses.by_level())
+        log_metrics(trainer, "val", metrics | measured.by_level)
         logger.info(message)
+        if trainer.global_step == trainer.max_steps:
+            self._warn_if_worse_than_guessing(metrics)
+
+    def _warn_if_worse_than_guessing(self, metrics: Mapping[str, float]) -> None:
+        guessing = math.log(self._start.config.model.vocab_size)
+        for name in ("bound", "causal"):
+            if not metrics.get(name, 0) <= guessing:  # NaN is worse too.
+                logger.warning(
+                    f"warning: at {metrics[name]:,.2f} nats per held-out token, the model is worse"
+                    f" than guessing ({guessing:.2f}); lower optimizer.lr, or train for longer"
+                )
+                return
 
     def _log_samples(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
         seeds = [self._config.seed + index for index in range(len(self._prompts))]
@@ -182,5 +197,8 @@ def _describe(likelihoods: Mapping[str, float]) -> str:
         if name in likelihoods:
             error = likelihoods[f"{name}_stderr"]
             text = f"{name} {likelihoods[name]:.3f}"
-            parts.append(text if math.isnan(error) else f"{text} +/- {error:.3f}")
+            text += "" if math.isnan(error) else f" +/- {error:.3f}"
+            if name == "bound":
+                text += f" (Monte Carlo error {likelihoods['bound_monte_carlo_stderr']:.3f})"
+            parts.append(text)
     return ", ".join(parts)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury.atomic import discard_partial, locked, replacing
+from mercury.atomic import discard_partial, locked, replacing, write_errors_explained
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
 from mercury.checkpoint.stored_config import config_from_dict, config_to_dict
@@ -20,6 +20,7 @@ from mercury.text.tokenizer import Tokenizer
 from mercury.training.checkpointing.recipe import first_difference
 
 FORMAT_VERSION = 1
+PACKING_VERSION = 2
 RECORD_KEY = "mercury"  # This is the checkpoint's entry that holds the `RunRecord`.
 # These begin the names in a checkpoint's `state_dict`.
 MODEL_PREFIX = "model."
@@ -33,6 +34,8 @@ class RunRecord:
     config: CheckpointConfig
     recipe: Mapping[str, Any]
     run_id: str | None  # With this, a resumed run continues its wandb run.
+    # A run of the first release has no `packing_version`, and keeps that release's `Packer`.
+    packing_version: int = PACKING_VERSION
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -40,11 +43,13 @@ class RunRecord:
             "recipe": self.recipe,
             "card": config_to_dict(self.config),
             "run_id": self.run_id,
+            "packing_version": self.packing_version,
         }
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "RunRecord":
-        return cls(config_from_dict(stored["card"]), stored["recipe"], stored.get("run_id"))
+        config, packing_version = config_from_dict(stored["card"]), stored.get("packing_version", 1)
+        return cls(config, stored["recipe"], stored.get("run_id"), packing_version)
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,7 @@ class RunFolder:
     def save_constants(self, start: Export) -> None:
         """Store what training never changes: the tokenizer, and any frozen weights."""
         if start.tokenizer is not None:
-            with replacing(self._tokenizer) as scratch:
+            with replacing(self._tokenizer) as scratch, write_errors_explained(self._tokenizer):
                 start.tokenizer.save(scratch)
         frozen = {name: x.data for name, x in start.model.named_parameters() if not x.requires_grad}
         if frozen:

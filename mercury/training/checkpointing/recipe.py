@@ -6,10 +6,12 @@ default. So a run that uses nothing new has the same recipe in every release.
 """
 
 import dataclasses
+import json
 import operator
 from collections.abc import Mapping
 from typing import Any
 
+from mercury.data.files import same_file
 from mercury.data.source import Source
 from mercury.diffusion.losses import DefaultLoss, loss_to_dict
 from mercury.schema import flatten
@@ -51,6 +53,8 @@ RECIPE_ATTRIBUTES = {
     "teacher.revision": "teacher.revision",
     "teacher.max_tokens": "teacher.max_tokens",
     "seed": "seed",
+    "dropout": "dropout",
+    "data.encoding": "data.encoding",
     "init_from": "init_from",
     "mask_token_id": "mask_token_id",
     "noise": "noise",
@@ -68,6 +72,9 @@ _DATA_HASH_LENGTH = 16
 # are written whenever its name is.
 _ADDED_LATER = {
     "loss.name": DefaultLoss.name,
+    "dropout": 0.0,
+    "data.encoding": None,
+    "chat_template_kwargs": None,
     "objective.denoises": None,
     "objective.predicts_next_token": None,
 }
@@ -75,11 +82,13 @@ _ADDED_LATER = {
 
 def recipe_of(config: RunConfig, data: Source) -> dict[str, Any]:
     """Return the run's recipe as it is stored, by dotted keys."""
-    settings = {"loss": loss_to_dict(config.build_loss())}
+    settings: dict[str, Any] = {"loss": loss_to_dict(config.build_loss())}
     for key, attribute in RECIPE_ATTRIBUTES.items():
         value: Any = operator.attrgetter(attribute)(config)
         is_group = dataclasses.is_dataclass(type(value))
         settings[key] = dataclasses.asdict(value) if is_group else value
+    if variables := config.decoding.get("chat_template_kwargs"):
+        settings["chat_template_kwargs"] = json.dumps(variables, sort_keys=True)
     recipe = flatten(settings)
     for key, default in _ADDED_LATER.items():
         if recipe.get(key) == default:
@@ -93,6 +102,7 @@ def first_difference(stored: Mapping[str, Any], current: Mapping[str, Any]) -> s
     # A model family's option is written only when it is given.
     not_given = {key: None for key in current if key.startswith("family_options.")}
     for key, value in {**_ADDED_LATER, **not_given, **stored}.items():
-        if now.get(key) != value:
+        is_same_path = key in ("init_from", "data.tokenizer") and same_file(value, now.get(key))
+        if now.get(key) != value and not is_same_path:
             return f"{key} is {value}, not {now.get(key)}"
     return None

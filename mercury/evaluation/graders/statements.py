@@ -1,0 +1,37 @@
+"""What the graders share: the phrases with which a reply states its answer, and plain spelling."""
+
+import re
+
+# Each introduces an answer, in English or in Chinese: "the answer is", "**Answer:**", "答案是".
+ANSWER_IS = (
+    r"(?i:answer(?:\s+(?:is|would be|should be|must be|will be))\b)|答案(?:应该|应|就)?[是为為]"
+)
+ANSWER_COLON = r"(?:(?i:answer)|答案|答)[*_ ]*:"
+# "If the answer is 20" and "to check the answer: 26 - 6" do not state one.
+_SUPPOSITION = re.compile(
+    r"(?:\b(?:if|whether|suppose|supposing|assume|assuming|check(?:ing)?|verify(?:ing)?)"
+    r"(?: that)?(?: the| this| our| my)?|如果|假设|验证|检验|检查)\s*\Z",
+    re.IGNORECASE,
+)
+_SUPPOSITION_LENGTH = 24
+
+# The full-width forms of ASCII. The comma stays, since between digits it would group thousands.
+_FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F) if chr(code) != ","}
+_FULL_WIDTH_GROUPING = re.compile(r"(?<=[\uff10-\uff19])\uff0c(?=[\uff10-\uff19]{3})")
+_OTHER_DIGIT = re.compile(r"(?![0-9])\d")
+
+
+def plain_spelling(text: str) -> str:
+    """Return `text` with ASCII in place of full-width characters and of other scripts' digits.
+
+    Unicode's NFKC would do more than this. It would also turn 6² into 62.
+    """
+    text = _FULL_WIDTH_GROUPING.sub(",", text).translate(_FROM_FULL_WIDTH)
+    return _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), text)
+
+
+def is_supposed(statement: re.Match[str]) -> bool:
+    """Return whether the words before a match of `ANSWER_IS` make it a supposition."""
+    start = statement.start()
+    before = statement.string[max(start - _SUPPOSITION_LENGTH, 0) : start]
+    return _SUPPOSITION.search(before) is not None

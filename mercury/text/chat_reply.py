@@ -1,0 +1,81 @@
+"""What a model must write for an assistant's message: the text that training takes as the target.
+
+It is what the chat template adds to the prompt when it renders the whole message, so reasoning and
+tool calls are learnt in the template's own form. Some templates drop the reasoning from a finished
+message, or open it in the prompt. The reply is then put together here.
+"""
+
+from mercury.errors import MercuryError
+from mercury.text import reasoning
+from mercury.text.chat import Chat, ChatTemplate, Message
+
+# The names under which data sets and servers keep a message's reasoning apart from its content.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+def reply_text(template: ChatTemplate, chat: Chat, prompt: str, turn_end: str) -> str:
+    """Return the last message of `chat` as it follows `prompt`, without the token `turn_end`.
+
+    `prompt` is the rendering of the messages before it. Special tokens are escaped in both.
+    """
+    message = template.escape(chat[-1])
+    finished = template.render_finished(chat)
+    thoughts, parts = _thoughts_of(message)
+    rendered = _added_to(prompt, finished, turn_end)
+    is_complete = rendered is not None and thoughts in rendered and parts.rest.strip() in rendered
+    if not is_complete:
+        rendered = _added_to(reasoning.before_final_opening_tag(prompt), finished, turn_end)
+    _check_calls(message, rendered)
+    if is_complete:
+        assert rendered is not None
+        return rendered
+
+    if message.get("tool_calls"):
+        assert rendered is not None
+        calls = reasoning.split_reasoning(rendered).rest.lstrip()
+        parts = parts._replace(rest=f"\n\n{calls}" if parts.reasoning else calls)
+    if reasoning.closes_reasoning(prompt):
+        return parts.rest.lstrip("\n")
+    if not reasoning.opens_reasoning(prompt):
+        return "".join(parts)
+    if not parts.reasoning:
+        return f"{reasoning.CLOSING_TAG}\n\n{parts.rest}"
+    return reasoning.without_opening_tag("".join(parts))
+
+
+def has_reasoning(message: Message) -> bool:
+    """Return whether an assistant's `message` has reasoning, in its content or in a field."""
+    return bool(_thoughts_of(message)[0])
+
+
+def _thoughts_of(message: Message) -> tuple[str, reasoning.Parts]:
+    """Return a message's bare reasoning, and its text with that reasoning in tags at the start."""
+    parts = reasoning.split_reasoning(message["content"])
+    for name in REASONING_FIELDS:
+        if isinstance(message.get(name), str) and (thoughts := message[name].strip()):
+            tagged = f"{reasoning.OPENING_TAG}\n{thoughts}\n{reasoning.CLOSING_TAG}"
+            return thoughts, reasoning.Parts(tagged, "\n\n" + parts.rest.lstrip("\n"))
+    return parts.thoughts, parts
+
+
+def _added_to(prompt: str, finished: str, turn_end: str) -> str | None:
+    """Return what `finished` has between `prompt` and the end of the turn, or None."""
+    if not finished.startswith(prompt):
+        return None
+    added, found, _ = finished[len(prompt) :].partition(turn_end)
+    return added if found else None
+
+
+def _check_calls(message: Message, rendered: str | None) -> None:
+    beside_content = (rendered or "").replace(message["content"].strip(), "", 1)
+    for call in message.get("tool_calls", ()):
+        if (name := call["function"]["name"]) not in beside_content:
+            raise no_place_for(f"tool_calls, such as that to '{name}'")
+
+
+def no_place_for(what: str) -> MercuryError:
+    """Return the error for a chat with tools under a template that would leave `what` out."""
+    return MercuryError(
+        f"the chat template has no place for {what}; use a tokenizer whose template renders tools,"
+        " or take those rows out"
+    )
