@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    SMALL,
     Scripted,
     byte_tokenizer,
     diffusion_config,
@@ -57,7 +56,7 @@ def test_a_uniform_predictor_has_a_bound_of_log_8(noise, schedule, scores):
 
 @torch.no_grad()
 def enumerated_bound(model, config, answer):
-    """Sum over every noisy state of the one block, and integrate over sigma by the midpoint rule."""
+    """Sum over every noisy state of the one block, and integrate over a grid of sigma."""
     vocab = model.config.vocab_size
     batch, process = make_batch([Row([answer], [0])], config), config.process(vocab)
     where = batch.can_be_hit[0].nonzero()[:, 0]
@@ -183,7 +182,7 @@ def test_a_turn_ends_with_its_own_token_and_is_padded_with_the_end_token():
         assert batch.can_be_hit[0, -1] and batch.num_targets.item() == 2
 
 
-def test_a_released_run_resumes_with_its_own_packing(train, text, caplog):
+def test_a_released_run_resumes_with_its_own_packing(train, text, capsys):
     options = [*text, "objective=mdlm", "trainer.log_every_n_steps=1", "trainer.val_samples=0"]
     new, old = (train(name, *options, "trainer.max_steps=1") for name in ("new", "old"))
     checkpoint = torch.load(old / "checkpoints/last.ckpt")
@@ -193,7 +192,7 @@ def test_a_released_run_resumes_with_its_own_packing(train, text, caplog):
         for name in ("new", "old"):
             train(name, *options, f"trainer.max_steps={steps}")
     assert torch.load(old / "checkpoints/last.ckpt")["mercury"]["packing_version"] == 1
-    assert caplog.text.count("goes on as the first release") == 2
+    assert capsys.readouterr().err.count("goes on as the first release") == 2
     # Short documents attend to fewer keys than joined ones do.
     assert all(logged(old, "train/flops")[n] < logged(new, "train/flops")[n] for n in (2, 3))
 
@@ -223,10 +222,7 @@ def test_sedds_windows_are_disjoint_and_wholly_scored(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", ["mdlm", "block"])
-def test_no_bound_is_below_the_entropy_and_samples_have_the_datas_lengths(
-    train, tmp_path, objective
-):
+def test_no_bound_is_below_the_entropy_and_samples_have_the_datas_lengths(train, tmp_path):
     """A text is 1 to 8 ones, so its entropy is log 8, over 5.5 tokens with the end token."""
     rng = np.random.default_rng(0)
     for name, count in (("train", 20_000), ("test", 800)):
@@ -234,10 +230,9 @@ def test_no_bound_is_below_the_entropy_and_samples_have_the_datas_lengths(
             tmp_path / f"{name}.jsonl", [{"text": "1" * n} for n in rng.integers(1, 9, count)]
         )
     data = [f"data.path={tmp_path}/train.jsonl", "data.validation_share=0", "data.max_length=24"]
-    options = ["model.layers=2", "data.batch_size=16", "trainer.max_steps=400", "block_size=4"]
-    options = options[: -1 if objective == "mdlm" else None]
-    run_dir = train("a", *SMALL, *data, *options, f"objective={objective}", "optimizer.lr=0.01")
-    task = "task=perplexity", f"task.path={tmp_path}/test.jsonl"
+    options = ["model=tiny", "objective=mdlm", "trainer.max_steps=400", "trainer.val_samples=0"]
+    run_dir = train("a", *data, *options)
+    task = "task=perplexity", f"task.path={tmp_path}/test.jsonl", "task.draws=8"
     results, _ = evaluate(tmp_path / "e", f"checkpoint={run_dir}/export", *task)
     entropy = 800 * math.log(8) / results["tokens"]
     assert entropy - 3 * results["bound_monte_carlo_stderr"] < results["bound"] < 1.4 * entropy

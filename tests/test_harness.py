@@ -16,6 +16,7 @@ from helpers import (
 )
 
 import mercury
+from mercury.logs import log_to_stderr
 
 pytest.importorskip("lm_eval")
 from lm_eval.api.instance import Instance
@@ -103,3 +104,21 @@ def test_the_command_runs_a_task_of_the_harness(export, tmp_path):
     mercury_cli("lm-eval", "--model_args", f"checkpoint={export},refinement_steps=2", *options)
     (results,) = tmp_path.glob("out/**/results*.json")
     assert json.loads(results.read_text())["results"]["own"]["acc,none"] == 1
+
+
+def test_a_long_reply_limit_never_cuts_the_prompt(llama, monkeypatch, capsys):
+    log_to_stderr()
+    ours = mercury.HarnessModel(str(llama), batch_size="auto:4", trust_remote_code=True)
+    context_length, seen = ours._lm.config.model.context_length, []
+    monkeypatch.setattr(ours._lm, "run", lambda prepared, size: seen.extend(prepared) or [])
+    settings = [
+        {"max_gen_toks": 32768, "num_beams": 1},
+        {"max_completion_tokens": context_length, "until": "x", "top_k": 40},
+    ]
+    ours.generate_until(requests(*(("12345", one) for one in settings)))
+    assert [x.prompt for x in seen] == [ours._encode("12345")] * 2 and not capsys.readouterr().err
+    ours.generate_until(requests(("1" * context_length * 2, settings[0])))
+    assert len(seen[-1].prompt) >= context_length // 2
+    assert "1 of 1 prompts exceed the context" in capsys.readouterr().err
+    with pytest.raises(mercury.MercuryError, match="num_beams"):
+        ours.generate_until(requests(("1", {"num_beams": 4})))

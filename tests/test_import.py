@@ -12,6 +12,9 @@ from safetensors.torch import load_file, save_file
 import mercury
 from mercury import MercuryError
 from mercury.checkpoint import tensors
+from mercury.checkpoint.loading import read_model_config
+from mercury.logs import log_to_stderr
+from mercury.text.tokenizer import Tokenizer
 
 STAND_INS = ROOT / "tests/reference/checkpoints"
 OUTPUTS = {"dream": "shifted_logits", "sedd": "log_score"}
@@ -340,3 +343,52 @@ def test_an_export_opens_by_hub_id_and_has_a_model_card(tmp_path):
     assert float(done.stdout) == stand_in("sdar").logits([1]).sum().item(), done.stderr
     with pytest.raises(MercuryError, match="is no folder, and the hub did not give it"):
         mercury.load("someone/absent")
+
+
+REFUSED_CONFIGS = {"llada22": "expert_capacity=48", "sdar30": "sdar_moe"}
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/reference/configs/*.json")), ids=lambda path: path.stem
+)
+def test_a_real_config_loads_or_is_refused_by_name(tmp_path, path):
+    shutil.copy(path, tmp_path / "config.json")
+    if path.stem in REFUSED_CONFIGS:
+        with pytest.raises(MercuryError, match=REFUSED_CONFIGS[path.stem]):
+            read_model_config(str(tmp_path))
+        return
+    mask = {"mask_token_id": 1} if path.stem.startswith(("llada2", "sdar")) else {}
+    mask = {} if "mask_token_id" in json.loads(path.read_text()) else mask
+    lm = mercury.load(tmp_path, device=torch.device("meta"), **mask)
+    options = lm.options()
+    if lm.config.diffusion.denoises:
+        assert options.refinement_steps == options.block_size
+        assert options.temperature <= 0.2 or path.stem.startswith("sdar")
+    assert lm.config.start_token == (path.stem == "dream")
+
+
+@pytest.mark.parametrize(
+    ("turn_end", "is_chat", "warning"),
+    [("<|eot_id|>", False, "taken for a base model"), ("{{ eos_token }}", True, "<|role|> is not")],
+)
+def test_a_template_whose_markers_are_not_tokens(tmp_path, capsys, turn_end, is_chat, warning):
+    log_to_stderr()
+    from_transformers(tmp_path)
+    byte_tokenizer().save(tmp_path)
+    template = f"{{% for m in messages %}}<|role|>{{{{ m.content }}}}{turn_end}{{% endfor %}}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    assert mercury.load(tmp_path).config.chat == is_chat and warning in capsys.readouterr().err
+    assert mercury.load(tmp_path, chat=True).config.chat and not capsys.readouterr().err
+
+
+def test_a_tokenizer_with_remote_code_loads_by_hub_id_as_from_a_folder(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--own", "a" * 40
+    folder = repository / "snapshots" / commit
+    byte_tokenizer().save(folder)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert Tokenizer.load("someone/own").encode("hello") == byte_tokenizer().encode("hello")

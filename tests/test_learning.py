@@ -57,8 +57,7 @@ def test_compression_keeps_the_accuracy(quickstart, tmp_path, option):
 )
 def test_the_bound_on_stories_against_a_unigram_model(public_data, tmp_path, choice, steps, margin):
     text = public_data / "tinystories/tinystories.txt"
-    command = ["experiment=pretrain_tiny", f"data.path={text}", f"run_dir={tmp_path}"]
-    # A short run's bound under uniform noise is noisy. Untrained, it is 1.7 above the unigram's.
+    command = ["experiment=pretrain_tiny", "model=tiny", f"data.path={text}", f"run_dir={tmp_path}"]
     mercury_cli("train", *command, *choice.split(), f"trainer.max_steps={steps}")
     printed = python(ROOT / "benchmarks/unigram.py", tmp_path / "export", text, fresh=False).stdout
     assert last_logged(tmp_path, "val/bound") < float(re.search(r"\d\.\d+", printed)[0]) - margin
@@ -67,7 +66,7 @@ def test_the_bound_on_stories_against_a_unigram_model(public_data, tmp_path, cho
 
 def test_a_model_tuned_on_gsm8k_is_scored_on_it(public_data, tmp_path):
     data = f"data.path={public_data / 'gsm8k/train.jsonl'}"
-    options = ["model=tiny", "trainer.max_steps=150", f"run_dir={tmp_path}"]
+    options = ["model=tiny", "trainer.max_steps=100", f"run_dir={tmp_path}"]
     mercury_cli("train", "experiment=finetune", data, *options)
     task = ["task=gsm8k", f"task.path={public_data / 'gsm8k/test.jsonl'}", "limit=50"]
     results = score(tmp_path / "export", tmp_path / "e", *task, "max_tokens=64")

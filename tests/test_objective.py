@@ -1,6 +1,5 @@
 """The training loss: its value, its noise, and what each slot may see."""
 
-
 import pytest
 import torch
 from helpers import Scripted, diffusion_config, document, random_model

@@ -73,7 +73,7 @@ def test_sampling_converges_to_the_data_as_steps_grow(noise, sampler, scores, sc
         seen = torch.tensor([3 * r.token_ids[0] + r.token_ids[1] for r in replies])
         return (seen.bincount(minlength=9) / count - JOINT.flatten()).abs().sum() / 2
 
-    one, few, many = distance(1), distance(4), distance(48)
+    one, few, many = distance(1), distance(4), distance(28)
     assert one > 0.45 and one > few > many
     assert many < 0.045  # 2,000 exact draws are about 0.02 away
 

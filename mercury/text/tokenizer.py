@@ -170,19 +170,13 @@ class Tokenizer:
         reply would lose its first space under SentencePiece.
         """
         context = list(prompt[-_CONTEXT_TOKENS:])
-        before = self.decode(context) if self._drops_space else ""
+        before = self.decode(context)
         if not before or before.endswith(_REPLACEMENT_CHARACTER):
             return self.decode
         return functools.partial(self._decode_after, context, len(before))
 
     def _decode_after(self, context: list[int], context_length: int, ids: Sequence[int]) -> str:
         return self.decode([*context, *ids])[context_length:]
-
-    @functools.cached_property
-    def _drops_space(self) -> bool:
-        """Whether a token's text can depend on what comes before it."""
-        ids = self.encode("a b")
-        return self.decode(ids[:-1]) + self.decode(ids[-1:]) != self.decode(ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids`, without special tokens other than the tags of reasoning.

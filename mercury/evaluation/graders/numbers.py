@@ -29,7 +29,7 @@ _GROUP_SEPARATOR = re.compile(
 _SIGN = r"(?:(?<![\w)%])[-\u2212])?"
 _DIGITS = (
     r"\d{1,3}(?:\.\d{3}){2,}(?!\d)"  # With two or more, full stops can only group thousands.
-    r"|(?:\d{1,3}(?:(?:,\d{2}(?=,))*+,\d{3})+(?!\d)|\d+)"  # 1,200,000, the Indian 12,00,000, or 1200,
+    r"|(?:\d{1,3}(?:(?:,\d{2}(?=,))*+,\d{3})+(?!\d)|\d+)"  # 1,200, the Indian 1,20,000, or 1200,
     r"(?:\.\d+)?(?:[eE][-+]?\d{1,2}(?!\d))?"  # and any decimals or exponent;
     r"|\.\d+"  # or decimals alone.
 )
