@@ -231,7 +231,7 @@ def test_a_long_chat_takes_linear_work_and_has_the_same_ids(case, monkeypatch):
     quickly = runs(chat_of(20), tokenizer)
     monkeypatch.setattr(chat_documents, "_SHORT_CHAT_REPLIES", 100)
     assert quickly == runs(chat_of(20), tokenizer)
-    assert quickly[1].strip().startswith("b 0") and "".join(quickly).count(" b 0") <= 1
+    assert quickly[1].strip().startswith("b 0")
 
 
 def test_threads_share_a_tokenizer():

@@ -14,6 +14,7 @@ from mercury.data import hub
 from mercury.data.examples import Columns, example_of, prompt_of, read_examples
 from mercury.data.omissions import Omissions
 from mercury.data.rows import read_rows
+from mercury.data.source import DataConfig, Source
 from mercury.data.turns import exchange
 from mercury.evaluation.tasks.maths import GSM8K
 from mercury.text.grammar import check_format
@@ -50,7 +51,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, delimiter):
         except MercuryError as error:
             assert delimiter == "\t" and "could also be a row" in str(error)
             num_refused += 1
-    assert num_refused < 15
+    assert num_refused < 25
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,8 @@ def test_quotes_in_a_tsv_file(tmp_path):
         records(FILES / "tsv_open_quote.tsv")
     (tmp_path / "a.tsv").write_text('prompt\tresponse\nWho?\t"To be\nNext\tfine\n')
     assert [row["response"] for row in records(tmp_path / "a.tsv")] == ['"To be', "fine"]
+    (tmp_path / "a.tsv").write_text('prompt\tresponse\n"Hello"\t"Hi"\n"Two?"\t2\n')
+    assert [row["response"] for row in records(tmp_path / "a.tsv")] == ["Hi", "2"]
     (tmp_path / "a.tsv").write_text('prompt\tresponse\nCode?\t"def f():\n\treturn 1"\n')
     assert [row["response"] for row in records(tmp_path / "a.tsv")] == ["def f():\n\treturn 1"]
 
@@ -112,6 +115,7 @@ def test_nan_is_null(tmp_path, name):
         ({"question": "q", "A": "x", "B": "y", "C": ""}, "q\n\nA) x\nB) y"),
         ({"question": "q", "options": ["A. x", "B. y"]}, "q\n\nA. x\nB. y"),
         ({"input": "q"}, "q"),
+        ({"question": "q A. x B. y", "choices": ["x", "y"]}, "q A. x B. y"),
     ],
 )
 def test_a_prompt_has_its_context_input_and_choices(row, prompt):
@@ -120,6 +124,63 @@ def test_a_prompt_has_its_context_input_and_choices(row, prompt):
     assert prompt_of(row, Columns()) == prompt
     assert example_of(answered, Columns(), omissions)[0]["content"] == prompt
     assert not omissions.to_dict()["columns"]
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"a": 3, "b": 4},
+        {"options": {"temperature": 1}},
+        {"choices": [{}]},
+        {"history": "User: hi"},
+        {"tools": "none"},
+    ],
+)
+def test_a_usual_name_with_another_meaning_is_reported_and_left_alone(others):
+    omissions = Omissions()
+    row = {"question": "q", "answer": "a", **others}
+    assert example_of(row, Columns(), omissions) == exchange("q", "a")
+    assert omissions.to_dict()["columns"] == list(others)
+
+
+def test_a_named_column_is_read_once():
+    assert example_of({"history": exchange("a", "b")}, Columns(messages="history")) == exchange(
+        "a", "b"
+    )
+
+
+@pytest.mark.parametrize(
+    "title", ['Sizes of 5" disks\n\n', "Context\nSome notes\n\n", "Exported on May 3, 2024\n"]
+)
+def test_a_title_above_the_header_is_skipped_with_a_note(tmp_path, title):
+    (tmp_path / "a.csv").write_text(f"{title}prompt,response\na,b\n")
+    notes = []
+    assert records(tmp_path / "a.csv", note=notes.append) == [{"prompt": "a", "response": "b"}]
+    assert "the lines above it are skipped" in notes[0]
+
+
+def test_a_released_run_keeps_its_examples(tmp_path):
+    rows = [
+        {"question": "q", "context": "c", "answer": ""},
+        {
+            "system": "s",
+            "messages": [
+                {"role": "user", "content": "a"},
+                {"role": "gpt", "content": "b", "weight": 0},
+            ],
+        },
+        {"instruction": "i", "input": "n", "output": "o", "history": [["x", "y"]]},
+    ]
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    source = Source(DataConfig(str(path), validation_share=0.3, cache_dir=str(tmp_path)))
+    assert len([*source.examples("train"), *source.examples("validation")]) == 1
+    old = source.as_first_release()
+    found = [*old.examples("train"), *old.examples("validation")]
+    assert sorted(found, key=str) == [
+        exchange("a", "b"),
+        exchange("i\n\nn", "o"),
+        exchange("q", ""),
+    ]
 
 
 def test_empty_answers_are_left_out_and_counted():

@@ -84,6 +84,14 @@ def test_the_reported_programs(tmp_path, case):
         ("Answer:\n1. Take 16.\n2. Eat 3, which leaves 13.", 13),
         ("答案是42，因为6乘以7。", 42),
         ("答案：４２", 42),
+        ("解答：\n3个苹果加4个\n一共7个", 7),
+        ("答案是负5", -5),
+        ("The answer is 18.\nNote: if she ate 4 eggs, the answer would be 16.", 18),
+        ("The answer is 18. A common wrong answer is 12.", 18),
+        ("The answer is 12. Wait, that is wrong. It should be 18.", 18),
+        ("The answer is not 12, it is 18.", 18),
+        ("Sure.\nAnswer: 16 eggs are laid daily. She eats 3, so she has 13.", 13),
+        ("The answer is 3 250ml bottles", 3),
         ("先算出答案是40。不对，答案为-42，因为6×7=42。", -42),
         *((f"\\boxed{{1{gap}234{gap}567}} in 2 days", 1234567) for gap in GROUP_SEPARATORS),
         *((f"It costs 6{gap}400 euros.", 6400) for gap in " \u00a0\u202f\u2009"),
@@ -101,6 +109,8 @@ def test_the_last_word_on_a_number(text, number):
     [
         ("答案是B。", "B"),
         ("答案：B", "B"),
+        ("答案是B，不应选C。很多人会误选A", "B"),
+        (r"Answer: B, since \boxed{C = 5}", "B"),
         ("选（B）", "B"),
         ("选项A错误，不选A，故选Ｃ项。", "C"),
         (r"\boxed{\textbf{(B)}\ 12}", "B"),
@@ -126,6 +136,14 @@ def test_the_last_word_on_a_choice(text, letter):
         (r"\frac{1}{2}", r"\boxed{\frac12} or \boxed{0.5}", True),
         ("9", r"\boxed{3}. Wait, I forgot to square it. The answer is 9.", True),
         ("9", r"\boxed{9}. So the answer is 9 cm.", True),
+        ("12", r"\boxed{12} 答案是12个。", True),
+        ("1", r"\boxed{1}. No, the answer is 12.", False),
+        ("(3,4)", r"\boxed{(3,4)}. The answer is $x=3$ and $y=4$.", True),
+        (r"\frac13", r"\boxed{\frac{1}{3}}. So the answer is 0.33.", True),
+        ("2, 3", r"One is \boxed{3}, and the other is \boxed{2}.", True),
+        ("2, 3", r"It is \boxed{3}. Wait, it is \boxed{2}.", False),
+        ("5", r"a = \boxed{2}, b = \boxed{3}, s = \boxed{5}", True),
+        ("6400", r"\boxed{6 400}", True),
         ("9", r"\boxed{9}. The answer is 9 square units.", True),
         ("9", r"\boxed{9}. We check our answer: $9 - 6 = 3$.", True),
         (r"\frac{3}{4}", r"答案是 $\frac{3}{4}$，因为有4份。", True),
@@ -156,12 +174,16 @@ def test_an_aime_answer_may_have_markup(gold):
 
 def test_only_trial_lines_are_dropped():
     needed = """import sys
+try:
+    from math import lcm
+except ImportError:
+    print('old')
 sys.setrecursionlimit(5000)
 TABLE = [0] * 3
 for i in range(3):
     TABLE[i] = i * i
 def helper(n):
-    return TABLE[n]
+    return lcm(TABLE[n])
 def square(n):
     result = helper(n)
     return result
@@ -172,6 +194,7 @@ def main():
     trials = """result = square(9)
 other = result + 1
 print("done")
+text = open("a.txt").read()
 assert square(2) == 5
 main()
 if __name__ == "__main__":
@@ -180,6 +203,11 @@ if __name__ == "__main__":
     tests = "assert square(2) == 4"
     assert without_trial_lines(needed, tests) == needed
     assert without_trial_lines(needed + trials, tests).split() == needed.split()
+
+
+def test_a_tag_that_a_program_mentions_is_no_reasoning():
+    program = "```python\nreturn s.split('</think>')[-1].replace('<think>', '')\n```"
+    assert answer_of(program) == answer_of(f"Hm.</think>\n\n{program}") == program
 
 
 def test_a_continuation_keeps_its_first_space(tmp_path):
@@ -318,6 +346,7 @@ def test_answers_as_programs_save_them(name, grader, right, wrong):
     "answers",
     [
         {"answer": ["NYC", "New York"]},
+        {"answer": '["NYC", "New York"]'},
         {"answers": {"text": ["NYC", "New York"]}},
         {"answers": "['NYC', 'New York']"},
     ],

@@ -29,7 +29,8 @@ class ChatTokeniser:
 
     def documents(self, chat: Chat) -> list[Document]:
         """Return the chat's documents. If one is longer than `max_length`, they end with that."""
-        self._check_tools(chat)
+        if not self.first_release:
+            self._check_tools(chat)
         last = max(index for index, message in enumerate(chat) if is_learnt(message))
         chat = chat.before(last + 1)
         ends = [index + 1 for index, message in enumerate(chat) if message["role"] == "assistant"]

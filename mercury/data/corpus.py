@@ -16,7 +16,7 @@ import pyarrow as pa
 from mercury.atomic import made_once
 from mercury.data.files import cache_path
 from mercury.data.packing import Packer
-from mercury.data.source import READER_VERSION, Source, Split
+from mercury.data.source import Source, Split
 from mercury.data.tokenising import tokenise
 from mercury.diffusion.layout import Document
 
@@ -91,7 +91,7 @@ def load_corpus(source: Source, split: Split, packer: Packer) -> Corpus:
     def rows() -> Iterator[list[Document]]:
         return packer.pack(tokenise(source.examples(split), packer))
 
-    identity = READER_VERSION, source.identity, split, packer.fingerprint()
+    identity = source.reader_version, source.identity, split, packer.fingerprint()
     return Corpus(source.cache, identity, rows)
 
 

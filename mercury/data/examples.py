@@ -11,8 +11,10 @@ An example has one of three shapes:
 import contextlib
 import dataclasses
 import functools
+import itertools
+import re
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -96,10 +98,10 @@ class Columns(Checked):
         return {part: name for part, name in dataclasses.asdict(self).items() if name is not None}
 
     def known(self) -> set[str]:
-        """Return every column name that an example may be read from, in lower case."""
+        """Return every column name by which a table's header is known, in lower case."""
         usual = [name for names in _USUAL_COLUMNS.values() for name in names]
         named = [name.lower() for name in self._named.values()]
-        return {*usual, *_INPUTS, *_PASSAGES, *named}
+        return {*usual, *_INPUTS, *named}
 
     def is_named(self, part: str) -> bool:
         """Return whether the user has named the column of `part`."""
@@ -241,6 +243,8 @@ class _RecordReader:
         if not (self._find("text") or self._find("input_ids")):
             response = response or self._null_column("response")
         prompt = self._find("prompt") or self._input_as_prompt()
+        if not (self._find("text") or self._find("input_ids")):
+            prompt = prompt or self._null_column("prompt")
         if not (prompt and response):
             return None
         self._used.add(key_of(self._record, response))
@@ -285,6 +289,18 @@ class _RecordReader:
         self._used.add(key_of(self._record, column))
         return field(self._record, column)
 
+    def _unread(self, column: str) -> Any:
+        """Return the value in `column`, or None if it has been read as another part already."""
+        return None if key_of(self._record, column) in self._used else field(self._record, column)
+
+    def _parsed_if_possible(self, column: str, parse: Callable[[Any], list[Any]]) -> list[Any]:
+        """A column may have a usual name and another meaning. It is then reported as unused."""
+        with contextlib.suppress(MercuryError):
+            parsed = parse(self._unread(column))
+            self._take(column)
+            return parsed
+        return []
+
     def _text(self, column: str) -> str:
         value = self._take(column)
         return "" if value is None else as_text(value, column)
@@ -294,15 +310,16 @@ class _RecordReader:
         own_system = messages[:1] if messages[0]["role"] == "system" else []
         opening = own_system
         for column in ("system", "system_prompt"):
-            if not opening and field(self._record, column):
+            if not opening and self._unread(column):
                 opening = self._messages(column, "system")
             elif opening and field(self._record, column) == opening[0]["content"]:
                 self._take(column)
-        history = parse_history(self._take("history"))
+        history = self._parsed_if_possible("history", parse_history)
         kwargs = parse_json_cell(self._take("chat_template_kwargs"))
         variables = check("chat_template_kwargs", kwargs, dict | None) or {}
         variables = {name: value for name, value in variables.items() if value is not None}
-        if tools := parse_tools(self._take("tools") or self._take("functions")):
+        column = "tools" if self._unread("tools") else "functions"
+        if tools := self._parsed_if_possible(column, parse_tools):
             variables["tools"] = tools
         return Chat([*opening, *history, *messages[len(own_system) :]], variables)
 
@@ -328,7 +345,7 @@ class _RecordReader:
 
         inputs, passages = texts(_INPUTS), texts(_PASSAGES)
         before, after = ([], inputs + passages) if is_instruction else (passages, inputs)
-        choices = [x for x in [self._choices()] if x and not _is_part_of(x, prompt)]
+        choices = [lines] if (lines := self._choices(prompt)) else []
         messages[-1] = {**messages[-1], "content": "\n\n".join([*before, prompt, *after, *choices])}
         return messages
 
@@ -340,25 +357,20 @@ class _RecordReader:
         self._take(column)
         return [as_text(one, column) for one in values if one is not None]
 
-    def _choices(self) -> str:
-        """Return the record's options as lines such as "A) Paris", or "" if it has none."""
-        value = next((self._take(x) for x in _CHOICES if field(self._record, x)), None)
-        if value is None and key_of(self._record, "a") and key_of(self._record, "b"):
-            letters = [x for x in string.ascii_uppercase[:10] if key_of(self._record, x)]
-            value = {x: self._take(x) for x in letters if key_of(self._record, x) not in self._used}
-        with contextlib.suppress(MercuryError):
-            value = parse_json_cell(value)
-        if isinstance(value, dict) and {"label", "text"} <= value.keys():  # as in ARC
-            value = dict(zip(value["label"], value["text"], strict=False))
-        if isinstance(value, list):
-            if len(value) > len(string.ascii_uppercase):
-                raise MercuryError(f"a question may have at most 26 choices, got {len(value)}")
-            value = dict(zip(string.ascii_uppercase, value, strict=False))
-        if not isinstance(value, dict):
-            return "" if value is None else as_text(value, "choices")
-        choices = {x: as_text(value[x], "choices") for x in value if value[x] not in (None, "")}
+    def _choices(self, prompt: str) -> str:
+        """Return the record's options as lines such as "A) Paris", unless `prompt` lists them."""
+        choices: dict[str, str] = {}
+        for column in _CHOICES:
+            choices = choices or dict(self._parsed_if_possible(column, _parse_choices))
+        if not choices and self._unread("A") is not None and {"A", "B"} <= self._record.keys():
+            letters = itertools.takewhile(self._record.__contains__, string.ascii_uppercase)
+            choices = {letter: text for letter in letters if (text := self._text(letter))}
+        listed = (rf"\b{re.escape(x)}[).:] *{re.escape(text)}" for x, text in choices.items())
+        if all(re.search(pattern, prompt) for pattern in listed):
+            return ""
         if all(text.lstrip("(").startswith((f"{x})", f"{x}.")) for x, text in choices.items()):
-            return "\n".join(choices.values())  # They have their letters already.
+            lines = "\n".join(choices.values())  # They have their letters already.
+            return "" if lines in prompt else lines
         return "\n".join(f"{letter}) {text}" for letter, text in choices.items())
 
     def _response_messages(self, column: str) -> list[Message]:
@@ -380,6 +392,10 @@ class _RecordReader:
 
     def _learnable(self, chat: Chat) -> Example:
         """Return `chat` with no weight on its empty replies, or "" if it has none to learn."""
+        asked = (message for message in chat if message["role"] != "assistant")
+        if not any(message["content"].strip() for message in asked):
+            self._omissions.count("rows with an empty prompt")
+            return ""
         empty = [n for n, message in enumerate(chat) if is_learnt(message) and _is_empty(message)]
         for index in empty:
             chat[index] = {**chat[index], "weight": 0}
@@ -394,6 +410,18 @@ class _RecordReader:
             self._omissions.count(f"turns from {min(roles)!r:.40} after a chat's last reply")
         self._omissions.see(chat.before(learnt[-1] + 1))
         return chat
+
+
+def _parse_choices(value: Any) -> list[tuple[str, str]]:
+    """Return the label and the text of each option in a list, in a dict by letter, or as in ARC."""
+    value = parse_json_cell(value) or []
+    if isinstance(value, dict) and all(isinstance(value.get(x), list) for x in ("label", "text")):
+        value = dict(zip(map(str, value["label"]), value["text"], strict=False))
+    if isinstance(value, list) and len(value) <= len(string.ascii_uppercase):
+        value = dict(zip(string.ascii_uppercase, value, strict=False))
+    if not isinstance(value, dict) or any(len(label) > 2 for label in value):
+        raise MercuryError("these are not the options of a question")
+    return [(x, as_text(text, "choices")) for x, text in value.items() if text not in (None, "")]
 
 
 def _holds_messages(value: Any) -> bool:

@@ -29,9 +29,10 @@ from mercury.data.examples import (
     texts_of,
 )
 from mercury.data.files import cache_path, file_format, file_hash, find_files
+from mercury.data.first_release import first_release_example
 from mercury.data.hub import default_cache_dir, local_copy, on_hub
 from mercury.data.omissions import Omissions
-from mercury.data.rows import json_line
+from mercury.data.rows import json_line, read_rows
 from mercury.data.turns import exchange
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
@@ -40,7 +41,7 @@ from mercury.text.bpe import MIN_VOCAB_SIZE
 
 Split = Literal["train", "validation"]
 
-READER_VERSION = 2  # Raise this when the same file gives other examples, so that no cache is read.
+_READER_VERSION = 2  # Raise this when the same file gives other examples.
 _MAX_HELD_OUT = 2000  # This counts distinct examples.
 
 
@@ -92,10 +93,12 @@ class Source:
         files: The training files, and then the validation files.
         hash: A hash of those files' contents. A resumed run must have the same one.
         identity: All that the examples of each split depend on, for the names of cache files.
+        first_release: Whether the data is read and packed as the first release did it.
     """
 
     def __init__(self, config: DataConfig) -> None:
         self.config = config
+        self.first_release = False
         self.cache = Path(config.cache_dir or default_cache_dir(), "mercury")
         self._train_path = self._local_path(config.path, config.limit)
         self._validation_path = self._local_path(config.validation_path, _MAX_HELD_OUT)
@@ -114,6 +117,17 @@ class Source:
         # The identity of data with no `encoding` names a released run's stored teacher replies.
         self.identity = repr((self.hash, generator, read_options)) + (config.encoding or "")
 
+    def as_first_release(self) -> "Source":
+        """Return the same data as a run of the first release had it, so that the run can resume."""
+        source = Source(self.config)
+        source.first_release = True
+        return source
+
+    @property
+    def reader_version(self) -> int:
+        """With `identity`, this names the cache files."""
+        return 1 if self.first_release else _READER_VERSION
+
     def examples(self, split: Split) -> Iterator[Example]:
         """Yield the examples of one split, in the order of the files."""
         if split == "train":
@@ -122,7 +136,8 @@ class Source:
         if self._validation_path:
             return self._read(self._validation_path)
         lines = self.held_out().read_bytes().splitlines()
-        return (example_of(json.loads(line), Columns()) for line in lines)
+        parse = first_release_example if self.first_release else example_of
+        return (parse(json.loads(line), Columns()) for line in lines)
 
     def held_out(self) -> Path:
         """Return a JSONL file of the examples that `validation_share` keeps out of training."""
@@ -152,10 +167,18 @@ class Source:
         return name
 
     def _cache_path(self, suffix: str) -> Path:
-        return cache_path(self.cache, (mercury.__version__, READER_VERSION, self.identity), suffix)
+        return cache_path(
+            self.cache, (mercury.__version__, self.reader_version, self.identity), suffix
+        )
 
     def _read(self, name: str, omissions: Omissions | None = None) -> Iterator[Example]:
         config = self.config
+        if self.first_release:
+            parse = functools.partial(first_release_example, columns=config.columns)
+            examples = read_rows(
+                name, parse, config.columns.known(), config.separator, note=Omissions().note
+            )
+            return (example for example in examples if example != "")
         return read_examples(name, config.separator, config.columns, config.encoding, omissions)
 
     def _all_examples(self, omissions: Omissions | None = None) -> Iterator[Example]:

@@ -21,6 +21,10 @@ _MAX_HEADER_LINE = 50
 _MAX_COLUMNS_LISTED = 8
 # A spreadsheet puts a cell of a TSV file in quotes only if it holds one of these.
 _NEEDS_QUOTES = re.compile(r'["\t\n,;]')
+_NUMBER = re.compile(r"[-+.\deE]*")
+# A quote opens a cell only at its start, so the 5" of a title opens none.
+_OPEN_CELL = re.compile(r'(?:^|[,;\t|] ?)"(?:[^"]|"")*+\Z')
+_CLOSED_CELL = re.compile(r'(?:^|(?<=[,;\t|])) ?"(?:[^"]|"")*+"')
 _QUOTED_CELL = re.compile(r'(?:^|(?<=\t))"((?:[^"]|"")*+)"(?=[\t\n]|\Z)')
 
 
@@ -48,7 +52,7 @@ def table_rows(
     def lines() -> Iterator[str]:
         return itertools.islice(lines_of(path, encoding), num_skipped, None)
 
-    has_quoting = header.delimiter != "\t" or _uses_quoting(path, header, lines())
+    has_quoting = header.delimiter != "\t" or _uses_quoting(path, header, lines(), note)
     reader = csv.reader(
         lines(),
         delimiter=header.delimiter,
@@ -80,7 +84,9 @@ def table_rows(
         yield location, {column: cell for column, cell in named_cells if column}
 
 
-def _uses_quoting(path: Path, header: _Header, lines: Iterator[str]) -> bool:
+def _uses_quoting(
+    path: Path, header: _Header, lines: Iterator[str], note: Callable[[str], None]
+) -> bool:
     """Return whether a TSV file's quotes enclose cells, as a spreadsheet's do, or are plain text.
 
     Many programs write one row to a line with no quoting, and a cell may then start with a quote.
@@ -94,23 +100,33 @@ def _uses_quoting(path: Path, header: _Header, lines: Iterator[str]) -> bool:
 
     reader = csv.reader(recorded_lines(), delimiter="\t", strict=True)
     needs_quoting = spans_lines = False
+    num_quoted = num_texts = 0
     try:
-        for _ in reader:
+        for cells in reader:
             first_line = reader.line_num - len(record_lines)
-            if len(record_lines) > 1 and all(_is_whole_row(x, header) for x in record_lines):
+            if len(record_lines) > 1 and all(
+                _is_whole_row(record_lines[n], header) for n in (0, -1)
+            ):
                 raise MercuryError(
                     f"{path}:{header.line_number + first_line}: a quote opens a cell of"
-                    f" {len(record_lines)} lines, each of which could also be a row; save the file"
-                    " as CSV or JSONL, which have no such ambiguity"
+                    f" {len(record_lines)} lines, each of whose ends could also be a row; save the"
+                    " file as CSV or JSONL, which have no such ambiguity"
                 )
             quoted = _QUOTED_CELL.findall("".join(record_lines))
             is_header = first_line == 0
             needs_quoting |= any(is_header or _NEEDS_QUOTES.search(cell) for cell in quoted)
+            num_quoted += len(quoted)
+            num_texts += 0 if is_header else sum(not _NUMBER.fullmatch(cell) for cell in cells)
             spans_lines |= len(record_lines) > 1
             record_lines.clear()
     except csv.Error:
         return spans_lines  # If it is true, reading the file reports the error with its line.
-    return needs_quoting
+    is_quoted = needs_quoting or num_quoted >= num_texts  # Some programs quote every text.
+    if num_quoted and not is_quoted:
+        note(f"{path}: no cell needs its quotes, so they are read as part of the text")
+    elif spans_lines and len(header.columns) == 1:
+        note(f"{path}: lines between a pair of quotes are read as one row")
+    return is_quoted
 
 
 def _is_whole_row(line: str, header: _Header) -> bool:
@@ -165,11 +181,13 @@ def _find_header(path: Path, first_lines: list[str], known_columns: Collection[s
 
 def _starts_of_records(lines: list[str]) -> Iterator[int]:
     """Yield the index of each line that is not blank and not inside a pair of quotes."""
-    in_quotes = False
+    record = ""
     for index, line in enumerate(lines):
-        if line.strip() and not in_quotes:
+        if line.strip() and not record:
             yield index
-        in_quotes ^= line.count('"') % 2 == 1
+        record += line
+        if not _OPEN_CELL.search(_CLOSED_CELL.sub("", record)):
+            record = ""
 
 
 def _follows_a_title(header: _Header, lines: list[str]) -> bool:

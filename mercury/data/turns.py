@@ -78,6 +78,7 @@ def _normalised_turn(turn: Any) -> Any:
     message = {"role": _ROLE_ALIASES.get(role, role), "content": content, **others}
 
     calls = message.pop("function_call", None)  # This is OpenAI's older name for one call.
+    calls = parse_json_cell(message.pop("tool_calls", None) or calls)
     if role in _CALLING_ROLES:
         calls = parse_json_cell(content)
         message |= {"role": "assistant", "content": ""}

@@ -101,6 +101,8 @@ def _task_settings(config: EvaluationConfig, task: Task) -> dict[str, Any]:
         is_unset = name in _LATER_TASK_OPTIONS and value == _LATER_TASK_OPTIONS[name]
         if name not in _UNRECORDED_TASK_OPTIONS and not is_unset:
             settings[f"task.{name}"] = value
+    if settings.get("task.samples") == 1 or not settings.get("task.reshuffle"):
+        settings.pop("task.reshuffle", None)  # The order is then that of the first release.
     return settings
 
 

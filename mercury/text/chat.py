@@ -102,7 +102,9 @@ def _checked_call(call: Any) -> dict[str, Any]:
     function = call["function"] if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise MercuryError(f"a tool call needs a function with a name, got {call!r:.80}")
-    arguments = function.get("arguments") or {}
+    # Llama 3 calls them parameters, and LangChain args.
+    spellings = (function.get(name) for name in ("arguments", "parameters", "args", "input"))
+    arguments: Any = next(filter(None, spellings), {})
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)

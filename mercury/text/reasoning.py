@@ -10,8 +10,10 @@ OPENING_TAG = "<think>"
 CLOSING_TAG = "</think>"
 TAGS = (OPENING_TAG, CLOSING_TAG, "<thinking>", "</thinking>", "[THINK]", "[/THINK]")
 
-_OPENING = re.compile(r"<think(?:ing)?>|\[THINK\]")
-_CLOSING = re.compile(r"</think(?:ing)?>|\[/THINK\]")
+# A tag between quotes is only mentioned, as in a program that splits a reply at it.
+_NOT_QUOTED = r"""(?!(?<=['"`])[<\[][/a-zA-Z]+[>\]]['"`])"""
+_OPENING = re.compile(rf"{_NOT_QUOTED}(?:<think(?:ing)?>|\[THINK\])")
+_CLOSING = re.compile(rf"{_NOT_QUOTED}(?:</think(?:ing)?>|\[/THINK\])")
 _ENDS_WITH_OPENING = re.compile(rf"(?:{_OPENING.pattern})\s*\Z")
 _ENDS_WITH_CLOSING = re.compile(rf"(?:{_CLOSING.pattern})\s*\Z")
 _STARTS_WITH_OPENING = re.compile(rf"\A\s*(?:{_OPENING.pattern})\s*")

@@ -25,11 +25,8 @@ class BatchSource(ABC):
     depend on the step and not on earlier calls, so that a resumed run equals an unbroken one.
     """
 
-    def __init__(
-        self, config: RunConfig, data: Source, initial: Export, first_release: bool = False
-    ) -> None:
+    def __init__(self, config: RunConfig, data: Source, initial: Export) -> None:
         self.config = config
-        self.first_release = first_release  # See `Packer`.
         self.diffusion = initial.config.diffusion
         self.corpus = self.build_corpus(data, initial)
 
@@ -66,7 +63,7 @@ class CorpusSource(BatchSource):
     """Trains on the data as it is written."""
 
     def build_corpus(self, data: Source, initial: Export) -> Corpus:
-        return corpus_of(data, "train", initial, self.first_release)
+        return corpus_of(data, "train", initial)
 
 
 class TeacherSource(BatchSource):
@@ -76,21 +73,19 @@ class TeacherSource(BatchSource):
         return teacher_corpus(self.config, data)
 
 
-def batch_source_for(
-    config: RunConfig, data: Source, initial: Export, first_release: bool
-) -> BatchSource:
+def batch_source_for(config: RunConfig, data: Source, initial: Export) -> BatchSource:
     if config.teacher.sampler:
-        return TeacherSource(config, data, initial, first_release)
-    return CorpusSource(config, data, initial, first_release)
+        return TeacherSource(config, data, initial)
+    return CorpusSource(config, data, initial)
 
 
-def corpus_of(data: Source, split: Split, initial: Export, first_release: bool = False) -> Corpus:
+def corpus_of(data: Source, split: Split, initial: Export) -> Corpus:
     """Return one split of the data, tokenised and packed for the model `initial`.
 
     Held-out texts are never rearranged for filling in, so their metrics compare between runs.
     """
     packer = packer_for(initial.config, initial.tokenizer, data.config.max_length)
-    packer = dataclasses.replace(packer, first_release=first_release)
+    packer = dataclasses.replace(packer, first_release=data.first_release)
     if split == "train":
         share = data.config.fim_share
         packer = dataclasses.replace(packer, fill_in=initial.config.fill_in, fim_share=share)

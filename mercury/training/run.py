@@ -48,6 +48,8 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     with folder.locked() if is_rank_zero else contextlib.nullcontext():
         recipe = recipe_of(config, data)
         saved = folder.saved_run(recipe)
+        if saved is not None and saved.record.packing_version == 1:
+            data = data.as_first_release()
         start = _model_to_train(config, data, folder, saved, is_rank_zero)
         if saved is None or saved.step < config.trainer.max_steps:
             record = RunRecord(start.config, recipe, secrets.token_hex(6))
@@ -143,10 +145,9 @@ def _fit(
     """Take the steps that remain. The last one ends in a checkpoint."""
     if trainer.is_global_zero:
         data.omissions.warn(start.tokenizer.template if start.tokenizer else None)
-    first_release = record.packing_version == 1
-    batch_source = batch_source_for(config, data, start, first_release)
+    batch_source = batch_source_for(config, data, start)
     corpus = batch_source.corpus
-    held_out = corpus_of(data, "validation", start, first_release)
+    held_out = corpus_of(data, "validation", start)
     if not corpus:
         too_long = f"every row is longer than data.max_length={config.data.max_length}"
         cause = too_long if corpus.too_long else "it has no text to learn"
@@ -168,7 +169,7 @@ def _fit(
             folder.save_constants(start)
             folder.save_held_out(data)
         _log_start(config, start, saved)
-        if first_release and start.config.diffusion.objective.whole_sequence:
+        if data.first_release and start.config.diffusion.objective.whole_sequence:
             logger.warning(_FIRST_RELEASE_WARNING)
     module = DiffusionModule(start.model, start.config.diffusion, config, batch_source)
     trainer.fit(module, ckpt_path=folder.checkpoint if saved else None, weights_only=True)

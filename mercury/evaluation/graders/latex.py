@@ -12,7 +12,8 @@ from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.graders.statements import (
     ANSWER_COLON,
     ANSWER_IS,
-    is_supposed,
+    CORRECTION,
+    last_statements,
     plain_spelling,
 )
 from mercury.evaluation.graders.symbolic import equal_in_value
@@ -51,7 +52,9 @@ _STARTS_AS_FORMULA = re.compile(r"\$|\\|[-+]?\d")
 _MARKUP = re.compile(r"\\(?:q?quad|text|[,;:! ()\[\]])|[\s${}]|\*\*")
 _LIST_JOINT = re.compile(r"(?:[,;\uff0c、*-]|and|or|和|与|或者?)+(?:[a-z](?:_?\d)?=)?")
 _MAX_LISTED_BOXES = 16
-_NEXT_PROBLEM = re.compile(r"\n\s*(?:Problem|Question|问题):")
+_ASSIGNED_BOX = re.compile(r"\b([a-zA-Z])(?:_\{?\d\}?)? ?= ?\$?\\boxed")
+_DECIMAL = re.compile(r"-?\d*\.\d")
+_NEXT_PROBLEM = re.compile(r"\n[ \t]*(?:Problem|Question|问题):")
 _END_OF_BARE_ARGUMENT = re.compile(r"[\s$]")
 
 # Each is a pattern and its replacement. They are applied in this order.
@@ -75,7 +78,7 @@ _NORMALISATIONS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # 1{,}000 becomes 1000.
     (r"\{,\}", ""),
     # 1,000 becomes 1000, if that is the whole answer. Elsewhere a comma may separate a list.
-    (r"^(-?\d{1,3}(?:,\d{3})+)$", lambda match: match[1].replace(",", "")),
+    (r"^-?\d{1,3}(?:[,~]\d{3})+$", lambda match: re.sub("[,~]", "", match[0])),
     # 007 becomes 7.
     (r"^0+(?=\d+$)", ""),
     # \frac12 becomes \frac{1}2,
@@ -99,12 +102,29 @@ def grade_latex(gold: str, text: str) -> Grade:
     if not formulas:
         return Grade(None, correct=False, strict=False)
     grade = _grade_formula(gold, ", ".join(formulas))
-    if len(formulas) > 1 and not grade.correct:
-        # The boxes may be spellings of one answer, as in "1/2, or 0.5".
+    if grade.correct:
+        return grade
+    if "," in gold:
+        parts = _last_boxes(text, gold.count(",") + 1)
+        as_list = _grade_formula(gold, ", ".join(parts)) if parts not in ([], formulas) else grade
+        return as_list if as_list.correct else grade
+    if len(formulas) > 1:
+        # The boxes may be spellings of one answer, as in "1/2, or 0.5". Or they may be the values
+        # of different variables, of which the last is the result.
         separately = [_grade_formula(gold, formula) for formula in formulas]
-        if all(one.correct for one in separately):
+        variables = set(_ASSIGNED_BOX.findall(text)[-len(formulas) :])
+        if len(variables) > 1 or all(one.correct for one in separately):
             return separately[-1]
     return grade
+
+
+def _last_boxes(text: str, count: int) -> list[str]:
+    """Return the contents of the last `count` boxes, unless the reply takes any of them back."""
+    boxes = boxes_in(text)[-count:]
+    if len(boxes) < count or CORRECTION.search(text, boxes[0].end):
+        return []
+    contents = [box.content or "" for box in boxes]
+    return contents if all(0 < len(x) <= _MAX_ANSWER_LENGTH for x in contents) else []
 
 
 def same_formula(first: str, second: str) -> bool:
@@ -133,14 +153,12 @@ def read_formulas(text: str) -> list[str]:
     boxes = boxes_in(text)
     stated = [
         _NEXT_SENTENCE.split(statement[1])[0]
-        for statement in _STATED_ANSWER.finditer(text, boxes[-1].end if boxes else 0)
-        if not is_supposed(statement)
+        for statement in last_statements(_STATED_ANSWER, text, boxes[-1].end if boxes else 0)
     ]
     clearly_stated = [sentence for sentence in stated if _is_formula(sentence)]
     formulas: list[str | None]
     if clearly_stated:
         formulas = [_formula_in(clearly_stated[-1])]
-        # "So the answer is 5" after "\boxed{5 \text{ cm}}" or after a list only repeats a box.
         if boxes and _repeats_a_box(clearly_stated[-1], _final_list(text, boxes)):
             formulas = _final_list(text, boxes)
     elif boxes:
@@ -162,11 +180,14 @@ def _is_formula(sentence: str) -> bool:
 
 
 def _repeats_a_box(sentence: str, contents: list[str | None]) -> bool:
-    stated = normalise(_formula_in(sentence))
-    if len(contents) > 1:
-        return stated in [normalise(content or "") for content in contents]
-    with_unit = re.compile(rf"{re.escape(normalise(contents[0] or ''))}[a-zA-Z]{{2,}}")
-    return with_unit.fullmatch(stated) is not None
+    """Return whether `sentence` gives the boxed answer again: with a unit, rounded, or in parts."""
+    stated, boxed = normalise(_formula_in(sentence)), [normalise(x or "") for x in contents]
+    if len(_DELIMITED_FORMULA.findall(sentence)) > 1 and "," in ",".join(boxed):
+        return True
+    if _DECIMAL.match(stated) and not re.fullmatch(r"-?[\d.]+", boxed[-1]):
+        return True
+    with_unit = (re.compile(rf"{re.escape(x)}(?![\d.,/^+*\\-]|[a-z]$)") for x in boxed if x)
+    return any(pattern.match(stated) for pattern in with_unit)
 
 
 def _final_list(text: str, boxes: list[Box]) -> list[str | None]:

@@ -9,7 +9,8 @@ from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.graders.statements import (
     ANSWER_COLON,
     ANSWER_IS,
-    is_supposed,
+    CORRECTION,
+    last_statements,
     plain_spelling,
 )
 
@@ -22,14 +23,15 @@ _GROUP_SEPARATOR = re.compile(
     r"(?<=\d)(?:"
     r"(?:,|\{,\}|\\text\{,\})?(?:\\[!,:; ]|\\thinspace|~) ?"  # LaTeX's spaces, as in 6\,400
     r"|\{,\}|\\text\{,\}"
-    r"|[ \u00a0\u2009\u202f'\u2019_]"  # 6 400, 6'400 and 6_400
-    r")(?=\d{3}(?!\d|-[a-zA-Z]))"  # In "2 100-metre races" the space groups nothing.
+    r"|[\u00a0\u2009\u202f'\u2019_]"  # 6'400, 6_400 and the narrow spaces
+    r"| (?!\d{3}-?[a-zA-Z])"  # 6 400, but not "2 100-metre races" or "3 250ml bottles"
+    r")(?=\d{3}(?!\d))"
 )
 # An optional hyphen or Unicode minus. After a word, a digit, ")" or "%" it is a subtraction.
 _SIGN = r"(?:(?<![\w)%])[-\u2212])?"
 _DIGITS = (
     r"\d{1,3}(?:\.\d{3}){2,}(?!\d)"  # With two or more, full stops can only group thousands.
-    r"|(?:\d{1,3}(?:(?:,\d{2}(?=,))*+,\d{3})+(?!\d)|\d+)"  # 1,200, the Indian 1,20,000, or 1200,
+    r"|(?:\d{1,3}(?:(?:,\d{2}(?=,)){0,3},\d{3})+(?!\d)|\d+)"  # 1,200, the Indian 1,20,000, or 1200,
     r"(?:\.\d+)?(?:[eE][-+]?\d{1,2}(?!\d))?"  # and any decimals or exponent;
     r"|\.\d+"  # or decimals alone.
 )
@@ -62,15 +64,18 @@ _GIVES_NUMBER_AT_ONCE = re.compile(
     r"(?:\d|that\b)",
     re.IGNORECASE,
 )
+_GOES_ON_CALCULATING = re.compile(r"[a-z]\. [A-Z].*\d")  # A second sentence has a number too.
+_AMENDMENT = re.compile(r"(?:\b[Ii]t(?: should be| is actually)|应该是) ?(\W?\d.*)")
 _ASKS = re.compile(r"\D*\d[\d,./]*[^\w\n.]*\?")  # The "31?" of "Maybe the answer is 31?".
 # A number with a unit of up to two words, and then the end of a clause.
 _NUMBER_ALONE = re.compile(r"\D*\d[\d,./]*+[^\w\s]*(?: ?[^\W\d]+){0,2}+[*$ ]*(?:$|[.,;(。\uff0c])")
 
+_CHINESE_MINUS = re.compile(r"(?<=[是为為:])负(?=\d)")
 _LATEX_OPERATOR = re.compile(r"\\(?:times|cdot|div)")
 # The "3 + 4 =" of "3 + 4 = 7". It has no letters, and does not run on into another clause.
 _CALCULATION = re.compile(r"^(?:(?![,.;] |[^\W\d]|[=\uff0c。]).)*=")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_NEXT_QUESTION = re.compile(r"\n\s*(?:Question|Q|问题):")
+_NEXT_QUESTION = re.compile(r"\n[ \t]*(?:Question|Q|问题):")
 # These two are lm-eval's filters for GSM8K, "strict-match" and "flexible-extract".
 _STRICT_ANSWER = re.compile(r"#### (-?[0-9.,]+)")
 _FLEXIBLE_ANSWER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
@@ -107,9 +112,13 @@ def read_answer(text: str) -> Fraction | None:
     """Return the last number that a reply marks as its answer, or else its last number, or None."""
     # A model that is not stopped goes on to invent the next question.
     text = _NEXT_QUESTION.split(plain_spelling(text).strip(), maxsplit=1)[0]
-    text = _GROUP_SEPARATOR.sub(",", text)
+    text = _CHINESE_MINUS.sub("-", _GROUP_SEPARATOR.sub(",", text))
     if candidates := list(_candidates(text)):
-        return max(candidates).value
+        last = max(candidates)
+        # "The answer is 12. Wait, it should be 18" has no second statement.
+        doubt = CORRECTION.search(text, last.position)
+        amended = _AMENDMENT.findall(text, doubt.end())[-1:] if doubt else []
+        return next((x for x in map(_result_in, amended) if x is not None), last.value)
     numbers = _numbers_in(text)
     return numbers[-1] if numbers else None
 
@@ -130,14 +139,15 @@ def _candidates(text: str) -> Iterator[_Candidate]:
         for mark in pattern.finditer(text):
             if (value := _result_in(mark[1])) is not None:
                 yield _Candidate(True, mark.start(), value)
-    for statement in _STATEMENT.finditer(text):
+    for statement in last_statements(_STATEMENT, text):
         line = statement["line"]
         value = _result_in(line)
-        if value is None or is_supposed(statement):
+        if value is None or line.startswith("not "):
             continue
         is_clear = bool(_GIVES_NUMBER_AT_ONCE.match(line)) and not _ASKS.match(line)
-        if statement["colon"] and not text[: statement.start()].strip("*# "):
-            # "Answer:" at the very start may introduce the whole working, and not its result.
+        opens_reply = not text[: statement.start()].strip("*# ")
+        if statement["colon"] and (opens_reply or _GOES_ON_CALCULATING.search(line)):
+            # Such an "Answer:" may introduce the whole working, and not its result.
             if is_clear and _NUMBER_ALONE.match(line):
                 yield _Candidate(True, statement.start(), value)
         elif is_clear or not statement["colon"] or len(_numbers_in(line)) == 1:

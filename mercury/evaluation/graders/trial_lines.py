@@ -12,7 +12,7 @@ _MAX_PROGRAM_LENGTH = 100_000  # A longer program is run as it is.
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _IMPORTS = ast.Import | ast.ImportFrom
 # A statement that uses one of these names is there to show or to test something.
-_TRIAL_NAMES = {"print", "input", "exit", "__name__", "unittest", "doctest", "pytest"}
+_TRIAL_NAMES = {"print", "input", "open", "exit", "__name__", "unittest", "doctest", "pytest"}
 
 
 def without_trial_lines(program: str, tests: str) -> str:
@@ -38,7 +38,8 @@ def _needed_statements(statements: list[ast.stmt], used_by_tests: set[str]) -> l
             if _bound_names(statement) & needed and not _is_main_guard(statement):
                 needed |= _global_names([statement])
 
-    bound = set().union(*map(_bound_names, statements))
+    own = (statement for statement in statements if not isinstance(statement, _IMPORTS))
+    bound = set().union(*map(_bound_names, own))
     trial_names = (_TRIAL_NAMES - bound) | (used_by_tests & bound)
     # A function that the tests do not reach, such as `main`, is part of a trial if it is called.
     for name, definition in definitions.items():
@@ -62,7 +63,7 @@ def _is_main_guard(statement: ast.stmt) -> bool:
 
 
 def _bound_names(statement: ast.stmt) -> set[str]:
-    """Return the global names that `statement` defines, assigns, or assigns an item of."""
+    """Return the global names that `statement` defines, imports or assigns to."""
     if isinstance(statement, _DEFINITIONS):
         return {statement.name}
     containers = {
@@ -71,7 +72,9 @@ def _bound_names(statement: ast.stmt) -> set[str]:
         if isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store)
         for name in _names(node.value, ast.Load)
     }
-    return _names(statement, ast.Store) | containers
+    aliases = (node for node in ast.walk(statement) if isinstance(node, ast.alias))
+    imported = {(alias.asname or alias.name).partition(".")[0] for alias in aliases}
+    return _names(statement, ast.Store) | containers | imported
 
 
 def _global_names(statements: list[ast.stmt]) -> set[str]:

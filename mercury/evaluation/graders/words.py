@@ -9,7 +9,7 @@ from mercury.evaluation.graders.latex import boxes_in
 from mercury.evaluation.graders.statements import (
     ANSWER_COLON,
     ANSWER_IS,
-    is_supposed,
+    last_statements,
     plain_spelling,
 )
 
@@ -32,8 +32,11 @@ _OPTIONAL_NOUN = r"(?:[\s*]*+(?:(?i:option|choice)|选项))?"
 # In "the answer is A bit odd" or "the answer is I think B", the capital is a word. In "the answer
 # is A because", it is a choice.
 _NOT_ARTICLE_OR_PRONOUN = r"(?!\s*[AI] +(?!is\b|because\b|since\b|and\b|as\b)[a-z])"
-# "The correct option is", "正确选项是", and "选" (choose) unless it is negated.
-_CHOOSES = r"(?i:(?:correct|best|right) (?:option|choice) is)\b|正确的?选项[是为]|(?<![不能])选择?"
+# "The correct option is", "正确选项是", and "故选" (so choose).
+_CHOOSES = (
+    r"(?i:(?:correct|best|right) (?:option|choice) is)\b"
+    r"|正确的?选项[是为]|(?:故|所以|因此|本题|答案|(?<!不)应该?)选择?"
+)
 # "Answer: B", "the answer is option B" or "故选B".
 _STATED_CHOICE = (
     rf"(?:{ANSWER_COLON}|(?:{ANSWER_IS}|{_CHOOSES}):?{_NOT_ARTICLE_OR_PRONOUN})"
@@ -42,10 +45,13 @@ _STATED_CHOICE = (
 # The content of a box that starts with one letter, as "B", "(B) Paris" or "Option B - Paris" do.
 _BOXED_CHOICE = (
     rf"{_OPTIONAL_NOUN}{_NOT_ARTICLE_OR_PRONOUN}{_LONE_LETTER}"
-    r"(?![)\s]*(?:,|/|and|or)[\s(]*{letter}\b)"  # "A or B" chooses nothing.
+    r"(?![)\s]*(?:,|/|and|or)[\s(]*{letter}\b)"  # "A or B" chooses nothing,
+    r"(?!\s*(?:[=^_<>]|\\approx)|-[a-z])"  # and nor does "C = 5" or "D-glucose".
 )
 # These count only if no choice is stated or boxed. The last match of the first that matches wins.
 _UNSTATED_CHOICES = [
+    # A bare "选B" (choose B), unless it is negated or called a mistake.
+    rf"(?<![不能应要误错])选择?{_LONE_LETTER}",
     # A reply that is only the letter, or that opens with it as in "B) Paris" or "**B.**".
     r"\A[\s*(\[]*({letter})(?:[).:\]*。、]|\s*\Z)",
     # "(B)" anywhere, except after a word as in "f(B)".
@@ -67,8 +73,7 @@ def _read_choice(text: str, letter: str) -> str | None:
     """Return the last letter that is stated or boxed, or else one that stands out, or None."""
     by_position = {
         statement.start(): statement[1]
-        for statement in re.finditer(_STATED_CHOICE.format(letter=letter), text)
-        if not is_supposed(statement)
+        for statement in last_statements(re.compile(_STATED_CHOICE.format(letter=letter)), text)
     }
     for box in boxes_in(text):
         content = _LATEX_SPACE.sub(" ", box.content or "")

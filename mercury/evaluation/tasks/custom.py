@@ -1,5 +1,6 @@
 """`task=custom`: questions from the user's file, with a choice of grader."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 from mercury.data.examples import Columns, question_and_answers
 from mercury.data.omissions import Omissions
-from mercury.data.rows import Fields, as_text
+from mercury.data.rows import Fields, as_text, parse_json_cell
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.code import grade_by_tests
 from mercury.evaluation.graders.grade import Grade
@@ -36,6 +37,7 @@ _TEXT_GRADERS: dict[str, Callable[[Any, str], Grade]] = {
     "math": grade_latex,
     "choice": grade_choice,
 }
+_WORD_GRADERS = ("exact", "contains", "overlap")
 _CHOICE_LETTERS = frozenset("ABCDEFGHIJ")
 
 
@@ -84,6 +86,10 @@ class Custom(CodeTask):
     def item(self, row: Fields, omissions: Omissions | None = None) -> Item:
         chat, values = question_and_answers(row, self._columns(), omissions or Omissions())
         question = chat[-1]["content"]
+        if self.grader in _WORD_GRADERS and str(values[0]).startswith(("['", '["')):
+            # A table's cell can hold a list of accepted answers only as text.
+            with contextlib.suppress(MercuryError):
+                values = [*values, *parse_json_cell(values[0])]
         texts = [as_text(value, "answer") for value in values]
         answers = [answer for answer in map(answer_of, texts) if answer.strip()]
         if not question.strip() or not answers:
@@ -124,7 +130,7 @@ class Custom(CodeTask):
             return grade_by_tests(self.sandbox, text, tests=item.gold)
         assert isinstance(item, _CustomItem)
         golds = item.gold if isinstance(item.gold, list) else [item.gold]
-        if item.is_number and self.grader in ("exact", "contains", "overlap"):
+        if item.is_number and self.grader in _WORD_GRADERS:
             # 42.0 may be how pandas wrote 42, and a reply that is only a number counts by value.
             value = read_gold(text.strip().removesuffix("."))
             equal = [text] if value is not None and value in map(read_gold, golds) else []

@@ -34,7 +34,7 @@ class RunRecord:
     config: CheckpointConfig
     recipe: Mapping[str, Any]
     run_id: str | None  # With this, a resumed run continues its wandb run.
-    # A run of the first release has no `packing_version`, and keeps that release's `Packer`.
+    # A run of the first release has no `packing_version`, and keeps that release's examples.
     packing_version: int = PACKING_VERSION
 
     def to_dict(self) -> dict[str, Any]:
