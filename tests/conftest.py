@@ -49,6 +49,8 @@ def pytest_configure(config):
         # This process only starts the workers, which inherit these, and so it imports no PyTorch.
         # With more threads, or with threads that spin, the workers would fight for every core.
         os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+        # By default glibc returns each large tensor's memory, and the next one faults it in again.
+        os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**29))
         return
     gc.disable()  # Until the tests are collected, nearly every new object is a library's, to keep.
     import torch

@@ -14,6 +14,7 @@ import io
 def speed_up_hydra():
     """Parse each YAML file and each interpolation once, and compose each config once."""
     import omegaconf.base
+    from hydra._internal import defaults_list
     from hydra._internal.hydra import Hydra
     from omegaconf import OmegaConf
 
@@ -37,6 +38,14 @@ def speed_up_hydra():
             modes[key] = get_mode(self, config_name, deciding)
         return None if modes[key] is None else get_mode(self, config_name, overrides)
 
+    interpolation_map = defaults_list._create_interpolation_map
+
+    def interpolation_map_if_read(overrides, defaults, self_added):
+        # Hydra builds this for every file, and reads it only for an entry such as `${group}`.
+        is_read = any(entry.is_interpolation() for entry in defaults)
+        return interpolation_map(overrides, defaults, self_added) if is_read else None
+
+    defaults_list._create_interpolation_map = interpolation_map_if_read
     OmegaConf.load = staticmethod(load_once)
     Hydra.get_mode = get_mode_if_set
     omegaconf.base.parse = functools.cache(omegaconf.base.parse)

@@ -165,6 +165,7 @@ def test_a_decoding_pass_traces_without_a_graph_break(cache):
     torch.testing.assert_close(traced(*inputs), lm.model(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernels", "count"), [("sampling", 4), ("loss", 4), ("attention", 4)])
 def test_the_kernels_compile_for_a100_and_h100_without_spills(tmp_path, kernels, count):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}

@@ -240,6 +240,7 @@ def test_a_huge_prompt_is_refused_after_tokenising_a_little(export, monkeypatch)
     assert len(prompts[0]) < 512 and len(prompts[1]) > 1024 and max(lengths) < 50_000
 
 
+@pytest.mark.slow
 def test_wandb_without_a_login_is_one_line(tmp_path):
     pytest.importorskip("wandb")
     environment = {k: v for k, v in os.environ.items() if k not in ("WANDB_MODE", "WANDB_API_KEY")}
