@@ -22,7 +22,8 @@ from helpers import (
 import mercury
 from mercury import MercuryError
 from mercury.data import chat_documents
-from mercury.data.examples import Columns, example_of, read_examples, record_of
+from mercury.data.columns import Columns
+from mercury.data.examples import example_of, read_examples, record_of
 from mercury.data.omissions import Omissions
 from mercury.data.packing import Packer
 from mercury.data.turns import exchange

@@ -15,8 +15,9 @@ from helpers import SMALL, byte_tokenizer, load_rows, mercury_cli, refusal, regr
 import mercury
 from mercury import MercuryError
 from mercury.data import files, formats, tables, tokenising
+from mercury.data.columns import Columns
 from mercury.data.corpus import load_corpus
-from mercury.data.examples import Columns, read_examples
+from mercury.data.examples import read_examples
 from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
 from mercury.data.turns import exchange

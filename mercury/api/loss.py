@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mercury.api.packing import packer_for
 from mercury.checkpoint.config import CheckpointConfig
-from mercury.data.examples import Columns, Example, example_of
+from mercury.data.columns import Columns
+from mercury.data.examples import Example, example_of
 from mercury.diffusion.layout import Row, make_batches, noise_seed
 from mercury.diffusion.losses import DefaultLoss, Loss, loss_from_dict
 from mercury.diffusion.objective import LossOutput, Objective

@@ -20,7 +20,8 @@ from mercury.cli.launch import Job
 from mercury.cli.options import with_grouped_options
 from mercury.cli.resumable import write_resumably
 from mercury.cli.trace import trace_page
-from mercury.data.examples import Columns, prompt_of
+from mercury.data.columns import Columns
+from mercury.data.examples import prompt_of
 from mercury.data.files import find_files
 from mercury.data.rows import Fields, field, json_line, key_of, read_rows
 from mercury.engine.request import Request

@@ -12,12 +12,13 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
 import string
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mercury.data.choices import choice_lines, parse_choices
+from mercury.data.columns import USUAL_COLUMNS, Columns
 from mercury.data.omissions import Omissions
 from mercury.data.rows import (
     Fields,
@@ -30,18 +31,10 @@ from mercury.data.rows import (
 )
 from mercury.data.turns import is_learnt, parse_chat, parse_history, parse_tools
 from mercury.errors import MercuryError
-from mercury.schema import Checked, Index, check
+from mercury.schema import Index, check
 from mercury.text.chat import Chat, Message
 from mercury.text.chat_reply import REASONING_FIELDS
 
-# The usual column names for each part of an example. The first that a record has is used.
-_USUAL_COLUMNS = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("prompt", "question", "instruction"),
-    "response": ("response", "completion", "answer", "output", "answers"),
-    "text": ("text", "sentence"),
-    "input_ids": ("input_ids",),
-}
 # These columns are part of a prompt. A passage comes before a question, and after an instruction.
 _INPUTS = ("input",)
 _PASSAGES = ("context", "passage")
@@ -68,60 +61,6 @@ class Ids:
 
 
 Example = str | Chat | Ids
-
-
-@dataclasses.dataclass(frozen=True)
-class Columns(Checked):
-    """The columns that hold the parts of an example, for a file that lacks the usual names.
-
-    Naming a column chooses its shape of example, and rules out the others.
-
-    Its repr is part of `Source.identity`, so the names of the class and its fields must stay.
-    """
-
-    text: str | None = None
-    prompt: str | None = None
-    response: str | None = None
-    messages: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        shapes = [name for name in (self.text, self.prompt or self.response, self.messages) if name]
-        if len(shapes) > 1:
-            raise MercuryError(
-                "name the columns of one shape: text, messages, or prompt and response"
-            )
-
-    @functools.cached_property
-    def _named(self) -> dict[str, str]:
-        """The column of each part that the user has named."""
-        return {part: name for part, name in dataclasses.asdict(self).items() if name is not None}
-
-    def known(self) -> set[str]:
-        """Return every column name by which a table's header is known, in lower case."""
-        usual = [name for names in _USUAL_COLUMNS.values() for name in names]
-        named = [name.lower() for name in self._named.values()]
-        return {*usual, *_INPUTS, *named}
-
-    def is_named(self, part: str) -> bool:
-        """Return whether the user has named the column of `part`."""
-        return part in self._named
-
-    def find(self, record: Fields, part: str) -> str | None:
-        """Return the column of `record` that holds `part`, such as "prompt", or None."""
-        if part in self._named:
-            name = self._named[part]
-            if key_of(record, name) is None:
-                raise missing(record, name)
-            return name
-        # If one half of a prompt and a response is named, the other may still have a usual name.
-        is_other_half = {part, *self._named} == {"prompt", "response"}
-        if self._named and not is_other_half:
-            return None
-        for name in _USUAL_COLUMNS[part]:
-            if field(record, name) is not None:
-                return name
-        return None
 
 
 def read_examples(
@@ -278,7 +217,7 @@ class _RecordReader:
 
     def _null_column(self, part: str) -> str | None:
         """Return a usual column of `part` that the record has, though its value is null."""
-        return next((name for name in _USUAL_COLUMNS[part] if key_of(self._record, name)), None)
+        return next((name for name in USUAL_COLUMNS[part] if key_of(self._record, name)), None)
 
     def _input_as_prompt(self) -> str | None:
         """Return "input" if the record has that and no other column that could be its prompt."""
@@ -361,17 +300,11 @@ class _RecordReader:
         """Return the record's options as lines such as "A) Paris", unless `prompt` lists them."""
         choices: dict[str, str] = {}
         for column in _CHOICES:
-            choices = choices or dict(self._parsed_if_possible(column, _parse_choices))
+            choices = choices or dict(self._parsed_if_possible(column, parse_choices))
         if not choices and self._unread("A") is not None and {"A", "B"} <= self._record.keys():
             letters = itertools.takewhile(self._record.__contains__, string.ascii_uppercase)
             choices = {letter: text for letter in letters if (text := self._text(letter))}
-        listed = (rf"\b{re.escape(x)}[).:] *{re.escape(text)}" for x, text in choices.items())
-        if all(re.search(pattern, prompt) for pattern in listed):
-            return ""
-        if all(text.lstrip("(").startswith((f"{x})", f"{x}.")) for x, text in choices.items()):
-            lines = "\n".join(choices.values())  # They have their letters already.
-            return "" if lines in prompt else lines
-        return "\n".join(f"{letter}) {text}" for letter, text in choices.items())
+        return choice_lines(choices, prompt)
 
     def _response_messages(self, column: str) -> list[Message]:
         """Return the reply in `column`. Of a list of accepted answers, it is the first."""
@@ -410,18 +343,6 @@ class _RecordReader:
             self._omissions.count(f"turns from {min(roles)!r:.40} after a chat's last reply")
         self._omissions.see(chat.before(learnt[-1] + 1))
         return chat
-
-
-def _parse_choices(value: Any) -> list[tuple[str, str]]:
-    """Return the label and the text of each option in a list, in a dict by letter, or as in ARC."""
-    value = parse_json_cell(value) or []
-    if isinstance(value, dict) and all(isinstance(value.get(x), list) for x in ("label", "text")):
-        value = dict(zip(map(str, value["label"]), value["text"], strict=False))
-    if isinstance(value, list) and len(value) <= len(string.ascii_uppercase):
-        value = dict(zip(string.ascii_uppercase, value, strict=False))
-    if not isinstance(value, dict) or any(len(label) > 2 for label in value):
-        raise MercuryError("these are not the options of a question")
-    return [(x, as_text(text, "choices")) for x, text in value.items() if text not in (None, "")]
 
 
 def _holds_messages(value: Any) -> bool:

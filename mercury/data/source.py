@@ -20,14 +20,8 @@ import numpy as np
 
 import mercury
 from mercury.atomic import made_once
-from mercury.data.examples import (
-    Columns,
-    Example,
-    example_of,
-    read_examples,
-    record_of,
-    texts_of,
-)
+from mercury.data.columns import Columns
+from mercury.data.examples import Example, example_of, read_examples, record_of, texts_of
 from mercury.data.files import cache_path, file_format, file_hash, find_files
 from mercury.data.first_release import first_release_example
 from mercury.data.hub import default_cache_dir, local_copy, on_hub

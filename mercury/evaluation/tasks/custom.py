@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from mercury.data.examples import Columns, question_and_answers
+from mercury.data.columns import Columns
+from mercury.data.examples import question_and_answers
 from mercury.data.omissions import Omissions
 from mercury.data.rows import Fields, as_text, parse_json_cell
 from mercury.errors import MercuryError

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from mercury.data.examples import Columns, prompt_of
+from mercury.data.columns import Columns
+from mercury.data.examples import prompt_of
 from mercury.data.rows import Fields
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.judge import load_judge

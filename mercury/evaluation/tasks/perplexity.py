@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Annotated
 
-from mercury.data.examples import Columns, Example, example_of
+from mercury.data.columns import Columns
+from mercury.data.examples import Example, example_of
 from mercury.data.files import file_format, find_files, lines_of
 from mercury.data.hub import on_hub
 from mercury.data.omissions import Omissions
