@@ -102,6 +102,7 @@ def test_causal_perplexity_is_exact_and_the_bound_has_an_error(export, tmp_path)
     texts, lm = [f"Ava has {n} pens. " * (n % 5 + 1) for n in range(30)], mercury.load(export)
     path = write_rows(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
     command = [f"checkpoint={export}", "task=perplexity", f"task.path={path}"]
+    command.append("task.monte_carlo_error=0.05")
     results, samples = evaluate(tmp_path / "a", *command)
     nats = []
     for text in texts:

@@ -164,6 +164,7 @@ def test_fine_tuning_on_token_ids_lowers_the_bound(family, tmp_path, capsys):
     mercury_cli(
         *("train", "experiment=finetune", f"init_from={STAND_INS / family}", f"data.path={data}"),
         *(f"data.validation_path={data}", "data.max_length=24", "trainer.max_steps=8"),
+        "trainer.val_monte_carlo_error=0.15",
         *(f"run_dir={tmp_path}", "max_tokens=8", *(f"{k}={v}" for k, v in lacking(family).items())),
     )
     lines = capsys.readouterr().err.splitlines()
