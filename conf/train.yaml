@@ -22,6 +22,7 @@ data:
   path: null             # a file, a folder, a pattern or hf:owner/name; see docs/data.md
   limit: null            # only the first examples
   fim_share: 0.0         # of the texts, learnt as a gap between a prefix and a suffix
+  short_share: 0.5       # of a whole-sequence model's rows of text, cut into shorter ones in training
   columns:               # if the rows have none of the usual names
     text: null
     prompt: null

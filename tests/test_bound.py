@@ -21,8 +21,11 @@ from helpers import (
 
 import mercury
 from mercury.api.packing import packer_for
+from mercury.data.batches import MicroBatches
+from mercury.data.corpus import load_corpus
 from mercury.data.examples import Ids
 from mercury.data.packing import Packer
+from mercury.data.source import DataConfig, Source
 from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import NOISE_BINS
 from mercury.diffusion.schedules import Cosine, Geometric, LogLinear
@@ -163,6 +166,18 @@ def test_a_whole_sequence_model_gets_rows_of_one_length(start):
     assert sum(row.num_targets for row in rows) == sum(len(text) - 1 for text in texts)
 
 
+def test_training_cuts_some_rows_short_wherever_their_texts_end(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "1" * (n % 9 + 1)} for n in range(400)])
+    source = Source(DataConfig(str(path), validation_share=0, cache_dir=str(tmp_path)))
+    corpus = load_corpus(source, "train", Packer(byte_tokenizer(), 64, True, joins_texts=True))
+    config = diffusion_config(301, whole_sequence=True, next_token_weight=0)
+    for share, counts in ((0, {1}), (0.5, {1, 2, 4, 8}), (1, {2, 4, 8})):
+        step = MicroBatches(corpus, config, len(corpus), 1, 0, short_share=share)[0]
+        full = step.batches[0].layout.document
+        assert set((full.amax(1) + 1)[full[:, -1] >= 0].tolist()) == counts
+        assert sum(int(x.can_be_hit.sum()) for x in step.batches) == step.num_step_targets
+
+
 def test_a_turn_ends_with_its_own_token_and_is_padded_with_the_end_token():
     tokenizer = byte_tokenizer()
     backend = copy.deepcopy(tokenizer._backend)
@@ -184,13 +199,18 @@ def test_a_turn_ends_with_its_own_token_and_is_padded_with_the_end_token():
 
 def test_a_released_run_resumes_with_its_own_packing(train, text, capsys):
     options = [*text, "objective=mdlm", "trainer.log_every_n_steps=1", "trainer.val_samples=0"]
+    options.append("data.short_share=0")
     new, old = (train(name, *options, "trainer.max_steps=1") for name in ("new", "old"))
     checkpoint = torch.load(old / "checkpoints/last.ckpt")
-    del checkpoint["mercury"]["packing_version"]
+    del (
+        checkpoint["mercury"]["packing_version"],
+        checkpoint["mercury"]["recipe"]["data.short_share"],
+    )
     torch.save(checkpoint, old / "checkpoints/last.ckpt")
     for steps in (2, 3):
         for name in ("new", "old"):
-            train(name, *options, f"trainer.max_steps={steps}")
+            # An experiment such as owt_mdlm has gained dropout since then.
+            train(name, *options, f"trainer.max_steps={steps}", f"dropout={0.1 * (name == 'old')}")
     assert torch.load(old / "checkpoints/last.ckpt")["mercury"]["packing_version"] == 1
     assert capsys.readouterr().err.count("goes on as the first release") == 2
     # Short documents attend to fewer keys than joined ones do.

@@ -49,7 +49,7 @@ def test_compression_keeps_the_accuracy(quickstart, tmp_path, option):
     ("choice", "steps", "margin"),
     [
         ("objective=block", 120, 0.3),
-        ("objective=sedd", 300, 0.2),
+        ("objective=sedd data.max_length=64 data.batch_size=24", 300, 0.2),
         pytest.param(
             "objective=sedd noise=uniform schedule=geometric", 200, -0.3, marks=pytest.mark.long
         ),

@@ -12,6 +12,7 @@ data:
   path: hf:Skylion007/openwebtext
   tokenizer: openai-community/gpt2
   max_length: 1024
+  short_share: 0.0
   batch_size: 512
   workers: 2
 

@@ -13,7 +13,10 @@ import torch
 
 from mercury.data.corpus import Corpus
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.layout import Batch, Row, make_batch, make_batches, noise_seed
+from mercury.diffusion.layout import Batch, Document, Row, make_batch, make_batches, noise_seed
+
+_MIN_PIECE_LENGTH = 8
+_CUTTING_STREAM = 1  # It is appended to a row's seed, so that cutting and noise are independent.
 
 
 class MicroBatch(NamedTuple):
@@ -41,6 +44,7 @@ class MicroBatches:
     seed: int
     # Devices that shard weights must make the same number of passes, whatever their rows' lengths.
     single_pass: bool = False
+    short_share: float = 0.0  # of the rows of joined texts, which are cut into shorter documents
 
     def __getitem__(self, index: int) -> MicroBatch:
         step, offset = divmod(index, self.per_step)
@@ -60,6 +64,9 @@ class MicroBatches:
                 contents, epochs[share], row_numbers[share], strict=True
             )
         ]
+        # With shifted logits or a clean stream, nothing could predict a piece's first token.
+        if not (self.diffusion.logit_shift or self.diffusion.has_clean_stream):
+            rows = [_maybe_cut(row, self.short_share) for row in rows]
         if self.single_pass:
             batches = [make_batch(rows, self.diffusion)]
         else:
@@ -69,6 +76,27 @@ class MicroBatches:
             num_tokens=sum(len(document.tokens) for row in rows for document in row.documents),
             num_step_targets=int(self.corpus.targets[row_numbers].sum()),
         )
+
+
+def _maybe_cut(row: Row, share: float) -> Row:
+    """With probability `share`, cut a row of joined texts into 2, 4, 8 or more equal documents.
+
+    With full attention over long rows alone, a new model stays at a unigram model's loss for many
+    hundreds of steps, until it finds that near tokens matter. Short documents teach it that, and
+    also the short canvases of decoding. The cuts ignore the text, so they give away nothing.
+    """
+    document = row.documents[0]
+    max_halvings = (len(document.tokens) // _MIN_PIECE_LENGTH).bit_length() - 1
+    if not document.joined or max_halvings < 1:
+        return row
+    rng = np.random.default_rng([*row.seed, _CUTTING_STREAM])
+    if rng.random() >= share:
+        return row
+    count = 2 ** rng.integers(1, max_halvings + 1)
+    tokens, targets = (np.array_split(x, count) for x in (document.tokens, document.target))
+    pieces = [Document(*pair, ends=False) for pair in zip(tokens, targets, strict=True)]
+    pieces[0] = pieces[0]._replace(uncounted=document.uncounted)
+    return row._replace(documents=pieces)
 
 
 def validation_rows(corpus: Corpus, max_rows: int) -> list[Row]:

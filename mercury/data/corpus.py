@@ -22,7 +22,7 @@ from mercury.diffusion.layout import Document
 
 # A run's stored teacher replies are named by this too, so a new column needs a default instead.
 _TABLE_VERSION = 2
-_LATER_COLUMNS = ("filler", "uncounted")
+_LATER_COLUMNS = ("filler", "uncounted", "joined")
 _SCHEMA = pa.schema(
     {
         "tokens": pa.list_(pa.list_(pa.int32())),
@@ -32,6 +32,7 @@ _SCHEMA = pa.schema(
         "order": pa.list_(pa.list_(pa.int32())),
         "filler": pa.list_(pa.int32()),
         "uncounted": pa.list_(pa.int32()),
+        "joined": pa.list_(pa.bool_()),
         "targets": pa.int32(),
         "length": pa.int32(),
     }
@@ -110,6 +111,7 @@ def _record_batch(rows: Sequence[list[Document]]) -> pa.RecordBatch:
         "order": [[document.order for document in row] for row in rows],
         "filler": [[document.filler for document in row] for row in rows],
         "uncounted": [[document.uncounted for document in row] for row in rows],
+        "joined": [[document.joined for document in row] for row in rows],
         "targets": [sum(document.num_targets for document in row) for row in rows],
         "length": [sum(len(document.tokens) for document in row) for row in rows],
     }

@@ -232,9 +232,9 @@ class _JoinedTexts:
         # A start token must be masked like any other, or it would show where a text ends. Other
         # models are given it, so it is left out of the count of targets.
         num_starts = min(int(self._is_start[1:length].sum()), length - 2)
-        document = _text_document(self._tokens[:length], ends=False)._replace(uncounted=num_starts)
+        document = _text_document(self._tokens[:length], ends=False)
         self._tokens, self._is_start = self._tokens[length - 1 :], self._is_start[length - 1 :]
-        return document
+        return document._replace(uncounted=num_starts, joined=True)
 
 
 def _text_document(tokens: np.ndarray, ends: bool) -> Document:

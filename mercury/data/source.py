@@ -56,6 +56,7 @@ class DataConfig(Checked):
     columns: Columns = dataclasses.field(default_factory=Columns)
     limit: Count | None = None
     fim_share: Annotated[float, Range(0, 1)] = 0.0
+    short_share: Annotated[float, Range(0, 1)] = 0.5
     tokenizer: str | None = None
     vocab_size: Annotated[int, Range(MIN_VOCAB_SIZE)] | None = None
     max_length: Annotated[int, Range(2)] = 1024

@@ -52,6 +52,8 @@ class Document(NamedTuple):
     filler: int = REPEAT_LAST
     # This many of the targets are learnt, but are not tokens that a likelihood is divided by.
     uncounted: int = 0
+    # Whether it is a stretch of joined texts, which may therefore be cut anywhere.
+    joined: bool = False
 
     @property
     def num_targets(self) -> int:

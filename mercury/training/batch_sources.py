@@ -44,6 +44,7 @@ class BatchSource(ABC):
             config.micro_batches_per_step,
             config.seed,
             single_pass=config.trainer.strategy != "ddp",
+            short_share=config.data.short_share,
         )
         first = first_step * config.micro_batches_per_step + rank
         return DataLoader(

@@ -22,6 +22,7 @@ from mercury.training.batch_sources import batch_source_for, corpus_of
 from mercury.training.callbacks import MetricsLogger, ProgressBar, Validation
 from mercury.training.callbacks.loggers import check_logger
 from mercury.training.checkpointing import Checkpointer, RunFolder, RunRecord, SavedRun, recipe_of
+from mercury.training.checkpointing.recipe import without_later_settings
 from mercury.training.config import RunConfig, balance_for
 from mercury.training.module import DiffusionModule
 from mercury.training.start import starting_model, with_decoding_defaults
@@ -46,10 +47,12 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     data = Source(config.data)
     folder.check_outside_data(data)
     with folder.locked() if is_rank_zero else contextlib.nullcontext():
-        recipe = recipe_of(config, data)
-        saved = folder.saved_run(recipe)
+        saved = folder.saved_run()
         if saved is not None and saved.record.packing_version == 1:
-            data = data.as_first_release()
+            config, data = without_later_settings(config), data.as_first_release()
+        recipe = recipe_of(config, data)
+        if saved is not None:
+            folder.check_recipe(saved, recipe)
         start = _model_to_train(config, data, folder, saved, is_rank_zero)
         if saved is None or saved.step < config.trainer.max_steps:
             record = RunRecord(start.config, recipe, secrets.token_hex(6))

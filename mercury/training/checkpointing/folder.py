@@ -89,8 +89,8 @@ class RunFolder:
             if self.path.resolve().is_relative_to(root):
                 raise MercuryError(f"run_dir={self.path} is inside the data, {name}; give another")
 
-    def saved_run(self, recipe: Mapping[str, Any]) -> SavedRun | None:
-        """Return the run to resume, or None for a new one. One with another `recipe` is refused."""
+    def saved_run(self) -> SavedRun | None:
+        """Return the run to resume, or None for a new one."""
         if not self.checkpoint.exists():
             if self.export.exists():
                 raise MercuryError(
@@ -103,12 +103,15 @@ class RunFolder:
         stored = checkpoint[RECORD_KEY]
         if (version := stored["format_version"]) != FORMAT_VERSION:
             raise MercuryError(f"{self.checkpoint} has format version {version}; upgrade Mercury")
-        if difference := first_difference(stored["recipe"], recipe):
+        return SavedRun(RunRecord.from_dict(stored), checkpoint["global_step"])
+
+    def check_recipe(self, saved: SavedRun, recipe: Mapping[str, Any]) -> None:
+        """Refuse to resume `saved` under another `recipe`."""
+        if difference := first_difference(saved.record.recipe, recipe):
             raise MercuryError(
                 f"{self.path} holds a run in which {difference};"
                 " repeat its settings to resume it, or give another run_dir"
             )
-        return SavedRun(RunRecord.from_dict(stored), checkpoint["global_step"])
 
     def save_constants(self, start: Export) -> None:
         """Store what training never changes: the tokenizer, and any frozen weights."""

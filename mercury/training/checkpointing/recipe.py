@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mercury.data.files import same_file
-from mercury.data.source import Source
+from mercury.data.source import DataConfig, Source
 from mercury.diffusion.losses import DefaultLoss, loss_to_dict
 from mercury.schema import flatten
 from mercury.training.config import RunConfig
@@ -55,6 +55,7 @@ RECIPE_ATTRIBUTES = {
     "seed": "seed",
     "dropout": "dropout",
     "data.encoding": "data.encoding",
+    "data.short_share": "data.short_share",
     "init_from": "init_from",
     "mask_token_id": "mask_token_id",
     "noise": "noise",
@@ -74,6 +75,7 @@ _ADDED_LATER = {
     "loss.name": DefaultLoss.name,
     "dropout": 0.0,
     "data.encoding": None,
+    "data.short_share": DataConfig.short_share,
     "chat_template_kwargs": None,
     "objective.denoises": None,
     "objective.predicts_next_token": None,
@@ -94,6 +96,12 @@ def recipe_of(config: RunConfig, data: Source) -> dict[str, Any]:
         if recipe.get(key) == default:
             recipe.pop(key, None)
     return {**recipe, _DATA_HASH: data.hash[:_DATA_HASH_LENGTH]}
+
+
+def without_later_settings(config: RunConfig) -> RunConfig:
+    """Return `config` for a run of the first release, whose experiment may have changed."""
+    data = dataclasses.replace(config.data, short_share=DataConfig.short_share)
+    return dataclasses.replace(config, dropout=0.0, data=data)
 
 
 def first_difference(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
