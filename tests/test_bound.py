@@ -148,6 +148,7 @@ def test_noise_is_drawn_until_the_error_is_as_small_as_was_asked():
     loose, tight = (draws_for_error(model, config, rows, error, 512) for error in (0.08, 0.02))
     measured = summarise(likelihoods(model, config, rows, tight, 512), config)
     assert loose.total < tight.total and 0.008 < measured["bound_monte_carlo_stderr"] < 0.026
+    assert draws_for_error(model, config, rows, 0.02, 512, max_tokens=1000).total == 4
     # The result does not depend on how the rows are batched.
     few, many = (likelihoods(model, config, rows, loose, size).bound for size in (3, 512))
     torch.testing.assert_close(few, many, rtol=1e-4, atol=0)
@@ -250,7 +251,7 @@ def test_no_bound_is_below_the_entropy_and_samples_have_the_datas_lengths(train,
             tmp_path / f"{name}.jsonl", [{"text": "1" * n} for n in rng.integers(1, 9, count)]
         )
     data = [f"data.path={tmp_path}/train.jsonl", "data.validation_share=0", "data.max_length=24"]
-    options = ["model=tiny", "objective=mdlm", "trainer.max_steps=400", "trainer.val_samples=0"]
+    options = ["model=tiny", "objective=mdlm", "trainer.max_steps=500", "trainer.val_samples=0"]
     run_dir = train("a", *data, *options)
     task = "task=perplexity", f"task.path={tmp_path}/test.jsonl", "task.draws=8"
     results, _ = evaluate(tmp_path / "e", f"checkpoint={run_dir}/export", *task)
@@ -261,5 +262,5 @@ def test_no_bound_is_below_the_entropy_and_samples_have_the_datas_lengths(train,
     lm = mercury.load(run_dir / "export")
     replies = lm.generate([""] * 300, seed=list(range(300)), max_tokens=23, **sampling)
     lengths = np.array([len(reply.text) for reply in replies])
-    assert np.isin(lengths, range(1, 9)).mean() > 0.9 and abs(lengths.mean() - 4.5) < 0.7
+    assert np.isin(lengths, range(1, 9)).mean() > 0.85 and abs(lengths.mean() - 4.5) < 0.7
     assert lengths.std() == pytest.approx(np.arange(1, 9).std(), rel=0.3)

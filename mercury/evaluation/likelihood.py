@@ -111,17 +111,21 @@ def draws_for_error(
     rows: Sequence[Row],
     error: float,
     batch_size: int,
+    max_tokens: float = math.inf,
 ) -> Draws:
     """Return enough draws for a Monte Carlo error of about `error` nats per token over `rows`.
 
     A pilot measures the variance on some of the rows. Its draws are not used again, since an
-    estimate that stops when it looks steady is biased.
+    estimate that stops when it looks steady is biased. If the draws would read more than
+    `max_tokens`, there are fewer, but at least two.
     """
     if not diffusion.denoises:
         return Draws()
     length = sum(_length(row, diffusion) for row in rows)
-    affordable = [n for n in _DRAW_COUNTS if n * length <= _MAX_WORK / error**2] or _DRAW_COUNTS[:1]
-    if affordable[-1] <= _PILOT_REPLICATES * _PILOT_STRATA and length <= 2 * _PILOT_TOKENS:
+    max_tokens = min(max_tokens, _MAX_WORK / error**2)
+    affordable = [n for n in _DRAW_COUNTS if n * length <= max_tokens] or _DRAW_COUNTS[:1]
+    pilot_tokens = _PILOT_REPLICATES * _PILOT_STRATA * min(length, _PILOT_TOKENS)
+    if len(affordable) == 1 or affordable[-1] * length <= pilot_tokens:
         return Draws.of(affordable[-1], len(rows))  # A pilot would cost more than it could save.
     pilot_rows = [
         row._replace(seed=(*row.seed, _PILOT_SEED))

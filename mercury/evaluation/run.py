@@ -219,6 +219,11 @@ def _plan_perplexity(
         pilot = functools.partial(perplexity.pilot_rows, diffusion, task, config.batch_size)
         (chosen,) = itertools.chain.from_iterable(executor.run(pilot, [texts]))
         draws = Draws(**chosen)
+        if diffusion.denoises and not task.draws:
+            logger.info(
+                "each window gets %d draws of noise; a larger task.monte_carlo_error needs fewer",
+                draws.total,
+            )
         measure = functools.partial(perplexity.likelihood_rows, diffusion, draws, config.batch_size)
         groups = executor.run(measure, [text for text in texts if text.key in keys])
         return itertools.chain.from_iterable(groups)

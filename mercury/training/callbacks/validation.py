@@ -39,6 +39,7 @@ from mercury.training.routing import LEVELS, RoutingStats
 logger = logging.getLogger(__name__)
 
 _TASK_BATCH_SIZE = 32
+_CHEAP_FLOPS = 4e11  # These take a laptop some seconds.
 _LIKELIHOOD_BATCH_SIZE = 256  # A pass is also limited in tokens.
 _TASK_METRICS = ("accuracy", "unparsed_rate", "tokens_per_forward")
 
@@ -51,6 +52,13 @@ class Validation(PeriodicCallback):
         self._config = config
         self._start = start
         self._rows = validation_rows(held_out, config.trainer.val_rows)
+        # A validation reads no more tokens than training does between two, unless they are cheap.
+        steps = min(config.trainer.val_every_n_steps, config.trainer.max_steps)
+        trained_tokens = steps * config.data.batch_size * config.data.max_length
+        num_parameters = sum(parameter.numel() for parameter in start.model.parameters())
+        self._max_tokens = max(
+            trained_tokens / config.trainer.world_size, _CHEAP_FLOPS / (2 * num_parameters)
+        )
         corpus = held_out or train
         rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))
         self._prompts = [self._prompt_of(documents[0]) for documents in rows]
@@ -121,7 +129,9 @@ class Validation(PeriodicCallback):
         diffusion = lm.config.diffusion
         stats = RoutingStats(model.config, model.device) if model.config.moe else None
         error = self._config.trainer.val_monte_carlo_error
-        draws = draws_for_error(model, diffusion, self._rows, error, _LIKELIHOOD_BATCH_SIZE)
+        draws = draws_for_error(
+            model, diffusion, self._rows, error, _LIKELIHOOD_BATCH_SIZE, self._max_tokens
+        )
         observer = stats.add if stats else None
         measured = likelihoods(
             model, diffusion, self._rows, draws, _LIKELIHOOD_BATCH_SIZE, observer
