@@ -59,7 +59,7 @@ def stand_ins(tmp_path_factory):
     write_rows(folder / "saved.jsonl", [{"id": 0, "text": "7"}])
     asked = [{"instruction": row["question"], "input": "", "output": ANSWER} for row in rows]
     (folder / "instructions.json").write_text(json.dumps(asked, indent=4))
-    for name in "text held_out_prompts tinystories tinystories_val".split():
+    for name in "text held_out_prompts shakespeare tinystories tinystories_val".split():
         (folder / f"{name}.txt").write_text("".join(f"the cat sat {n}.\n\n" for n in range(40)))
     (folder / "table.csv").write_text("problem,solution\n1+1,2\n2+2,4\n")
     (folder / "own.csv").write_text("prompt,answer\n1+1,2\n")
