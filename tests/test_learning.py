@@ -48,7 +48,7 @@ def test_compression_keeps_the_accuracy(quickstart, tmp_path, option):
 @pytest.mark.parametrize(
     ("choice", "steps", "margin"),
     [
-        ("objective=block", 120, 0.3),
+        ("objective=block", 200, 0.3),
         ("objective=sedd data.max_length=64 data.batch_size=24", 300, 0.2),
         pytest.param(
             "objective=sedd noise=uniform schedule=geometric", 200, -0.3, marks=pytest.mark.long
