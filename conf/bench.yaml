@@ -10,6 +10,7 @@ dtype: float32           # float32, bfloat16 or float16
 quantize: null           # store the weights as fp8, int8 or none
 kv_cache: null           # how the KV cache is stored: full, fp8, int4 or adaptive (full)
 kv_budget: null          # the KV cache's memory, such as 2GB
+draft_model: null        # a block drafter or a smaller causal model, for sampler=verified
 mask_token_id: null      # the mask token, for an imported checkpoint that does not name it
 
 modes: null              # any of diffusion, verified and autoregressive; null is all that the model supports

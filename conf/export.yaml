@@ -10,6 +10,7 @@ mask_token_id: null      # the mask token, for an imported checkpoint that does 
 block_size: null         # tokens in a diffusion block, for a checkpoint that does not say
 tokenizer: null          # a folder or a hub id, for a checkpoint that has none
 chat: null               # whether a text prompt is a user's turn; null is as the checkpoint says
+draft_model: null        # a block drafter or a smaller causal model, which the export then carries
 
 hydra:
   help:

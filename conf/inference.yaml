@@ -10,4 +10,5 @@ dtype: float32           # float32, bfloat16 or float16
 quantize: null           # store the weights as fp8, int8 or none; null keeps them as exported
 kv_cache: null           # how the KV cache is stored: full, fp8, int4 or adaptive (full)
 kv_budget: null          # the KV cache's memory, such as 2GB; beyond it, requests wait in host memory
+draft_model: null        # a block drafter or a smaller causal model, for sampler=verified
 batch_size: 32           # the most requests in one forward pass

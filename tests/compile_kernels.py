@@ -65,7 +65,7 @@ def attention():
             "ROWS": paged_attention.ROWS,
             "KEYS": paged_attention.KEYS,
         }
-        types = f"*{dtype} *{dtype} *i64 *i64 *i64 *i64 *i64 i32"
+        types = f"*{dtype} *{dtype} *i64 *i64 *i64 *i64 *i64 *i64 i32"
         build(
             f"attention.{dtype}",
             paged_attention.attention_kernel,

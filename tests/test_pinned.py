@@ -90,7 +90,12 @@ def test_replies(model):
             replies = lm.generate(PROMPTS, seed=1, max_tokens=14, **chosen)
             key = " ".join(f"{name}={value}" for name, value in (load_options | chosen).items())
             found[key] = [[x.token_ids, x.finish_reason, x.forward_passes] for x in replies]
-    assert found == pinned(f"replies/{model}", found)
+    wanted = pinned(f"replies/{model}", found)
+    for replies in found, wanted:
+        for key in replies:
+            if "sampler=verified" in key:  # Its passes depend on what they cost on this machine.
+                replies[key] = [reply[:2] for reply in replies[key]]
+    assert found == wanted
 
 
 @pytest.mark.parametrize("name", TRAINING)

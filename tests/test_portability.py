@@ -72,7 +72,7 @@ def check_attention(kernels, dtype):
     pool, position = torch.zeros(2, 64, 4, 20, dtype=dtype), torch.arange(70)
     tables = torch.tensor([[0, 210, 0, 0]]), torch.tensor([1, 0]), torch.tensor([[pool.data_ptr()]])
     kernels.library.pool = pool
-    paging = Paging((position + 64) % 128, position + 1, 0 * position, *tables)
+    paging = Paging((position + 64) % 128, position + 1, 0 * position, 0 * position, *tables)
     found = kernels.paged_attention(paging, dtype, 0, query, key, value)
     exact = (x.transpose(1, 2).float() for x in (query, key.to(dtype), value.to(dtype)))
     wanted = F.scaled_dot_product_attention(*exact, is_causal=True, enable_gqa=True)

@@ -41,7 +41,9 @@ def test_replies_are_the_autoregressive_ones_under_any_cache_and_batch(seed):
         budget = ByteSize(2 * lm.engine(1).cache.peak_bytes(200, 33))
         lm = language_model(model, config, cache=CacheConfig(precision, budget))
     cache = "none" if seed == 6 else "exact"
-    found = lm.generate(prompts, sampler="verified", batch_size=5, cache=cache, **options)
+    found = lm.generate(
+        prompts, sampler="verified", batch_size=5, cache=cache, draft_tokens=8, **options
+    )
     assert [out.token_ids for out in found] == [out.token_ids for out in wanted]
     assert sum(out.forward_passes for out in found) < sum(out.forward_passes for out in wanted)
 
@@ -52,6 +54,7 @@ def test_samples_have_the_models_exact_distribution():
     ids = torch.tensor([[0, *reply] for reply in replies])
     chances = lm.logits(ids)[:, :-1, :3].double().softmax(2).gather(2, ids[:, 1:, None]).prod(1)
     options = {"sampler": "verified", "temperature": 1, "top_p": 1, "max_tokens": 4}
+    options["draft_tokens"] = 4
     outs = lm.generate([[0]] * 4000, seed=list(range(4000)), batch_size=500, **options)
     counts = collections.Counter(tuple(out.token_ids) for out in outs)
     common = (chances[:, 0] * 4000 >= 5).tolist()
@@ -75,19 +78,20 @@ def test_a_useless_drafter_costs_no_pass_and_stops_are_kept():
         return 50 * torch.eye(9)[torch.where(layout.is_clean, layout.position % 7, 7)]
 
     lm = language_model(Scripted(9, logits), diffusion_config(9), [7])  # it drafts the end token
-    out = lm.generate([0], sampler="verified", max_tokens=20)
+    out = lm.generate([0], sampler="verified", max_tokens=20, draft_lookup="none")
     assert (out.token_ids, out.forward_passes) == ([n % 7 for n in range(20)], 20)
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [
-        (diffusion_config(next_token_weight=0), "the next-token loss"),
-        (diffusion_config(score_entropy_weight=0), "score entropy"),
-        (diffusion_config(whole_sequence=True), "trained on blocks"),
-        (diffusion_config(noise="uniform"), "no mask"),
-    ],
-)
-def test_it_needs_both_streams(config, cause):
-    with pytest.raises(mercury.MercuryError, match=cause):
-        language_model(random_model(), config).generate([1], sampler="verified")
+@pytest.mark.parametrize("kind", [{"score_entropy_weight": 0}, {"noise": "uniform"}])
+def test_without_a_masked_stream_it_drafts_by_lookup(kind):
+    lm = language_model(agreeable(), diffusion_config(5, **kind))
+    options = {"temperature": 0, "max_tokens": 60}
+    found = lm.generate([1], sampler="verified", draft_tokens=7, **options)
+    assert found.token_ids == lm.generate([1], sampler="autoregressive", **options).token_ids
+    assert found.forward_passes < 45
+
+
+@pytest.mark.parametrize("kind", [{"next_token_weight": 0}, {"whole_sequence": True}])
+def test_it_needs_a_clean_stream(kind):
+    with pytest.raises(mercury.MercuryError, match="next-token loss|trained on blocks"):
+        language_model(random_model(), diffusion_config(**kind)).generate([1], sampler="verified")

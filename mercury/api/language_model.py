@@ -19,6 +19,7 @@ from mercury.api.outputs import Generation, Update, generation_of, update_of
 from mercury.api.prompts import Encoder, Prompt, is_many
 from mercury.checkpoint.export import Export, new_folder, save_export
 from mercury.diffusion.losses import DefaultLoss, Loss
+from mercury.engine.drafting.state import DraftingState
 from mercury.engine.engine import Engine, Observer
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.engine.options import Options
@@ -45,6 +46,7 @@ class LanguageModel:
         self.model = export.model
         self.tokenizer = export.tokenizer
         self.cache = cache or CacheConfig()
+        self.drafting = DraftingState(export.draft_model)
 
     def generate(
         self, prompt: Prompt | abc.Sequence[Prompt], *, batch_size: int = 32, **options: Any
@@ -130,7 +132,12 @@ class LanguageModel:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Export the present weights, in their `dtype` and `quantize`, to a new folder."""
-        save_export(Export(self.config, self.model, self.tokenizer), new_folder(folder))
+        save_export(self.export(), new_folder(folder))
+
+    def export(self, **changes: Any) -> Export:
+        """Return the parts of this model, with `changes` to its config."""
+        config = dataclasses.replace(self.config, **changes)
+        return Export(config, self.model, self.tokenizer, self.drafting.draft_model)
 
     def options(self, **chosen: Any) -> Options:
         """Return the decoding options that are `chosen`, over this checkpoint's defaults."""
@@ -155,7 +162,7 @@ class LanguageModel:
     def engine(self, batch_size: int, observer: Observer | None = None) -> Engine:
         """Return a new engine, with an empty KV cache of its own."""
         size = check("batch_size", batch_size, Count)
-        return Engine(self.model, self.config.diffusion, self.cache, size, observer)
+        return Engine(self.model, self.config.diffusion, self.cache, size, observer, self.drafting)
 
     def fingerprint(self) -> str:
         """Return a SHA-256 of the model's tensors."""
@@ -198,7 +205,7 @@ class LanguageModel:
                 yield generation_of(unread.popleft())
 
     def warm_up(self, options: Options) -> None:
-        """Build and check the kernels, and compile any schema."""
+        """Build and check the kernels, compile any schema, and measure what drafting costs."""
         request = self.request([0], dataclasses.replace(options, max_tokens=2, suffix=None))
         list(self.run([request], 1))
 

@@ -10,6 +10,7 @@ import torch
 
 from mercury.api.language_model import LanguageModel
 from mercury.checkpoint.config import CheckpointConfig
+from mercury.checkpoint.draft_models import carried_draft_model, load_draft_model
 from mercury.checkpoint.export import Export
 from mercury.checkpoint.loading import LoadOverrides, load_checkpoint
 from mercury.engine.kv_cache.block_manager import CacheConfig
@@ -17,6 +18,7 @@ from mercury.engine.kv_cache.quantisation import Precision
 from mercury.engine.resolve import resolve_options
 from mercury.errors import MercuryError, unknown
 from mercury.model.devices import choose_device, choose_dtype
+from mercury.model.transformer import Transformer
 from mercury.registry import plugin_options
 from mercury.schema import ByteSize, build, given, options_of
 
@@ -33,6 +35,7 @@ def load(
     block_size: int | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     chat: bool | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
     **family_options: Any,
 ) -> LanguageModel:
     """Open an export, or a checkpoint of another family. An option that is None is not set.
@@ -49,6 +52,8 @@ def load(
             any other model, it sets the default of the decoding option.
         tokenizer: a tokenizer's folder or hub id, for a checkpoint that has none.
         chat: whether a text prompt is a user's turn in a chat.
+        draft_model: the folder or hub id of a block drafter, or of a smaller causal model with the
+            same vocabulary. It makes "verified" the default sampler.
         family_options: the options that the checkpoint's family declares, as a plugin may.
     """
     cache = build(CacheConfig, given({"kv_cache": kv_cache, "kv_budget": kv_budget}))
@@ -58,6 +63,7 @@ def load(
         device,
         dtype,
         block_size=block_size,
+        draft_model=draft_model,
         prepack=True,
         quantize=quantize,
         mask_token_id=mask_token_id,
@@ -74,6 +80,7 @@ def open_checkpoint(
     dtype: str | torch.dtype = "float32",
     *,
     block_size: int | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
     prepack: bool = False,
     **overrides: Any,
 ) -> Export:
@@ -84,6 +91,16 @@ def open_checkpoint(
     checked = build(LoadOverrides, overrides)
     name = os.fspath(folder_or_hub_id)
     export = load_checkpoint(name, choose_device(device), choose_dtype(dtype), checked, prepack)
+    drafter: Transformer | None
+    if draft_model is not None:
+        drafter = load_draft_model(os.fspath(draft_model), export, prepack)
+        # What was tuned for another sampler no longer applies.
+        decoding = export.config.decoding | {"sampler": "verified"}
+        config = dataclasses.replace(export.config, decoding=decoding, tuned={})
+        export = dataclasses.replace(export, config=config, draft_model=drafter)
+    else:
+        drafter = carried_draft_model(name, export, prepack)
+        export = dataclasses.replace(export, draft_model=drafter)
     if block_size is None:
         return export
     return dataclasses.replace(export, config=_with_block_size(export.config, block_size))
@@ -97,6 +114,7 @@ class LoadOptions(LoadOverrides):
     dtype: str = "float32"
     kv_cache: Precision | None = None
     kv_budget: ByteSize | None = None
+    draft_model: str | None = None
 
     def load_options(self) -> dict[str, Any]:
         """Return the keyword arguments of `load`, with the family's options among them."""

@@ -18,7 +18,7 @@ from mercury.atomic import replacing, write_errors_explained
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.location import Location
 from mercury.checkpoint.model_card import model_card
-from mercury.checkpoint.stored_config import config_from_dict, config_to_dict
+from mercury.checkpoint.stored_config import config_from_dict, config_to_dict, draft_config_to_dict
 from mercury.errors import MercuryError
 from mercury.kernels.native import unpacked
 from mercury.model.transformer import Transformer
@@ -27,6 +27,10 @@ from mercury.text.tokenizer import Tokenizer
 MODEL_TYPE = "mercury"
 # Version 2 adds the int8 embedding and head. An export without them is still written as version 1.
 FORMAT_VERSIONS = (1, 2)
+# An export's draft model has files of its own, which a release that knows none ignores.
+DRAFTER_CONFIG = "drafter.json"
+DRAFTER_WEIGHTS = "drafter.safetensors"
+DRAFTER_FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,20 +40,20 @@ class Export:
     config: CheckpointConfig
     model: Transformer
     tokenizer: Tokenizer | None
+    draft_model: Transformer | None = None  # `draft_models.py` loads it.
 
 
 def save_export(export: Export, folder: Path) -> None:
     """Write `export` to `folder`. Files that a user has added there are kept."""
-    weights = {
-        name: unpacked(tensor).cpu().contiguous()
-        for name, tensor in export.model.state_dict().items()
-    }
     with replacing(folder) as scratch, write_errors_explained(folder):
         scratch.mkdir()
         _write_config(export.config, scratch / "config.json")
-        save_file(weights, scratch / "model.safetensors", {"format": "pt"})
-        # safetensors makes a file that only its owner can read.
-        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")
+        _write_weights(export.model, scratch / "model.safetensors")
+        if export.draft_model is not None:
+            stored = draft_config_to_dict(export.draft_model)
+            text = json.dumps({"format_version": DRAFTER_FORMAT_VERSION, **stored})
+            (scratch / DRAFTER_CONFIG).write_text(text + "\n")
+            _write_weights(export.draft_model, scratch / DRAFTER_WEIGHTS)
         if export.tokenizer is not None:
             export.tokenizer.save(scratch)
         # An existing model card is left alone, since its author may have added to it.
@@ -110,6 +114,13 @@ def holds_weights(folder: Path, model: Transformer) -> bool:
             return all(file.get_tensor(name).equal(tensor) for name, tensor in tensors)
     except (OSError, SafetensorError):
         return False
+
+
+def _write_weights(model: Transformer, path: Path) -> None:
+    weights = {name: unpacked(x).cpu().contiguous() for name, x in model.state_dict().items()}
+    save_file(weights, path, {"format": "pt"})
+    # safetensors makes a file that only its owner can read.
+    shutil.copymode(path.with_name("config.json"), path)
 
 
 def _write_config(config: CheckpointConfig, path: Path) -> None:

@@ -17,6 +17,7 @@ import torch
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export, is_export, parse_export_config
 from mercury.checkpoint.families import Family, SourceConfig, check_family_options, family_of
+from mercury.checkpoint.families.dflash import is_dflash
 from mercury.checkpoint.location import Location
 from mercury.checkpoint.tensors import (
     StoredTensors,
@@ -69,7 +70,7 @@ def config_for_device(model: ModelConfig, device: torch.device) -> ModelConfig:
 def read_model_config(name: str, family_options: Mapping[str, Any] | None = None) -> ModelConfig:
     """Return the architecture of the checkpoint `name`, from its `config.json` alone."""
     source = SourceConfig(Location(name).read_json("config.json"))
-    with _errors_prefixed(name):
+    with errors_prefixed(name):
         return _model_config(source, _family_unless_export(source, family_options or {}))
 
 
@@ -87,7 +88,7 @@ def load_checkpoint(
     """
     location = Location(name)
     source = SourceConfig(location.read_json("config.json"))
-    with _errors_prefixed(name):
+    with errors_prefixed(name):
         family = _family_unless_export(source, overrides.family_options)
         # The files hold this model. The one in memory may be quantised differently.
         stored_model = _model_config(source, family)
@@ -95,7 +96,7 @@ def load_checkpoint(
     location.fetch_small_files()
     tokenizer = _load_tokenizer(location, family, stored_model, overrides)
     generation = SourceConfig(location.read_json("generation_config.json"))
-    with _errors_prefixed(name):
+    with errors_prefixed(name):
         if family is None:
             config = parse_export_config(source)
             _check_has_template(config, location, tokenizer, overrides)
@@ -107,7 +108,7 @@ def load_checkpoint(
         return Export(config, meta_model(config.model, dtype), tokenizer)
 
     stored = StoredTensors(location.weight_files())
-    with _errors_prefixed(name):
+    with errors_prefixed(name):
         views_of = _match_tensors(stored, stored_model, family)
         model = empty_model(config.model, device, dtype)
         if prepack:
@@ -124,6 +125,8 @@ def _family_unless_export(source: SourceConfig, options: Mapping[str, Any]) -> F
     if is_export(source):
         check_family_options(options, family=None)
         return None
+    if is_dflash(source):
+        raise MercuryError("it is a DFlash drafter; give it as the draft_model of its target")
     source.require(quantization_config=None)
     return family_of(source, options)
 
@@ -266,7 +269,7 @@ def _with_overrides(
 
 
 @contextmanager
-def _errors_prefixed(name: str) -> Iterator[None]:
+def errors_prefixed(name: str) -> Iterator[None]:
     """Put the checkpoint's name before the message of any `MercuryError`."""
     try:
         yield

@@ -46,6 +46,11 @@ class Location:
         """Download the configs, the tokenizer and the index of the weights' shards."""
         self._fetch(_SMALL_FILES)
 
+    def file(self, name: str) -> Path:
+        """Download one file if the checkpoint has it, and return its path either way."""
+        self._fetch([name])
+        return self.folder / name
+
     def weight_files(self) -> list[Path]:
         """Download the weights and return their files: safetensors if there are any, else pickles.
 

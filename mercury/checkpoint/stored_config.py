@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.diffusion.schedules import Schedule, schedule_from_dict, schedule_to_dict
 from mercury.errors import MercuryError, unknown
-from mercury.schema import build
+from mercury.model.block_drafter import BlockDrafter, BlockDrafterConfig
+from mercury.model.config import ModelConfig
+from mercury.model.transformer import Transformer
+from mercury.schema import build, check
 
 
 class Section(NamedTuple):
@@ -61,6 +64,11 @@ SECTIONS = {
         ("denoises", "predicts_next_token"),
     ),
     "fill_in": Section("prefix suffix middle".split()),
+    # This one is in `drafter.json`, beside a "model".
+    "block": Section(
+        """target_layers num_target_layers block_size mask_token_id logit_shift normalises_features
+        reads_last_hidden correction_rank vocabulary""".split()
+    ),
 }
 
 
@@ -83,6 +91,20 @@ def config_from_dict(stored: Mapping[str, Any]) -> CheckpointConfig:
         if isinstance(diffusion.get("schedule"), dict):
             diffusion["schedule"] = schedule_from_dict(diffusion["schedule"])
     return build(CheckpointConfig, values)
+
+
+def draft_config_to_dict(draft_model: Transformer) -> dict[str, Any]:
+    """Return the architecture of a draft model as it is stored. A causal one has no "block"."""
+    block = draft_model.block if isinstance(draft_model, BlockDrafter) else None
+    return {"model": _write(draft_model.config, "model"), "block": _write(block, "block")}
+
+
+def draft_config_from_dict(
+    stored: Mapping[str, Any],
+) -> tuple[ModelConfig, BlockDrafterConfig | None]:
+    """Read what `draft_config_to_dict` has written."""
+    model = check("model", _read(stored.get("model"), "model"), ModelConfig)
+    return model, check("block", _read(stored.get("block"), "block"), BlockDrafterConfig | None)
 
 
 def _write(value: Any, path: str) -> Any:

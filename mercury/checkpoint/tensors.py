@@ -46,6 +46,7 @@ class StoredTensors:
     def __init__(self, files: Sequence[Path]) -> None:
         self.shapes: dict[str, list[int]] = {}
         self._files: dict[str, Path] = {}
+        self._column_ranges: dict[str, tuple[str, slice]] = {}  # made by `split_columns`
         # A pickle in PyTorch's old format cannot be mapped, so the last one read stays in memory.
         self._unpickle_whole = functools.lru_cache(1)(_unpickle)
         for path in files:
@@ -63,6 +64,9 @@ class StoredTensors:
 
     def read(self, name: str, rows: slice) -> Tensor:
         """Return some rows of a tensor, on the CPU and in its stored precision."""
+        if name in self._column_ranges:
+            whole, columns = self._column_ranges[name]
+            return self.read(whole, rows)[:, columns]
         path = self._files[name]
         if path.suffix != ".safetensors":
             return self._pickled_tensors(path)[name][rows]
@@ -75,6 +79,15 @@ class StoredTensors:
         rows_per_chunk = max(self._chunk_values // math.prod(shape[1:]), 1)
         for start in range(0, num_rows, rows_per_chunk):
             yield slice(start, min(start + rows_per_chunk, num_rows))
+
+    def split_columns(self, name: str, width: int) -> None:
+        """Present a matrix as several of `width` columns, named `name.0`, `name.1` and so on."""
+        if len(self.shapes.get(name, ())) != 2:
+            return
+        num_rows, num_columns = self.shapes.pop(name)
+        for index, start in enumerate(range(0, num_columns, width)):
+            self.shapes[f"{name}.{index}"] = [num_rows, min(width, num_columns - start)]
+            self._column_ranges[f"{name}.{index}"] = name, slice(start, start + width)
 
     def discard_copy(self, copy: str, original: str) -> None:
         """Forget the tensor `copy` if it equals `original`, as a tied head stored twice does."""

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CalibrateConfig(TuningConfig):
-    """The options of conf/calibrate.yaml."""
+    """How `mercury calibrate` fits the learned temperature schedule."""
 
     rounds: Count
     replies: Count

@@ -21,7 +21,7 @@ _PRESET_LENGTH = 1024
 
 @dataclasses.dataclass(frozen=True)
 class InfoConfig(Checked):
-    """The options of conf/info.yaml."""
+    """The model whose size and costs `mercury info` prints."""
 
     memory: ByteSize
     dtype: str

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class SampleConfig(LoadOptions):
-    """The options of conf/sample.yaml, and `--prompt`."""
+    """What `sample.py` answers, how it decodes, and where the replies go."""
 
     checkpoint: str
     decoding: dict[str, Any]

@@ -3,7 +3,6 @@
 import dataclasses
 
 from mercury.api import LanguageModel
-from mercury.checkpoint.export import Export
 from mercury.cli.launch import Job
 from mercury.cli.options import with_grouped_options
 from mercury.cli.tuning_config import TuningConfig
@@ -20,7 +19,7 @@ _NUM_REPLIES_SHOWN = 2  # A good score can hide replies that are not readable te
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TuneConfig(TuningConfig):
-    """The options of conf/tune.yaml."""
+    """How `mercury tune` searches for the fastest decoding that keeps the accuracy."""
 
     allowed_loss: Fraction
 
@@ -41,8 +40,7 @@ def run_job(job: Job) -> None:
 def _without_earlier_search(lm: LanguageModel) -> LanguageModel:
     """Return the same weights with no tuned default but the one that `calibrate` saves."""
     kept = without_none({"temperature_schedule": lm.config.tuned.get("temperature_schedule")})
-    config = dataclasses.replace(lm.config, tuned=kept)
-    return LanguageModel(Export(config, lm.model, lm.tokenizer), lm.cache)
+    return LanguageModel(lm.export(tuned=kept), lm.cache)
 
 
 def _print_result(result: SearchResult, show_replies: bool) -> None:

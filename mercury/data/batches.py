@@ -6,14 +6,14 @@ and a step is the same however it is shared out among devices and micro-batches.
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from mercury.data.corpus import Corpus
 from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.layout import Batch, Document, Row, make_batch, make_batches, noise_seed
+from mercury.diffusion.layout import Document, Row, make_batch, make_batches, noise_seed
 
 _MIN_PIECE_LENGTH = 8
 _CUTTING_STREAM = 1  # It is appended to a row's seed, so that cutting and noise are independent.
@@ -22,7 +22,8 @@ _CUTTING_STREAM = 1  # It is appended to a row's seed, so that cutting and noise
 class MicroBatch(NamedTuple):
     """The rows that one device takes through one backward pass."""
 
-    batches: list[Batch]  # the rows grouped by length, with a forward pass for each group
+    # The rows in groups, with a forward pass for each: a `Batch`, or whatever the objective takes.
+    batches: list[Any]
     num_tokens: int  # of the data, each counted once though it may be in both streams
     num_step_targets: int  # in all of the step's micro-batches, which each loss is divided by
 
@@ -46,8 +47,8 @@ class MicroBatches:
     single_pass: bool = False
     short_share: float = 0.0  # of the rows of joined texts, which are cut into shorter documents
 
-    def __getitem__(self, index: int) -> MicroBatch:
-        step, offset = divmod(index, self.per_step)
+    def draws(self, step: int) -> tuple[list[int], list[int]]:
+        """Return the epoch and the number in the corpus of each row of a whole step."""
         size = len(self.corpus)
         epochs = []
         row_numbers = []
@@ -55,7 +56,11 @@ class MicroBatches:
             epoch, place = divmod(drawn, size)
             epochs.append(epoch)
             row_numbers.append(_permutation(size, self.seed, epoch)[place])
+        return epochs, row_numbers
 
+    def __getitem__(self, index: int) -> MicroBatch:
+        step, offset = divmod(index, self.per_step)
+        epochs, row_numbers = self.draws(step)
         share = slice(offset, None, self.per_step)
         contents = self.corpus.take(np.array(row_numbers[share]))
         rows = [

@@ -44,6 +44,8 @@ class Corpus:
     """Rows of documents, with random access. Its length is the number of rows.
 
     Attributes:
+        path: The table's file.
+        lengths: The number of tokens in each row, [rows].
         targets: The number of target tokens in each row, [rows].
         tokens: The number of tokens in all rows.
         too_long: The number of examples that were left out for being longer than a row.
@@ -53,14 +55,16 @@ class Corpus:
         self, folder: Path, identity: object, rows: Callable[[], Iterator[list[Document]]]
     ) -> None:
         """Open the table of this `identity` in `folder`, or first write it from `rows()`."""
-        path = cache_path(folder, (_TABLE_VERSION, identity), ".arrow")
+        self.path = path = cache_path(folder, (_TABLE_VERSION, identity), ".arrow")
         made_once(path, lambda scratch: _write_table(scratch, rows()))
         self._table = datasets.Dataset.from_file(str(path))
         num_targets = self._table.data.column("targets").to_numpy()
         # An example that was too long is stored as an empty row.
         self._kept_rows = np.flatnonzero(num_targets)
         self.targets: np.ndarray = num_targets[self._kept_rows]
-        self.tokens = int(self._table.data.column("length").to_numpy().sum(dtype=np.int64))
+        lengths = self._table.data.column("length").to_numpy().astype(np.int64)
+        self.lengths: np.ndarray = lengths[self._kept_rows]
+        self.tokens = int(lengths.sum())
         self.too_long = len(num_targets) - len(self._kept_rows)
 
     def __len__(self) -> int:

@@ -111,6 +111,32 @@ def prompt_of(record: Fields, columns: Columns) -> Any:
     return _RecordReader(record, columns, Omissions()).prompt()
 
 
+def prompt_example(record: Fields, columns: Columns) -> Example:
+    """Return `prompt_of(record)` in the shape of an example."""
+    prompt = prompt_of(record, columns)
+    if isinstance(prompt, str | Chat):
+        return prompt
+    return Ids(check("input_ids", prompt, tuple[Index, ...]), target=None)
+
+
+def read_prompts(
+    name: str | Path,
+    separator: str | None,
+    columns: Columns,
+    encoding: str | None,
+    omissions: Omissions | None,
+) -> Iterator[Example]:
+    """Yield the prompts of a file, a folder or a glob pattern. Empty ones go to `omissions`."""
+    omissions = omissions or Omissions()
+    parse = functools.partial(prompt_example, columns=columns)
+    options: dict[str, Any] = {"encoding": encoding, "note": omissions.note}
+    for prompt in read_rows(name, parse, columns.known(), separator, **options):
+        if prompt in ("", Ids((), None)):
+            omissions.count("rows with an empty prompt")
+        else:
+            yield prompt
+
+
 def question_and_answers(
     record: Fields, columns: Columns, omissions: Omissions
 ) -> tuple[Chat, list[Any]]:

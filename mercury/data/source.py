@@ -6,6 +6,7 @@ not depend on the order of the files.
 """
 
 import collections
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -21,7 +22,15 @@ import numpy as np
 import mercury
 from mercury.atomic import made_once
 from mercury.data.columns import Columns
-from mercury.data.examples import Example, example_of, read_examples, record_of, texts_of
+from mercury.data.examples import (
+    Example,
+    example_of,
+    prompt_example,
+    read_examples,
+    read_prompts,
+    record_of,
+    texts_of,
+)
 from mercury.data.files import cache_path, file_format, file_hash, find_files
 from mercury.data.first_release import first_release_example
 from mercury.data.hub import default_cache_dir, local_copy, on_hub
@@ -32,6 +41,7 @@ from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Count, Fraction, Index, Range
 from mercury.text.bpe import MIN_VOCAB_SIZE
+from mercury.text.chat import Chat
 
 Split = Literal["train", "validation"]
 
@@ -91,8 +101,10 @@ class Source:
         first_release: Whether the data is read and packed as the first release did it.
     """
 
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, prompts_only: bool = False) -> None:
+        """With `prompts_only`, an example is a row's prompt, and a row needs no reply."""
         self.config = config
+        self.prompts_only = prompts_only
         self.first_release = False
         self.cache = Path(config.cache_dir or default_cache_dir(), "mercury")
         self._train_path = self._local_path(config.path, config.limit)
@@ -111,10 +123,13 @@ class Source:
         read_options = (validation_share, config.separator, config.columns, config.limit)
         # The identity of data with no `encoding` names a released run's stored teacher replies.
         self.identity = repr((self.hash, generator, read_options)) + (config.encoding or "")
+        if prompts_only:
+            self.identity += " prompts"
 
     def as_first_release(self) -> "Source":
         """Return the same data as a run of the first release had it, so that the run can resume."""
-        source = Source(self.config)
+        source = copy.copy(self)
+        vars(source).pop("_summary", None)
         source.first_release = True
         return source
 
@@ -132,6 +147,8 @@ class Source:
             return self._read(self._validation_path)
         lines = self.held_out().read_bytes().splitlines()
         parse = first_release_example if self.first_release else example_of
+        if self.prompts_only:
+            parse = prompt_example
         return (parse(json.loads(line), Columns()) for line in lines)
 
     def held_out(self) -> Path:
@@ -174,6 +191,8 @@ class Source:
                 name, parse, config.columns.known(), config.separator, note=Omissions().note
             )
             return (example for example in examples if example != "")
+        if self.prompts_only:
+            return read_prompts(name, config.separator, config.columns, config.encoding, omissions)
         return read_examples(name, config.separator, config.columns, config.encoding, omissions)
 
     def _all_examples(self, omissions: Omissions | None = None) -> Iterator[Example]:
@@ -186,7 +205,8 @@ class Source:
     def _generated_examples(self) -> list[Example]:
         assert self.config.word_problems is not None
         problems = self.config.word_problems.generate("train")
-        return [exchange(problem.question, problem.answer) for problem in problems]
+        chats = [exchange(problem.question, problem.answer) for problem in problems]
+        return [Chat(chat[:-1]) if self.prompts_only else chat for chat in chats]
 
     @functools.cached_property
     def _summary(self) -> _Summary:

@@ -4,7 +4,8 @@ A step is one forward pass over the running sequences. Each is at its own place 
 its own decoder and options, and they share nothing but the pass. A step has four stages:
 
 1. Schedule. Each decoder plans what the model must read and which positions it must predict, and
-   the scheduler reserves pages of the KV cache for as many sequences as fit.
+   the scheduler reserves pages of the KV cache for as many sequences as fit. Before that, the
+   sequences that decode speculatively are given their drafts.
 2. Run the model on all their tokens, laid end to end, for the hidden states that predict.
 3. Sample. A decoding rule draws a token for each predicted position, and says which are unmasked.
 4. Update. Each decoder takes its results, and commits the tokens that are final.
@@ -13,6 +14,7 @@ The engine names no decoder, no rule and no model family.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +28,8 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.decoding import new_decoder
 from mercury.engine.decoding.base import Decoder, DecodingSetup, Query, Result
 from mercury.engine.decoding.rules import Prediction, Refined, Rule
+from mercury.engine.drafting.planner import DraftPlanner
+from mercury.engine.drafting.state import DraftingState
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
 from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache
 from mercury.engine.model_runner import ModelRunner
@@ -65,19 +69,27 @@ class Engine:
         cache: CacheConfig,
         batch_size: int,
         observer: Observer | None = None,
+        drafting: DraftingState | None = None,
     ) -> None:
         self.model = model
         self.diffusion = diffusion
         self._cache_config = cache
         self._batch_size = batch_size
         self._observer = observer
-        self._runner = ModelRunner(model)
+        self._drafting = drafting or DraftingState()
+        draft_model = self._drafting.draft_model
+        self._runner = ModelRunner(model, draft_model)
+        draft_layers = () if draft_model is None else draft_model.config.layer_specs
+        self._new_cache = functools.partial(
+            KVCache, model.config, device=model.device, dtype=model.dtype, draft_layers=draft_layers
+        )
+        scratch_cache = functools.partial(self._new_cache, CacheConfig())
+        self._planner = DraftPlanner(self._drafting, self._runner, scratch_cache)
         self.reset()
 
     def reset(self) -> None:
         """Forget every request, as is needed after a pass that raised."""
-        model = self.model
-        self.cache = KVCache(model.config, self._cache_config, model.device, model.dtype)
+        self.cache = self._new_cache(self._cache_config)
         self.scheduler = Scheduler(self.cache, self._batch_size)
         if self.cache.budget < math.inf:
             # A default budget is a share of the free memory, which may be less at the next reset.
@@ -111,6 +123,7 @@ class Engine:
         A sequence that fails leaves with its `error` set, and the others go on. If `strict`, the
         first such error is then raised.
         """
+        self._planner.draft(self.cache, self.scheduler.upcoming())
         batch = self.scheduler.schedule()
         if not batch:
             return []
@@ -126,6 +139,7 @@ class Engine:
             self._update(scheduled, results)
 
         sequences = [scheduled.sequence for scheduled in batch]
+        self.cache.move_keys(sequence.block_table for sequence in sequences)
         errors = [sequence.error for sequence in sequences if sequence.error]
         if strict and errors:
             raise errors[0]
@@ -147,7 +161,9 @@ class Engine:
 
     def _prepare(self, request: Request) -> tuple[Sequence, Decoder]:
         decoder = new_decoder(request.options)
-        setup = DecodingSetup(self.model.config, self.diffusion, self.cache.quantises)
+        setup = DecodingSetup(
+            self.model.config, self.diffusion, self.cache.quantises, self._drafting
+        )
         sequence = decoder.new_sequence(request, setup)
         self.scheduler.check(sequence, decoder)
         return sequence, decoder
@@ -164,11 +180,12 @@ class Engine:
             tokens.append(plan.input.tokens[span.start : span.stop])
             predictions = sum(len(query.positions) for query in plan.queries)
             sequence.count_pass(len(tokens[-1]), metadata.attention_pairs(index), predictions)
-        sigma = None
+        inputs = {"tokens": np.concatenate(tokens)}
         if self.model.config.time_conditioning:
             levels = noise_levels([one.plan for one in batch], self.diffusion.schedule)
-            sigma = np.repeat(levels, [len(part) for part in tokens])
-        hidden = self._runner.run(self.cache, metadata, np.concatenate(tokens), sigma)
+            inputs["sigma"] = np.repeat(levels, [len(part) for part in tokens])
+        has_draft_model = any(one.plan.input.has_draft_model for one in batch)
+        hidden = self._runner.run(self.cache, metadata, inputs, has_draft_model)
         if len(groups) == 1:
             return [hidden]
         sizes = [sum(len(query.positions) for query in group) for group in groups]

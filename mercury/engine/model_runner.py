@@ -7,8 +7,10 @@ There are three, and they give the same result:
 - a replay of a recorded pass that used the kernel, which skips the model's Python.
 """
 
+import functools
 import itertools
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -22,9 +24,10 @@ from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.kernels import dispatch, native
 from mercury.kernels.dispatch import uses_triton
 from mercury.kernels.paging import Paging
-from mercury.model.attention import Layout
+from mercury.model.attention import Attend, Layout
+from mercury.model.block_drafter import BlockDrafter, LayerOutputs
 from mercury.model.devices import on_device
-from mercury.model.rope import precompute_frequencies
+from mercury.model.rope import precompute_frequencies, rotation
 from mercury.model.transformer import Transformer
 
 # The list of pages is padded to at least this, so that a growing sequence keeps its recording.
@@ -36,46 +39,100 @@ _GRAPHS: weakref.WeakKeyDictionary[Transformer, tuple[object, Graphs]] = weakref
 
 
 class ModelRunner:
-    """Turns the tokens and the `AttentionMetadata` of a pass into hidden states."""
+    """Turns the tokens and the `AttentionMetadata` of a pass into hidden states.
 
-    def __init__(self, model: Transformer) -> None:
-        self._model = model
+    The model's layers are those of the KV cache from `first_layer` on. A `draft_model` has the
+    layers after them, and a runner of its own, `draft_runner`.
+    """
+
+    def __init__(
+        self, model: Transformer, draft_model: Transformer | None = None, first_layer: int = 0
+    ) -> None:
+        self.model = model
+        self._first_layer = first_layer
         self._graphs = graphs_of(model)
+        self.draft_runner = None
+        if draft_model is not None:
+            self.draft_runner = ModelRunner(draft_model, first_layer=model.config.layers)
 
     def run(
         self,
         cache: KVCache,
         metadata: AttentionMetadata,
-        tokens: np.ndarray,
-        sigma: np.ndarray | None,
+        inputs: dict[str, np.ndarray],
+        has_draft_model: bool = False,
     ) -> Tensor:
         """Return the hidden states [N, width] of `metadata.predicting_rows`.
 
-        `tokens` has an entry for each row of the pass, and so has `sigma` if the model takes it.
-        The pass writes the keys and values of all its rows to `cache`.
+        Each of `inputs` has an entry for each row of the pass. They are "tokens", and "sigma" for a
+        time-conditioned model, and "place" and "last_hidden" for a block drafter. The pass writes
+        the keys and values of all its rows to `cache`, in the draft model's layers too if asked.
         """
-        device, graphs = cache.device, self._graphs
-        inputs = {"tokens": tokens} if sigma is None else {"tokens": tokens, "sigma": sigma}
+        drafter = None
+        if has_draft_model and self.draft_runner is not None:
+            draft_model = self.draft_runner.model
+            if isinstance(draft_model, BlockDrafter):
+                drafter = draft_model
+            else:
+                self.draft_runner.run_on_any_tokens(cache, metadata, inputs["tokens"])
+        device, graphs, num_rows = cache.device, self._graphs, len(metadata.positions)
         select = np.array(metadata.predicting_rows, np.int64)
         uses_autocast = torch.is_autocast_enabled(device.type)
-        if uses_autocast or not has_attention_kernel(cache, self._model.config):
+        if uses_autocast or not has_attention_kernel(cache, self.model.config):
             attend = ReferenceAttention(cache, metadata)
-            row = on_device(tokens[None], device)
-            levels = None if sigma is None else on_device(sigma[None], device)
-            return self._model(row, attend.layout, levels, on_device(select, device), attend)
+            named = {
+                name: on_device(x, device) for name, x in (inputs | {"select": select}).items()
+            }
+            return self._forward(named, attend.layout, attend, attend.write, drafter)
 
-        attention = KernelAttention(cache, metadata, self._model.config)
-        if not isinstance(graphs, CpuGraphs) or len(tokens) <= graphs.max_tokens:
-            return self._run_rows(attention, slice(0, len(tokens)), inputs, select)
+        attention = KernelAttention(cache, metadata, self.model.config)
+        if not isinstance(graphs, CpuGraphs) or num_rows <= graphs.max_tokens:
+            return self._run_rows(attention, slice(0, num_rows), inputs, select, drafter)
         # On a CPU a long pass is no slower in chunks, and its activations then take little memory.
         parts, indices = [], []
         for rows in metadata.chunks(graphs.max_tokens):
             indices.append(np.flatnonzero((rows.start <= select) & (select < rows.stop)))
             of_chunk = {name: array[rows] for name, array in inputs.items()}
-            parts.append(
-                self._run_rows(attention, rows, of_chunk, select[indices[-1]] - rows.start)
-            )
+            selected = select[indices[-1]] - rows.start
+            parts.append(self._run_rows(attention, rows, of_chunk, selected, drafter))
         return torch.cat(parts)[torch.from_numpy(np.concatenate(indices).argsort())]
+
+    def run_on_any_tokens(
+        self, cache: KVCache, metadata: AttentionMetadata, tokens: np.ndarray
+    ) -> Tensor:
+        """Run a causal draft model, which may lack the last few rows of the target's embedding."""
+        known = np.minimum(tokens, self.model.config.vocab_size - 1)
+        return self.run(cache, metadata, {"tokens": known})
+
+    def _forward(
+        self,
+        named: dict[str, Tensor],
+        layout: Layout,
+        attend: Attend,
+        write: Callable[[int, Tensor, Tensor], object],
+        drafter: BlockDrafter | None,
+    ) -> Tensor:
+        """Call the model. With a `drafter`, also `write` its keys and values for these rows."""
+        model, first_layer = self.model, self._first_layer
+
+        def attend_in_own_layers(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return attend(first_layer + layer, query, key, value)
+
+        sigma = named["sigma"][None] if "sigma" in named else None
+        arguments = named["tokens"][None], layout, sigma, named["select"], attend_in_own_layers
+        if isinstance(model, BlockDrafter):
+            offset = model.input_offset(named["place"][None], named["last_hidden"][None])
+            return model(*arguments, offset=offset)
+        if drafter is None:
+            return model(*arguments)
+
+        features = LayerOutputs(drafter.block.target_layers)
+        hidden = model(*arguments, tap=features)
+        context = drafter.context(features.kept())
+        rotate = rotation(layout.position, drafter.config.layer_specs[0].rope, context.dtype)
+        for layer in range(drafter.config.layers):
+            write(model.config.layers + layer, *drafter.key_and_value(layer, context, rotate))
+        return hidden
 
     def _run_rows(
         self,
@@ -83,6 +140,7 @@ class ModelRunner:
         rows: slice,
         inputs: dict[str, np.ndarray],
         select: np.ndarray,
+        drafter: BlockDrafter | None,
     ) -> Tensor:
         """Run some rows of the pass through the attention kernel, as a replay where possible."""
         arrays = {**inputs, **attention.arrays(rows), "select": select}
@@ -90,9 +148,9 @@ class ModelRunner:
         def forward(*tensors: Tensor) -> Tensor:
             named = dict(zip(arrays, tensors, strict=True))
             layout = Layout(*(named[field][None] for field in Layout._fields))
-            attend = attention.attend(Paging(*(named[field] for field in Paging._fields)))
-            sigma = named["sigma"][None] if "sigma" in named else None
-            return self._model(named["tokens"][None], layout, sigma, named["select"], attend)
+            paging = Paging(*(named[field] for field in Paging._fields))
+            write = functools.partial(attention.write, paging)
+            return self._forward(named, layout, attention.attend(paging), write, drafter)
 
         graphs, num_rows = self._graphs, rows.stop - rows.start
         if graphs is None or not attention.can_be_replayed or num_rows > graphs.max_tokens:
@@ -117,7 +175,8 @@ class ModelRunner:
         # This maps a padded length to the count before padding, so that the kernels skip the rest.
         # If both have one padded length, it gets `num_rows`, which is the greater count.
         real_rows = {padded_select: len(select), padded_rows: num_rows}
-        return graphs.run(forward, attention.precision, padded, real_rows, len(select))
+        variant = attention.precision, self._first_layer, drafter, len(inputs)
+        return graphs.run(forward, variant, padded, real_rows, len(select))
 
 
 def graphs_of(model: Transformer) -> Graphs | None:

@@ -12,6 +12,8 @@ from mercury.schema import Checked, Count, NonNegative, Option, Range, Seed, opt
 
 TemperatureSchedule = Literal["constant", "linear", "learned"]
 CacheMode = Literal["exact", "none", "prefix", "dual"]
+DraftLookup = Literal["own", "shared", "none"]
+DraftTokens = Annotated[int, Range(0, 63)]
 TopP = Annotated[float, Range(0, 1, "(]")]
 Probability = Annotated[float, Range(0, 1)]
 
@@ -32,6 +34,12 @@ class Options(Checked):
     threshold: Probability = option(0.9, "sampler=threshold unmasks every token this confident")
     revision: Probability = option(
         0.0, "replace a token whose causal probability is below this fraction of the best token's"
+    )
+    draft_tokens: DraftTokens | None = option(
+        None, "tokens that sampler=verified drafts for each pass; null follows the load"
+    )
+    draft_lookup: DraftLookup = option(
+        "own", "the text in which sampler=verified looks for drafts: own, shared or none"
     )
     max_tokens: Count = option(256, "the most tokens in a reply")
     block_size: Count | None = option(None, "tokens that are refined together; null is as trained")
@@ -56,8 +64,10 @@ class Options(Checked):
         """Return every option under the name that a user gives it."""
         values = dataclasses.asdict(self)
         sampler_options = values.pop("sampler_options")
-        if not self.chat_template_kwargs:  # The first release's results do not have this name.
-            del values["chat_template_kwargs"]
+        # The first release's results do not have these names, so they appear only when set.
+        for name in ("chat_template_kwargs", "draft_tokens", "draft_lookup"):
+            if values[name] in (BUILT_IN_OPTIONS[name].default, {}):
+                del values[name]
         return values | sampler_options
 
     def for_sample(self, index: int) -> "Options":

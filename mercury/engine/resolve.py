@@ -18,7 +18,7 @@ from mercury.errors import MercuryError, unknown
 from mercury.schema import build, options_of, without_none
 from mercury.text.grammar import check_format
 
-_LOAD_OPTIONS = "kv_cache", "kv_budget", "quantize", "device", "dtype"
+_LOAD_OPTIONS = "kv_cache", "kv_budget", "quantize", "device", "dtype", "draft_model"
 # The options that could break a reply's JSON, each with the value that turns it off.
 _OFF_UNDER_GRAMMAR = {"stop": (), "ignore_eos": False, "revision": 0.0}
 _APPROXIMATE_CACHES = "prefix", "dual"
@@ -103,10 +103,11 @@ def _merge(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> Options:
 def _resolve_schedule(
     options: Options, chosen: Mapping[str, Any], sampler: type[Sampler], diffusion: DiffusionConfig
 ) -> Options:
-    """Check `threshold` and `temperature_schedule`, which shape the passes over a block."""
+    """Check the options that shape a sampler's passes, which not every sampler has."""
     ignored = sampler.ignored_options()
-    if "threshold" in chosen and "threshold" in ignored:
-        raise MercuryError(f"threshold has no effect with sampler={sampler.name}")
+    for name in ("threshold", "draft_tokens", "draft_lookup"):
+        if name in chosen and name in ignored:
+            raise MercuryError(f"{name} has no effect with sampler={sampler.name}")
     has_no_schedule = "temperature_schedule" in ignored
     if has_no_schedule and chosen.get("temperature_schedule", "constant") != "constant":
         raise MercuryError(f"temperature_schedule has no effect with sampler={sampler.name}")

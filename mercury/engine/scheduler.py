@@ -5,6 +5,7 @@ When the KV cache is full, the newest running sequence is preempted: its pages m
 and it waits at the head of the queue. The oldest is never preempted, so all finish in the end.
 """
 
+import itertools
 from collections import deque
 from typing import NamedTuple
 
@@ -61,6 +62,11 @@ class Scheduler:
         queue.remove(sequence)
         del self._decoders[sequence]
         self._cache.release(sequence.block_table)
+
+    def upcoming(self) -> dict[Sequence, Decoder]:
+        """Return the sequences of the next pass, unless the cache or a long prompt delays some."""
+        queued = itertools.islice(itertools.chain(self._running, self._waiting), self._batch_size)
+        return {sequence: self._decoders[sequence] for sequence in queued}
 
     def schedule(self) -> list[Scheduled]:
         """Return the batch of the next pass, with its pages ready to be written."""

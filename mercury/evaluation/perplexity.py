@@ -76,12 +76,13 @@ def windowed_texts(
     """
     packer = packer_for(lm.config, lm.tokenizer, min(lm.config.model.context_length, task.window))
     chosen = dict(itertools.islice(examples.items(), limit))
+    windows: Iterable[list[Document]]
     if task.end_each_row:
         windows = itertools.islice(_fixed_windows(lm, examples, packer.max_length), limit)
     elif task.join:
         windows = itertools.islice(packer.rows(examples.values()), limit)
     elif joins_documents(lm, task, examples):
-        windows = itertools.islice(packer.rows(chosen.values()), None)
+        windows = packer.rows(chosen.values())
     else:
         return [
             _windowed(example_id, packer.rows([example]), seed)

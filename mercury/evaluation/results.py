@@ -29,7 +29,14 @@ UNFINISHED = "unfinished.json"
 # A run may resume on another machine or with other code. That entry then becomes `SEVERAL`.
 _MAY_CHANGE_ON_RESUME = ("machine", "code")
 SEVERAL = "several"
-_PATH_SETTINGS = ("checkpoint", "tokenizer", "predictions", "task.path", "task.shots_path")
+_PATH_SETTINGS = (
+    "checkpoint",
+    "draft_model",
+    "tokenizer",
+    "predictions",
+    "task.path",
+    "task.shots_path",
+)
 
 Results = dict[str, Any]  # The content of a `results.json`.
 

@@ -118,6 +118,7 @@ def _model_settings(config: EvaluationConfig, executor: Executor) -> dict[str, A
         "chat": lm.config.chat,
         "tokenizer": config.tokenizer,
         "kv_budget": config.kv_budget,
+        **({"draft_model": config.draft_model} if config.draft_model else {}),
         # Those that are not set are recorded too, so that a resume cannot set one unnoticed.
         **{name: config.family_options.get(name) for name in plugin_options("family")},
     }

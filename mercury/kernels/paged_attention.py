@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mercury.kernels.paging import ROWS, Paging
+from mercury.kernels.paging import ROWS, TREE_BITS, Paging
 
 KEYS = 32  # A program reads this many keys at a time, which must divide the page size.
 # Without `maxnreg`, ptxas spills to memory in order to save registers.
@@ -18,6 +18,7 @@ LAUNCH = {"num_warps": 8, "maxnreg": 255}
 
 _MIN_DOT_WIDTH = 16  # `tl.dot` takes nothing narrower.
 _LOWEST = tl.constexpr(-1e30)  # This stands for -inf, whose differences would be NaN.
+_TREE_BITS = tl.constexpr(TREE_BITS)
 
 
 @triton.jit
@@ -99,8 +100,9 @@ def _load_kv(
 def attention_kernel(
     query: tl.tensor,  # [T, KV_HEADS * GROUP, WIDTH]
     out: tl.tensor,  # the same shape
-    addresses: tl.tensor,  # These five are fields of `Paging`, with one layer's addresses.
+    addresses: tl.tensor,  # These six are fields of `Paging`, with one layer's addresses.
     visible_end: tl.tensor,
+    tree_mask: tl.tensor,
     first_unquantised_page: tl.tensor,
     query_tiles: tl.tensor,
     pages: tl.tensor,
@@ -123,7 +125,14 @@ def attention_kernel(
     q = tl.load(query + index, is_row[:, None] & (column < WIDTH), 0.0)
     if UPCAST:
         q = q.to(tl.float32)
-    row_end = tl.load(visible_end + token, is_row, 0).to(tl.int32)
+    prefix_end = tl.load(visible_end + token, is_row, 0).to(tl.int32)
+    branch = tl.load(tree_mask + token, is_row, 0)
+    # A branch's last key is the token's own, whose bit is the highest. This is a binary search.
+    highest_bit = tl.zeros((ROWS,), tl.int32)
+    for step in tl.static_range(6):
+        higher = highest_bit + (32 >> step)
+        highest_bit = tl.where((branch >> higher.to(tl.int64)) != 0, higher, highest_bit)
+    row_end = prefix_end + tl.where(branch != 0, highest_bit + 1, 0)
     quantised_end = tl.load(first_unquantised_page + token, is_row, 0).to(tl.int32) * PAGE
 
     # The online softmax keeps each row's greatest score, and sums that are relative to it.
@@ -153,6 +162,10 @@ def attention_kernel(
                 *(format, query.dtype.element_ty, PAGE, KV_HEADS, WIDTH),
             )
             visible = (position[None, :] >= low[:, None]) & (position[None, :] < high[:, None])
+            if format == 0:
+                bit = position[None, :] - prefix_end[:, None]
+                shift = tl.minimum(tl.maximum(bit, 0), _TREE_BITS).to(tl.int64)
+                visible &= (bit < 0) | (((branch[:, None] >> shift) & 1) != 0)
             scores = tl.dot(q, tl.trans(key.to(q.dtype)), input_precision="ieee") * WIDTH**-0.5
             scores = tl.where(visible, scores, _LOWEST)
             new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -208,6 +221,7 @@ def paged_attention(
             out=out,
             addresses=addresses,
             visible_end=paging.visible_end,
+            tree_mask=paging.tree_mask,
             first_unquantised_page=paging.first_unquantised_page,
             query_tiles=paging.tiles,
             pages=paging.pages,

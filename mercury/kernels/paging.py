@@ -1,7 +1,8 @@
 """What a paged attention kernel, in C or in Triton, is told about one pass.
 
 The pass's T tokens lie end to end, one sequence after another. In decoding every query sees a
-prefix of its sequence, so its attention mask is a single number.
+prefix of its sequence, so its attention mask is a single number. Only a token on a branch of a
+draft tree needs a second number, whose bits mark the rest of its path.
 
 The KV cache has a pool of pages for each format: full precision, FP8 and int4. The kernels reach
 the pools through a table of addresses, so a recorded pass stays valid when a pool is resized.
@@ -17,6 +18,8 @@ from torch import Tensor
 # The query rows in one query tile of the Triton kernel. The C kernel takes all the rows of a
 # sequence as one query tile.
 ROWS = 16
+# The bits of a tree mask. The sign bit stays clear.
+TREE_BITS = 63
 
 
 class Paging(NamedTuple):
@@ -28,6 +31,8 @@ class Paging(NamedTuple):
         slot_mapping: [T]. Where a token's key and value go in the full-precision pool, as
             `page * page_size + offset`. With -1 they are not stored.
         visible_end: [T]. A token sees the positions of its sequence that are below this.
+        tree_mask: [T]. For each bit i that is set, a token also sees the key that is stored at
+            position `visible_end + i`. These keys are never quantised.
         first_unquantised_page: [T]. A token reads the pages of its sequence that are below this
             from the quantised pools, and the others from the full-precision pool.
         tiles: [query tiles, 4]. For each query tile: its first query row, the end of its
@@ -42,6 +47,7 @@ class Paging(NamedTuple):
 
     slot_mapping: Tensor
     visible_end: Tensor
+    tree_mask: Tensor
     first_unquantised_page: Tensor
     tiles: Tensor
     pages: Tensor

@@ -112,12 +112,20 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, rotate: Rotate, attend: Attend, noisy: Tensor | None) -> Tensor:
         """Return [B, T, width] for `x`. A drafter adapter acts where `noisy` [B, T, 1] holds."""
-        heads = self.qkv(x, noisy=noisy).unflatten(-1, (sum(self.qkv_heads), -1))
-        query, key, value = heads.split(self.qkv_heads, -2)
+        query, key, value = self._heads(x, noisy)
         query = rotate(self.query_norm(query))
         key = rotate(self.key_norm(key))
         attended = attend(self.layer_index, query, key, value)
         return self.out(attended.flatten(-2), noisy=noisy)
+
+    def key_and_value(self, x: Tensor, rotate: Rotate) -> tuple[Tensor, Tensor]:
+        """Return them as `Attend` takes them, for rows `x` that are attended to and ask nothing."""
+        _, key, value = self._heads(x, None)
+        return rotate(self.key_norm(key)), value
+
+    def _heads(self, x: Tensor, noisy: Tensor | None) -> tuple[Tensor, ...]:
+        heads = self.qkv(x, noisy=noisy).unflatten(-1, (sum(self.qkv_heads), -1))
+        return heads.split(self.qkv_heads, -2)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:

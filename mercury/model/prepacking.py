@@ -82,7 +82,9 @@ def _matrices_to_prepack(model: Transformer) -> Iterator[_Matrix]:
         _Matrix(module, "weight") for module in model.modules() if isinstance(module, Projection)
     ]
     # An embedding that is not also the head is only looked up, which the plain layout suits.
-    matrices.append(_Matrix(model, "embedding" if model.untied_head is None else "untied_head"))
+    head = "embedding" if model.config.tie_embeddings else "untied_head"
+    if head in model.state_dict():  # A block drafter borrows its head.
+        matrices.append(_Matrix(model, head))
     for matrix in matrices:
         if kernels.multiplies(matrix.weight) and not isinstance(matrix.weight, native.Packed):
             yield matrix

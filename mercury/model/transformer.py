@@ -5,7 +5,7 @@ matrix with the sampling or the loss that follows.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ from mercury.model.time_conditioning import Modulation, TimeEmbedding
 
 _INIT_STD = 0.02
 
+Model = TypeVar("Model", bound="Transformer")
+
 
 class Transformer(nn.Module):
     """A pre-norm transformer that reads the clean and the noisy stream with one set of weights."""
@@ -36,12 +38,7 @@ class Transformer(nn.Module):
         self.config = config
         # If it is set, a layer keeps only its input, and runs again in the backward pass.
         self.gradient_checkpointing = False
-        self.embedding, self.embedding_scale = _vocabulary_matrix(config, config.width)
-        if config.tie_embeddings:
-            self.untied_head = self.untied_head_scale = None
-        else:
-            columns = config.width + BIAS_COLUMNS if config.head_bias else config.width
-            self.untied_head, self.untied_head_scale = _vocabulary_matrix(config, columns)
+        self._add_embedding_and_head()
         self.noisy_offset = (
             nn.Parameter(torch.empty(config.width)) if config.stream_embedding else None
         )
@@ -51,8 +48,17 @@ class Transformer(nn.Module):
         )
         self.norm = Norm(config, config.width)
         self.modulation = Modulation(config, gated=False) if config.output_modulation else None
-        if not self.embedding.is_meta:
+        if not self.norm.weight.is_meta:
             self._initialise()
+
+    def _add_embedding_and_head(self) -> None:
+        config = self.config
+        self.embedding, self.embedding_scale = _vocabulary_matrix(config, config.width)
+        if config.tie_embeddings:
+            self.untied_head = self.untied_head_scale = None
+        else:
+            columns = config.width + BIAS_COLUMNS if config.head_bias else config.width
+            self.untied_head, self.untied_head_scale = _vocabulary_matrix(config, columns)
 
     def set_dropout(self, probability: float) -> None:
         """Drop out the output of every residual branch in training, as MDLM and SEDD do."""
@@ -102,6 +108,8 @@ class Transformer(nn.Module):
         select: Tensor | None = None,
         attend: Attend | None = None,
         report: Callable[[Route], None] | None = None,
+        tap: Callable[[Tensor], None] | None = None,
+        offset: Tensor | None = None,
     ) -> Tensor:
         """Return the hidden states [B, T, width] of `tokens` [B, T], after the last norm.
 
@@ -114,8 +122,12 @@ class Transformer(nn.Module):
             attend: computes attention, for example through a KV cache. By default the tokens of
                 the batch attend to each other, as `layout` allows.
             report: is called with the route of each layer of experts, in order.
+            tap: is called with the output [B, T, width] of each layer, in order.
+            offset: [B, T, width], which is added to the tokens' embeddings.
         """
         x = lookup(self.embedding, self.embedding_scale, tokens, self.dtype)
+        if offset is not None:
+            x = x + offset
         if self.noisy_offset is not None:
             x = x + ~layout.is_clean[..., None] * self.noisy_offset
         time = self._time_embedding(layout, sigma)
@@ -127,9 +139,9 @@ class Transformer(nn.Module):
         noisy = ~layout.is_clean[..., None] if self.config.drafter_rank else None
 
         for index, layer in enumerate(self.layers):
-            is_last = index == self.config.layers - 1
+            selects = index == self.config.layers - 1 and tap is None
             rotate = rotations[layer.spec.rope]
-            inputs = x, time, rotate, attend, noisy, select if is_last else None
+            inputs = x, time, rotate, attend, noisy, select if selects else None
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 is_random = layer.attention.dropout > 0
                 x, route = checkpoint(
@@ -139,7 +151,11 @@ class Transformer(nn.Module):
                 x, route = layer(*inputs)
             if report is not None and route is not None:
                 report(route)
+            if tap is not None:
+                tap(x)
 
+        if tap is not None and select is not None:
+            x = select_rows(x, select)
         x = self.norm(x)
         if self.modulation is not None and time is not None:
             x, _ = self.modulation(x, time if select is None else select_rows(time, select))
@@ -167,8 +183,13 @@ def meta_model(config: ModelConfig, dtype: torch.dtype) -> Transformer:
 
     Only parameters take `dtype`. Quantised weights, their scales and a router's bias keep theirs.
     """
+    return on_meta_device(lambda: Transformer(config), dtype)
+
+
+def on_meta_device(make: Callable[[], Model], dtype: torch.dtype) -> Model:
+    """Return `make()` as `meta_model` describes it."""
     with torch.device("meta"):
-        model = Transformer(config)
+        model = make()
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model
@@ -176,7 +197,11 @@ def meta_model(config: ModelConfig, dtype: torch.dtype) -> Transformer:
 
 def empty_model(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Transformer:
     """Return a model whose tensors are allocated on `device` and not initialised."""
-    model = meta_model(config, dtype)
+    return allocated(meta_model(config, dtype), device)
+
+
+def allocated(model: Model, device: torch.device) -> Model:
+    """Give the tensors of a meta model uninitialised memory on `device`, and return the model."""
     # `Module.to_empty` would do the same, but it imports SymPy, which takes 30 MB.
     tensors = {
         name: torch.empty(tensor.shape, dtype=tensor.dtype, device=device)

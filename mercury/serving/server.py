@@ -30,7 +30,7 @@ _GRACE_SECONDS = 10
 
 @dataclasses.dataclass(frozen=True)
 class ServeConfig(LoadOptions, Limits):
-    """The options of conf/serve.yaml."""
+    """The model that `mercury serve` loads, where it listens, and its limits."""
 
     checkpoint: str
     decoding: dict[str, Any]  # The default decoding options of every request.

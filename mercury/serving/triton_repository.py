@@ -46,7 +46,7 @@ instance_group [{{ count: 1, kind: KIND_MODEL }}]
 
 @dataclasses.dataclass(frozen=True)
 class RepositoryConfig(LoadOptions):
-    """The options of conf/export_triton.yaml."""
+    """The model repository that `mercury export-triton` writes."""
 
     checkpoint: str
     output: str

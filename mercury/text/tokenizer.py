@@ -79,6 +79,11 @@ class Tokenizer:
         identity = (definition, self._backend.chat_template, self.start_id, self.end_id)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
+    def has_same_tokens(self, other: "Tokenizer") -> bool:
+        """Return whether every id that both tokenizers have stands for the same token in both."""
+        ours, theirs = ({i: x for x, i in y._backend.get_vocab().items()} for y in (self, other))
+        return all(theirs.get(index, token) == token for index, token in ours.items())
+
     @property
     def adds_start(self) -> bool:
         """Whether transformers would put the start token before a text."""

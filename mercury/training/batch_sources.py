@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from abc import ABC, abstractmethod
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -34,10 +35,10 @@ class BatchSource(ABC):
     def build_corpus(self, data: Source, initial: Export) -> Corpus:
         """Return the rows that the steps are drawn from."""
 
-    def loader(self, first_step: int, rank: int) -> DataLoader:
-        """Return the micro-batches of `rank` from `first_step` on. They never run out."""
+    def micro_batches(self) -> Any:
+        """Return the endless sequence of all ranks' micro-batches, which is read by index."""
         config = self.config
-        micro_batches = MicroBatches(
+        return MicroBatches(
             self.corpus,
             self.diffusion,
             config.data.batch_size,
@@ -46,9 +47,13 @@ class BatchSource(ABC):
             single_pass=config.trainer.strategy != "ddp",
             short_share=config.data.short_share,
         )
+
+    def loader(self, first_step: int, rank: int) -> DataLoader:
+        """Return the micro-batches of `rank` from `first_step` on. They never run out."""
+        config = self.config
         first = first_step * config.micro_batches_per_step + rank
         return DataLoader(
-            micro_batches,  # type: ignore[arg-type]
+            self.micro_batches(),
             batch_size=None,
             sampler=itertools.count(first, config.trainer.world_size),
             num_workers=config.data.workers,

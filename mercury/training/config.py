@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from mercury.data.source import DataConfig
-from mercury.diffusion.losses import Loss, loss_from_dict
+from mercury.diffusion.losses import DefaultLoss, Loss, loss_from_dict
 from mercury.errors import MercuryError
 from mercury.model.config import MoEConfig
 from mercury.schema import (
@@ -105,6 +105,21 @@ class DrafterConfig(Checked):
 
 
 @dataclass(frozen=True)
+class BlockDrafterSettings(Checked):
+    """Sets the block drafter: a small separate model that drafts for a frozen `init_from`."""
+
+    layers: Count | None = None  # None trains no block drafter.
+    mlp_width: Count | None = None
+    target_layers: tuple[Index, ...] | None = None
+    vocabulary: Count | None = 4096
+    correction_rank: Count | None = 64
+    label_temperature: NonNegative = 0.5
+    blocks_per_row: Count = 256
+    quantize: Literal["fp8", "int8"] | None = None
+    store_states: bool | None = None
+
+
+@dataclass(frozen=True)
 class TeacherConfig(Checked):
     """Says how `init_from` decodes the replies that are trained on.
 
@@ -184,6 +199,7 @@ class RunConfig(Checked):
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     drafter: DrafterConfig = field(default_factory=DrafterConfig)
+    block_drafter: BlockDrafterSettings = field(default_factory=BlockDrafterSettings)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     task: dict[str, Any] | None = None  # It is scored at each validation.
     loss: dict[str, Any] = field(default_factory=dict)  # This holds its name and its options.
@@ -234,6 +250,31 @@ class RunConfig(Checked):
             raise MercuryError("mask_token_id is for init_from; a new model adds its own mask")
         if self.family_options and not self.init_from:
             raise MercuryError(f"{min(self.family_options)} is for loading init_from; give one")
+        if self.block_drafter.layers:
+            self._check_block_drafter()
+        elif self.block_drafter != BlockDrafterSettings():
+            raise MercuryError(
+                "block_drafter's options have no effect without block_drafter.layers"
+            )
+
+    def _check_block_drafter(self) -> None:
+        if not self.teacher.sampler:
+            raise MercuryError(
+                "a block drafter learns from its target's replies; set teacher.sampler"
+            )
+        of_a_whole_model = {
+            "lora.rank": self.lora.rank,
+            "drafter.rank": self.drafter.rank,
+            "noise": self.noise,
+            "task": self.task,
+            "loss": not isinstance(self.build_loss(), DefaultLoss),
+            "balance": given(self.balance),
+            "objective": given(self.objective),
+            "model": given(self.model),
+        }
+        for name, value in of_a_whole_model.items():
+            if value:
+                raise MercuryError(f"{name} has no effect on a block drafter")
 
     @property
     def freezes_weights(self) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import lightning
 import numpy as np
@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from mercury.data.batches import MicroBatch
-from mercury.diffusion.config import DiffusionConfig
-from mercury.diffusion.objective import LossOutput, Objective
+from mercury.diffusion.objective import LossOutput
 from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
 from mercury.training.batch_sources import BatchSource
@@ -27,6 +26,12 @@ logger = logging.getLogger(__name__)
 _MAX_CONSECUTIVE_SKIPS = 10
 
 
+class TrainingObjective(Protocol):
+    """Turns a batch of its run's `BatchSource` into a loss. `Objective` is the usual one."""
+
+    def loss(self, model: Transformer, batch: Any, observer: Any, /) -> LossOutput: ...
+
+
 class DiffusionModule(lightning.LightningModule):
     """Holds the model and its objective.
 
@@ -36,7 +41,7 @@ class DiffusionModule(lightning.LightningModule):
     def __init__(
         self,
         model: Transformer,
-        diffusion: DiffusionConfig,
+        objective: TrainingObjective,
         config: RunConfig,
         batch_source: BatchSource,
     ) -> None:
@@ -44,7 +49,7 @@ class DiffusionModule(lightning.LightningModule):
         self.model = model.train()
         self.config = config
         self.batch_source = batch_source
-        self.objective = Objective(diffusion, model.config.vocab_size, config.build_loss())
+        self.objective = objective
         self.balancer = None
         if model.config.moe and not config.drafter.rank:  # A drafter adapter's routers are frozen.
             self.balancer = Balancer(model.config, balance_for(model.config.moe, config.balance))
@@ -72,7 +77,15 @@ class DiffusionModule(lightning.LightningModule):
             {**group, "params": [self.model.get_parameter(name) for name in group["names"]]}
             for group in self.groups
         ]
-        return MuonAdamW(groups, self.config.optimizer, self.strategy.orthogonalise)
+        return MuonAdamW(groups, self.config.optimizer, self._orthogonalise)
+
+    def _autocast(self) -> torch.autocast:
+        is_mixed = self.compute_dtype != torch.float32
+        return torch.autocast(self.strategy.root_device.type, torch.bfloat16, enabled=is_mixed)
+
+    def _orthogonalise(self, directions: list[Tensor]) -> None:
+        with self._autocast():  # For a small batch, Muon's products are a large part of a step.
+            self.strategy.orthogonalise(directions)
 
     def train_dataloader(self) -> Any:
         return self.batch_source.loader(self.trainer.global_step, self.trainer.global_rank)
@@ -98,8 +111,7 @@ class DiffusionModule(lightning.LightningModule):
 
     def forward(self, micro_batch: MicroBatch) -> Tensor:
         """Return the summed loss. The head is used here too, where sharded weights are whole."""
-        is_mixed = self.compute_dtype != torch.float32
-        with torch.autocast(self.strategy.root_device.type, torch.bfloat16, enabled=is_mixed):
+        with self._autocast():
             output = LossOutput.join(
                 self.objective.loss(self.model, batch, self.balancer)
                 for batch in micro_batch.batches

@@ -14,19 +14,26 @@ from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export, holds_weights, read_export_config, save_export
 from mercury.data.corpus import Corpus
 from mercury.data.source import Source
+from mercury.diffusion.objective import Objective
 from mercury.errors import MercuryError
+from mercury.model.block_drafter import BlockDrafter
 from mercury.model.devices import choose_device
-from mercury.model.transformer import from_state_dict, meta_model
+from mercury.model.transformer import Transformer, from_state_dict, meta_model
 from mercury.training import adapters, cluster
-from mercury.training.batch_sources import batch_source_for, corpus_of
+from mercury.training.batch_sources import BatchSource, batch_source_for, corpus_of
+from mercury.training.block_drafter.batches import DrafterSource
+from mercury.training.block_drafter.objective import DrafterObjective
+from mercury.training.block_drafter.start import export_with_drafter, target_with_new_drafter
+from mercury.training.block_drafter.validation import DrafterValidation
 from mercury.training.callbacks import MetricsLogger, ProgressBar, Validation
 from mercury.training.callbacks.loggers import check_logger
 from mercury.training.checkpointing import Checkpointer, RunFolder, RunRecord, SavedRun, recipe_of
 from mercury.training.checkpointing.recipe import without_later_settings
 from mercury.training.config import RunConfig, balance_for
-from mercury.training.module import DiffusionModule
+from mercury.training.module import DiffusionModule, TrainingObjective
 from mercury.training.start import starting_model, with_decoding_defaults
 from mercury.training.strategies import make_strategy
+from mercury.training.teacher import teacher_corpus
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +51,7 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     if is_rank_zero:
         check_logger(config.logger)
     folder = RunFolder(config.run_dir)
-    data = Source(config.data)
+    data = Source(config.data, prompts_only=bool(config.block_drafter.layers))
     folder.check_outside_data(data)
     with folder.locked() if is_rank_zero else contextlib.nullcontext():
         saved = folder.saved_run()
@@ -53,7 +60,10 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
         recipe = recipe_of(config, data)
         if saved is not None:
             folder.check_recipe(saved, recipe)
-        start = _model_to_train(config, data, folder, saved, is_rank_zero)
+        if config.block_drafter.layers:
+            start = _drafter_to_train(config, data, folder, saved, trainer.strategy.root_device)
+        else:
+            start = _model_to_train(config, data, folder, saved, is_rank_zero)
         if saved is None or saved.step < config.trainer.max_steps:
             record = RunRecord(start.config, recipe, secrets.token_hex(6))
             if saved is not None:  # It keeps its id and its packing.
@@ -123,6 +133,22 @@ def _model_to_train(
     return dataclasses.replace(start, config=with_decoding_defaults(start.config, config))
 
 
+def _drafter_to_train(
+    config: RunConfig, data: Source, folder: RunFolder, saved: SavedRun | None, device: torch.device
+) -> Export:
+    """Return the frozen target, whose `draft_model` is that of a new run or of a resumed one."""
+    start = target_with_new_drafter(config, data, device)
+    assert isinstance(start.draft_model, BlockDrafter)
+    start.draft_model.borrow(start.model)
+    if saved is not None:
+        start.draft_model.load_state_dict(folder.weights(use_ema=False, with_frozen=False))
+    return start
+
+
+def _trained_model(start: Export) -> Transformer:
+    return start.draft_model or start.model
+
+
 def _check_experts(config: RunConfig, start: CheckpointConfig) -> None:
     """Refuse settings that do not suit the model's experts, before the data is tokenised."""
     moe = start.model.moe
@@ -148,9 +174,18 @@ def _fit(
     """Take the steps that remain. The last one ends in a checkpoint."""
     if trainer.is_global_zero:
         data.omissions.warn(start.tokenizer.template if start.tokenizer else None)
-    batch_source = batch_source_for(config, data, start)
+    batch_source: BatchSource
+    objective: TrainingObjective
+    if config.block_drafter.layers:
+        batch_source = DrafterSource(config, data, start)
+        held_out = teacher_corpus(config, data, "validation")
+        objective = DrafterObjective(config.block_drafter.label_temperature)
+    else:
+        batch_source = batch_source_for(config, data, start)
+        held_out = corpus_of(data, "validation", start)
+        vocab_size = start.config.model.vocab_size
+        objective = Objective(start.config.diffusion, vocab_size, config.build_loss())
     corpus = batch_source.corpus
-    held_out = corpus_of(data, "validation", start)
     if not corpus:
         too_long = f"every row is longer than data.max_length={config.data.max_length}"
         cause = too_long if corpus.too_long else "it has no text to learn"
@@ -163,8 +198,13 @@ def _fit(
     callbacks: list[lightning.Callback] = [MetricsLogger(config, record.run_id)]
     if config.trainer.enable_progress_bar:
         callbacks.append(ProgressBar())
+    validation: lightning.Callback
+    if config.block_drafter.layers:
+        validation = DrafterValidation(config, start, held_out)
+    else:
+        validation = Validation(config, start, held_out, corpus)
     # Saving comes before validating, so that a validation that fails loses no steps.
-    callbacks += [checkpointer, Validation(config, start, held_out, corpus), *extra_callbacks]
+    callbacks += [checkpointer, validation, *extra_callbacks]
     trainer.callbacks += callbacks  # type: ignore[attr-defined]
 
     if trainer.is_global_zero:
@@ -174,13 +214,16 @@ def _fit(
         _log_start(config, start, saved)
         if data.first_release and start.config.diffusion.objective.whole_sequence:
             logger.warning(_FIRST_RELEASE_WARNING)
-    module = DiffusionModule(start.model, start.config.diffusion, config, batch_source)
+    module = DiffusionModule(_trained_model(start), objective, config, batch_source)
     trainer.fit(module, ckpt_path=folder.checkpoint if saved else None, weights_only=True)
 
 
 def _export(config: RunConfig, folder: RunFolder, start: Export, saved: SavedRun | None) -> None:
     """Export the last checkpoint's EMA, with any LoRA adapters merged in."""
     weights = folder.weights(use_ema=True, with_frozen=config.freezes_weights)
+    if config.block_drafter.layers:
+        save_export(export_with_drafter(config, start, weights), folder.export)
+        return
     model = from_state_dict(start.config.model, adapters.merge_lora(weights, config.lora))
     exported = start.config
     if saved is not None and holds_weights(folder.export, model):
@@ -214,12 +257,12 @@ def _log_data(config: RunConfig, corpus: Corpus, held_out: Corpus) -> None:
         logger.warning(f"warning: left out {dropped} rows longer than data.max_length={max_length}")
     if not held_out:
         logger.warning(
-            "warning: nothing is held out, so no likelihood is logged; see data.validation_path"
+            "warning: nothing is held out, so no validation is logged; see data.validation_path"
         )
 
 
 def _log_start(config: RunConfig, start: Export, saved: SavedRun | None) -> None:
-    parameters = list(start.model.parameters())
+    parameters = list(_trained_model(start).parameters())
     total = sum(parameter.numel() for parameter in parameters)
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     size = f"{total / 1e6:.2f}M parameters"

@@ -1,4 +1,4 @@
-"""The data for self-distillation: the replies of `init_from` to the training data's prompts.
+"""The data of self-distillation and of a block drafter: the replies of `init_from` to prompts.
 
 Each reply keeps the order in which its tokens were unmasked, and noise undoes that order. So a
 noisy block is a state that the teacher went through, and its target is where the teacher ended up
@@ -12,11 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from mercury.api import LanguageModel, load
 from mercury.api.packing import packer_for
+from mercury.api.prompts import Encoder
 from mercury.data.corpus import Corpus
-from mercury.data.source import Source
+from mercury.data.examples import Example, Ids
+from mercury.data.source import Source, Split
 from mercury.diffusion.layout import REPEAT_LAST, Document
 from mercury.engine.options import Options
 from mercury.engine.request import Request
@@ -29,25 +32,39 @@ logger = logging.getLogger(__name__)
 
 _TEXT_PROMPT_TOKENS = 16  # This much of a plain text serves as its prompt.
 _BATCH_SIZE = 64
-_REPORT_EVERY = 1000
+_REPORT_EVERY = 200
 
 
-def teacher_corpus(config: RunConfig, data: Source) -> Corpus:
+def teacher_corpus(config: RunConfig, data: Source, split: Split = "train") -> Corpus:
     """Return the teacher's replies. They are kept in the run's folder, so a resume needs none."""
+    identity: tuple[object, ...]
     identity = config.init_from, config.teacher, data.identity, config.seed, config.data.max_length
-    return Corpus(Path(config.run_dir, "teacher"), identity, lambda: _write_rows(config, data))
+    if config.block_drafter.layers:
+        identity += (
+            split,
+            config.block_drafter.quantize,
+            config.decoding.get("chat_template_kwargs"),
+        )
+    folder = Path(config.run_dir, "teacher")
+    return Corpus(folder, identity, lambda: _write_rows(config, data, split))
 
 
-def _write_rows(config: RunConfig, data: Source) -> Iterator[list[Document]]:
-    """Yield a row for each example, in the order in which the replies finish."""
+def load_teacher(config: RunConfig, device: str | torch.device) -> LanguageModel:
+    """Return `init_from`, ready to decode."""
     assert config.init_from is not None
-    teacher = load(
+    return load(
         config.init_from,
-        config.device,
+        device,
+        quantize=config.block_drafter.quantize,
         mask_token_id=config.mask_token_id,
         tokenizer=config.data.tokenizer,
         **config.family_options,
     )
+
+
+def _write_rows(config: RunConfig, data: Source, split: Split) -> Iterator[list[Document]]:
+    """Yield a row for each example, in the order in which the replies finish."""
+    teacher = load_teacher(config, config.device)
     options = _decoding_options(teacher, config)
     max_length = min(config.data.max_length, teacher.config.model.context_length)
     # The data's own reply is replaced, so it may have any length.
@@ -57,10 +74,16 @@ def _write_rows(config: RunConfig, data: Source) -> Iterator[list[Document]]:
     filler = REPEAT_LAST if teacher.tokenizer is None else teacher.tokenizer.end_id
     num_too_long = 0
 
+    def prompt_of(example: Example) -> list[int]:
+        if not data.prompts_only:
+            return _prompt_of(packer.documents(example)[-1])
+        encoder = Encoder(teacher.config, teacher.tokenizer, packer.template_variables)
+        return encoder.prompt(list(example.tokens) if isinstance(example, Ids) else example)
+
     def requests() -> Iterator[Request]:
         nonlocal num_too_long
-        for number, example in enumerate(data.examples("train")):
-            prompt = _prompt_of(packer.documents(example)[-1])
+        for number, example in enumerate(data.examples(split)):
+            prompt = prompt_of(example)
             if len(prompt) >= max_length:
                 num_too_long += 1
                 continue

@@ -25,7 +25,6 @@ from mercury.api.presets import (
     refuse_preset_with_checkpoint,
     untrained,
 )
-from mercury.checkpoint.export import Export
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.engine.options import BUILT_IN_OPTIONS, Options, TopP
@@ -85,6 +84,8 @@ class BenchConfig(LoadOptions):
         refuse_preset_with_checkpoint(self.checkpoint, self.model, self.vocab_size)
         if not self.checkpoint and self.mask_token_id is not None:
             raise MercuryError("mask_token_id is for a checkpoint; a preset has its own")
+        if not self.checkpoint and self.draft_model:
+            raise MercuryError("draft_model is for a checkpoint, and not for a preset")
         for name in ("modes", "batch_sizes", "lengths"):
             if getattr(self, name) == ():
                 raise MercuryError(f"{name} must not be empty")
@@ -130,13 +131,13 @@ class BenchConfig(LoadOptions):
 def speed_table(config: BenchConfig) -> Table:
     """Time every combination of batch size, length and mode, and return a row for each."""
     lm = config.load_model()
-    noisy_stream_is_trained = bool(config.checkpoint) and lm.config.diffusion.denoises
-    if not noisy_stream_is_trained:
-        lm = _as_diffusion_model(lm)
-    modes = config.modes or _supported_modes(lm.config.diffusion)
+    # A model that cannot denoise is timed in diffusion all the same, under another config.
+    denoising = lm if lm.config.diffusion.denoises else _as_diffusion_model(lm)
+    modes = config.modes or _supported_modes(denoising.config.diffusion)
+    models = {mode: denoising if mode == "diffusion" else lm for mode in modes}
     # Resolve all the options first, so that a bad one is refused before anything is timed.
     workloads = {
-        (mode, length): config.options(lm, mode, length)
+        (mode, length): config.options(models[mode], mode, length)
         for length in config.lengths
         for mode in modes
     }
@@ -145,7 +146,7 @@ def speed_table(config: BenchConfig) -> Table:
     rows = {}
     for batch_size, (mode, length) in itertools.product(config.batch_sizes, workloads):
         logger.info("%s, batch %d, %d tokens", mode, batch_size, length)
-        row = measure(lm, workloads[mode, length], batch_size, config.prompt_length)
+        row = measure(models[mode], workloads[mode, length], batch_size, config.prompt_length)
         row |= {"mode": mode, "batch_size": batch_size, "length": length}
         row["fraction_of_peak"] = row["flops_per_token"] * row["tokens_per_second"] / peak_flops
         rows[mode, batch_size, length] = row
@@ -161,8 +162,10 @@ def speed_table(config: BenchConfig) -> Table:
         f" diffusion takes {config.refinement_steps} passes a {unit}. This measures the engine, and"
         " no quality."
     ]
-    if "verified" in modes and not noisy_stream_is_trained:
-        notes.append("The noisy stream is untrained, so verified's tokens per pass mean nothing.")
+    if "verified" in modes:
+        notes.append(
+            "Verified's tokens per pass on random prompts mean nothing; see task=spec_bench."
+        )
     return Table(metric_columns(list(rows.values()), _COLUMNS), notes)
 
 
@@ -193,18 +196,15 @@ def measure(
 
 def _as_diffusion_model(lm: LanguageModel) -> LanguageModel:
     """Return a model that shares the weights of `lm`, and that decodes in every mode."""
-    config = dataclasses.replace(lm.config, diffusion=default_diffusion(lm.config.model))
-    return LanguageModel(Export(config, lm.model, lm.tokenizer), lm.cache)
+    return LanguageModel(lm.export(diffusion=default_diffusion(lm.config.model)), lm.cache)
 
 
 def _supported_modes(diffusion: DiffusionConfig) -> tuple[Mode, ...]:
     modes: list[Mode] = []
     if diffusion.denoises:
         modes.append("diffusion")
-    if diffusion.can_verify:
-        modes.append("verified")
     if diffusion.predicts_next_token:
-        modes.append("autoregressive")
+        modes += ["verified", "autoregressive"]
     return tuple(modes)
 
 

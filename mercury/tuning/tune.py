@@ -170,7 +170,10 @@ class Tuner:
         """Return the samplers that are searched if the user names none."""
         diffusion = self.lm.config.diffusion
         if not diffusion.denoises:
-            raise MercuryError("this model decodes in one way alone, so there is nothing to tune")
+            raise MercuryError(
+                "this model has no diffusion sampler, so there is nothing to tune; sampler=verified"
+                " may speed it up, and tunes itself"
+            )
         return ["threshold", "verified"] if diffusion.noise == "absorbing" else ["analytic"]
 
     def _candidate_series(self) -> Iterator[list[Settings]]:

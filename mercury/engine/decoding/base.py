@@ -15,6 +15,7 @@ from torch import Tensor
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine import random_streams
 from mercury.engine.decoding.rules import Prediction, Rule, draw_everywhere
+from mercury.engine.drafting.state import DraftingState
 from mercury.engine.kv_cache.block_manager import PassInput
 from mercury.engine.options import BUILT_IN_OPTIONS
 from mercury.engine.request import Request
@@ -36,7 +37,7 @@ class Query:
     """N positions of one sequence that a pass must predict, and how to draw their tokens."""
 
     sequence: Sequence
-    positions: np.ndarray  # [N], rising
+    positions: np.ndarray  # [N], rising unless they belong to a tree
     # [N]: the position whose hidden state predicts each. That is the position itself in the noisy
     # stream, and the one before it in the clean stream or under a logit shift.
     predicted_from: np.ndarray
@@ -86,6 +87,7 @@ class DecodingSetup(NamedTuple):
     model: ModelConfig
     diffusion: DiffusionConfig
     quantises_cache: bool  # whether a page of the KV cache is quantised once it is full
+    drafting: DraftingState
 
 
 class Sampler(Registered):
@@ -140,7 +142,9 @@ class Sampler(Registered):
     @classmethod
     def ignored_options(cls) -> set[str]:
         """Return the built-in options that have no effect under this sampler."""
-        ignored = set() if cls.uses_threshold else {"threshold"}
+        ignored = {"draft_tokens", "draft_lookup"}
+        if not cls.uses_threshold:
+            ignored.add("threshold")
         if cls.matches_autoregressive:
             ignored |= {"refinement_steps", "revision", "temperature_schedule"}
         return ignored

@@ -77,7 +77,7 @@ class Prediction(NamedTuple):
         """Return [N, vocabulary] in float32. The mask token's logit is -inf."""
         return self.head.logits(self.hidden).float()
 
-    def rows(self, rows: slice) -> "Prediction":
+    def rows(self, rows: slice | list[int]) -> "Prediction":
         return Prediction(self.hidden[rows], self.head, self.sampling_params.rows(rows))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from mercury.engine.decoding import rules
 from mercury.engine.decoding.autoregressive import Autoregressive
 from mercury.engine.decoding.block import RuleDecoder
-from mercury.engine.decoding.drafters import NoisyStreamDrafter
+from mercury.engine.decoding.drafters import CombinedDrafter
 from mercury.registry import register_class
 
 
@@ -23,4 +23,4 @@ register_rule("entropy", rules.lowest_entropy)
 register_rule("euler", rules.euler_step, ancestral=True)
 register_rule("analytic", rules.analytic_step, ancestral=True)
 register_class(Autoregressive)
-register_class(NoisyStreamDrafter)
+register_class(CombinedDrafter)

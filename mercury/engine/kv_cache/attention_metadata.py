@@ -9,6 +9,10 @@ it, so the rule for what a row sees in decoding is stated here and nowhere else:
 
 That is `model.attention.sees` for a sequence with one noisy block at its end. Every row sees a
 prefix, so a mask is one number for each row.
+
+The branches of a draft tree are the exception. They are stored after all other tokens of their
+sequence, and each is read as if it came straight after its parent: it has the next position, and
+sees what its parent sees, and itself.
 """
 
 import bisect
@@ -42,6 +46,7 @@ class AttentionMetadata:
         self.block_start: list[int] = []  # the first position of its block
         self.is_clean: list[bool] = []
         self.visible_end: list[int] = []  # it sees the positions below this
+        self.tree_mask: list[int] = []  # for each bit i, it also sees the key at `visible_end + i`
         self.slot_mapping: list[int] = []  # where its key is written: page slot * PAGE + offset
         # It reads earlier pages in their quantised form, even in the pass that quantises them. So
         # what a row sees does not depend on how its sequence was cut into passes.
@@ -52,7 +57,8 @@ class AttentionMetadata:
 
     def attention_pairs(self, index: int) -> int:
         """Return how many pairs of a query and a key the `index`-th sequence has in this pass."""
-        return sum(self.visible_end[self.query_start[index] : self.query_start[index + 1]])
+        rows = slice(self.query_start[index], self.query_start[index + 1])
+        return sum(self.visible_end[rows]) + sum(map(int.bit_count, self.tree_mask[rows]))
 
     def sequences_in(self, rows: slice) -> range:
         """Return the indices of the sequences that have any of `rows`."""
@@ -69,6 +75,7 @@ class AttentionMetadata:
             for row in range(1, num_rows)
             if self.sequence_index[row] != self.sequence_index[row - 1]
             or self.visible_end[row - 1] <= self.positions[row]
+            or self.tree_mask[row]
         ]
         cuts.append(num_rows)
         start, next_cut = 0, 0
@@ -113,10 +120,20 @@ def _add_rows(metadata: AttentionMetadata, index: int, slots: list[int], quantis
     """Append the rows of the `index`-th span, which writes to the pages at `slots`."""
     span = metadata.spans[index]
     size, clean_end, first_page = span.clean_block_size, span.clean_end, span.start // PAGE
-    positions = range(span.start, span.stop)
+    branches_start = span.stop - len(span.branch_parents)
+    positions = list(range(span.start, branches_start))
     clean_blocks = [p - p % size for p in range(span.start, min(span.stop, clean_end))]
     num_noisy = len(positions) - len(clean_blocks)
     block_start = clean_blocks + [clean_end] * num_noisy
+    visible_end = [min(start + size, clean_end) for start in clean_blocks]
+    visible_end += [span.num_visible_tokens - len(span.branch_parents)] * num_noisy
+    tree_mask = [0] * len(positions)
+    for stored_at, parent in enumerate(span.branch_parents, branches_start):
+        row = parent - span.start
+        positions.append(positions[row] + 1)
+        block_start.append(positions[-1])
+        visible_end.append(visible_end[row])
+        tree_mask.append(tree_mask[row] | (1 << (stored_at - visible_end[row])))
 
     metadata.query_start.append(metadata.query_start[-1] + len(positions))
     metadata.written_slots.append(slots)
@@ -124,10 +141,11 @@ def _add_rows(metadata: AttentionMetadata, index: int, slots: list[int], quantis
     metadata.positions.extend(positions)
     metadata.block_start.extend(block_start)
     metadata.is_clean.extend([True] * len(clean_blocks) + [False] * num_noisy)
-    metadata.visible_end.extend([min(start + size, clean_end) for start in clean_blocks])
-    metadata.visible_end.extend([span.num_visible_tokens] * num_noisy)
+    metadata.is_clean.extend([True] * len(span.branch_parents))
+    metadata.visible_end.extend(visible_end)
+    metadata.tree_mask.extend(tree_mask)
     metadata.slot_mapping.extend(
-        [slots[p // PAGE - first_page] * PAGE + p % PAGE for p in positions]
+        [slots[p // PAGE - first_page] * PAGE + p % PAGE for p in range(span.start, span.stop)]
     )
     if quantises:
         metadata.first_unquantised_page.extend([max(b, span.start) // PAGE for b in block_start])

@@ -12,6 +12,7 @@ finished page can be quantised or shared.
 import hashlib
 import itertools
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from torch import Tensor
 
 from mercury.engine.kv_cache.pool import Page, Pool
 from mercury.engine.kv_cache.quantisation import FORMATS, PAGE, Precision, format_of, pages_for
-from mercury.model.config import ModelConfig
+from mercury.model.config import LayerSpec, ModelConfig
 from mercury.schema import ByteSize, Checked
 
 _SHARE_OF_FREE_GPU_MEMORY = 0.7  # the rest is for activations
@@ -38,10 +39,10 @@ class CacheConfig(Checked):
 class PassInput(NamedTuple):
     """The tokens of one sequence that a pass reads, and in which stream.
 
-        | final tokens | draft | noisy block |
+        | final tokens | draft | noisy block | branches |
 
-    The clean stream reads the first two parts, and the noisy stream the third. The pass computes
-    only the tokens whose keys are not cached yet, and afterwards the final ones are cached.
+    The noisy stream reads the noisy block, and the clean stream the rest. The pass computes only
+    the tokens whose keys are not cached yet, and afterwards the final ones are cached.
     """
 
     tokens: np.ndarray  # from the start of the prompt
@@ -55,10 +56,14 @@ class PassInput(NamedTuple):
     full_attention: bool = False
     refresh_cache: bool = False  # drop the cached keys first
     compute_end: int | None = None  # tokens from here on are not computed: their cached keys serve
+    # A draft that is a tree has one path as its `num_draft_tokens`, and its other tokens as
+    # branches. This holds, for each of those, the index in `tokens` of the token that it follows.
+    branch_parents: tuple[int, ...] = ()
+    has_draft_model: bool = False  # whether the draft model's layers need these tokens' keys too
 
     @property
     def clean_end(self) -> int:
-        """The number of tokens that the clean stream reads."""
+        """The number of tokens that the clean stream reads, apart from any branches."""
         return 0 if self.full_attention else self.num_final_tokens + self.num_draft_tokens
 
 
@@ -68,13 +73,14 @@ class Span(NamedTuple):
     start: int
     stop: int
     clean_end: int  # the positions below this are in the clean stream
-    num_visible_tokens: int  # the number of keys that a noisy token sees
+    num_visible_tokens: int  # with the branches, which no noisy token sees
     clean_block_size: int
     # The pages before the one that holds `start`, and then any that this pass quantises.
     finished: list[Page]
     # The full-precision pages from the one that holds `start` on. None stands for a page that is
     # computed whole and quantised at once, and so needs no room in the full-precision pool.
     written: list[Page | None]
+    branch_parents: tuple[int, ...] = ()  # for the last of the positions, as in `PassInput`
 
 
 @dataclass
@@ -87,25 +93,37 @@ class BlockTable:
     num_clean_tokens: int = 0  # that the last pass read, with any draft
     host_copies: dict[Pool, list[Tensor]] = field(default_factory=dict)  # while it is swapped out
     num_host_pages: int = 0
+    # Pairs of the position at which an accepted branch's key is, and the one where it belongs.
+    key_moves: list[tuple[int, int]] = field(default_factory=list)
 
-    def keep_draft_keys(self, num_tokens: int) -> None:
+    def keep_draft_keys(self, num_tokens: int, branches: Sequence[int] = ()) -> None:
         """Keep the keys that the last pass wrote for a draft, up to position `num_tokens`.
 
-        A decoder calls this for the drafted tokens that turned out to be final.
+        A decoder calls this for the drafted tokens that turned out to be final. If the last of them
+        were branches, `branches` has their indices in the pass's input.
         """
         if self.pages:  # there are none if the sequence uses no cache
-            assert self.num_cached_tokens <= num_tokens <= self.num_clean_tokens
+            in_place = num_tokens - len(branches)
+            assert self.num_cached_tokens <= in_place <= self.num_clean_tokens
             self.num_cached_tokens = num_tokens
+            self.key_moves = list(zip(branches, range(in_place, num_tokens), strict=True))
 
 
 class KVCache:
     """A pool of pages for each format in use, and the accounts of which sequence holds which.
 
-    Before each pass, `reserve` is called for every sequence in it, and then `allocate` once.
+    Before each pass, `reserve` is called for every sequence in it, and then `allocate` once. A page
+    holds the model's layers and then any `draft_layers`, so a draft model's keys are shared,
+    swapped out and counted together with the model's.
     """
 
     def __init__(
-        self, model: ModelConfig, config: CacheConfig, device: torch.device, dtype: torch.dtype
+        self,
+        model: ModelConfig,
+        config: CacheConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        draft_layers: Sequence[LayerSpec] = (),
     ) -> None:
         self.device = device
         self.dtype = dtype
@@ -116,7 +134,8 @@ class KVCache:
         )
         pages = range(pages_for(model.context_length))
         names = dict.fromkeys(["full", *(format_of(self.precision, page) for page in pages)])
-        self.pools = {name: Pool(FORMATS[name], model, device, dtype) for name in names}
+        layers = [*model.layer_specs, *draft_layers]
+        self.pools = {name: Pool(FORMATS[name], layers, device, dtype) for name in names}
         self.full = self.pools["full"]
         self._addresses: np.ndarray | None = None
         self._to_free: list[Page] = []  # needed by the coming pass and by no later one
@@ -176,6 +195,7 @@ class KVCache:
             clean_block_size=pass_input.clean_block_size,
             finished=finished,
             written=written,
+            branch_parents=pass_input.branch_parents,
         )
 
     def _pages_for(
@@ -216,6 +236,19 @@ class KVCache:
             page = self._to_free.pop()
             page.pool.drop(page)
 
+    def move_keys(self, tables: Iterable[BlockTable]) -> None:
+        """Move the keys of accepted branches into place. This must precede the next `reserve`."""
+        sources, destinations = [], []
+        for table in tables:
+            for source, destination in table.key_moves:
+                sources.append(table.pages[source // PAGE].slot * PAGE + source % PAGE)
+                destinations.append(
+                    table.pages[destination // PAGE].slot * PAGE + destination % PAGE
+                )
+            table.key_moves = []
+        if sources:
+            self.full.move(np.array(sources), np.array(destinations))
+
     def addresses(self) -> np.ndarray:
         """Return [layers, 9]: the address of each tensor of each format, or 0 if it has no pool.
 
@@ -249,6 +282,7 @@ class KVCache:
         for page in reversed(table.pages):  # so that the start of a prefix is evicted last
             page.pool.drop(page)
         table.pages = []
+        table.key_moves = []
         table.host_copies = {}
 
     def _pool_of(self, page_index: int) -> Pool:
@@ -287,7 +321,8 @@ class KVCache:
 def _extend_hashes(hashes: list[bytes], pass_input: PassInput) -> None:
     """Append a hash for each newly finished page. It covers all tokens up to the page's end."""
     for index in range(len(hashes), pass_input.num_final_tokens // PAGE):
-        parent = hashes[-1] if hashes else bytes([pass_input.clean_block_size])
+        root = bytes([pass_input.clean_block_size, pass_input.has_draft_model])
+        parent = hashes[-1] if hashes else root
         tokens = pass_input.tokens[index * PAGE : (index + 1) * PAGE]
         hashes.append(hashlib.blake2b(parent + tokens.tobytes(), digest_size=16).digest())
 

@@ -65,9 +65,10 @@ class KernelAttention:
             "block_start": metadata.block_start[rows],
             "slot_mapping": metadata.slot_mapping[rows],
             "visible_end": metadata.visible_end[rows],
+            "tree_mask": metadata.tree_mask[rows],
             "first_unquantised_page": metadata.first_unquantised_page[rows],
         }
-        table = np.array(list(columns.values()), np.int64)  # one call of NumPy for all six
+        table = np.array(list(columns.values()), np.int64)  # one call of NumPy for them all
         return {
             **dict(zip(columns, table, strict=True)),
             "is_clean": np.array(metadata.is_clean[rows], bool),
@@ -84,24 +85,41 @@ class KernelAttention:
             assert kernels is not None
             return functools.partial(kernels.paged_attention, paging, dtype)
 
-        from mercury.kernels.paged_attention import paged_attention, write_keys
+        from mercury.kernels.paged_attention import paged_attention
 
         kv_heads, fp8_pages = self._model.kv_heads, FP8_PAGES.get(self.precision)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys_and_values = torch.cat([key, value], 2)[0].to(dtype)
             addresses = paging.addresses[layer]
-            if self._pages is None:
-                write_keys(keys_and_values, addresses, paging)
-            else:
-                # With temporary pages, the full-precision pages are a tensor of this pass alone.
-                full_precision_pages = self._pages.write(layer, keys_and_values)
+            full_precision_pages = self.write(paging, layer, key, value)
+            if full_precision_pages is not None:
                 addresses = addresses.clone()
                 addresses[:1].fill_(full_precision_pages.data_ptr())
             out = paged_attention(query[0].to(dtype), addresses, paging, kv_heads, PAGE, fp8_pages)
             return out[None].to(query.dtype)
 
         return attend
+
+    def write(self, paging: Paging, layer: int, key: Tensor, value: Tensor) -> Tensor | None:
+        """Cache `key` and `value` [1, rows, kv_heads, head_width].
+
+        If the pass quantises a page, the full-precision pages are a tensor of this pass alone,
+        which is returned.
+        """
+        dtype = self._cache.dtype
+        if not self._uses_triton:
+            kernels = dispatch.c_kernels()
+            assert kernels is not None
+            kernels.write_cache(paging, dtype, layer, key, value)
+            return None
+        keys_and_values = torch.cat([key, value], 2)[0].to(dtype)
+        if self._pages is not None:
+            return self._pages.write(layer, keys_and_values)
+
+        from mercury.kernels.paged_attention import write_keys
+
+        write_keys(keys_and_values, paging.addresses[layer], paging)
+        return None
 
     def attend_all(self) -> Attend:
         """Return the `Attend` of the whole pass, with no padding."""
@@ -122,23 +140,25 @@ def has_attention_kernel(cache: KVCache, model: ModelConfig) -> bool:
 
 
 def _check(like: KVCache, model: ModelConfig) -> None:
-    """Compare a prompt that fills pages of every format, and then a pass over its block alone."""
+    """Compare a prompt that fills pages of every format, and then a pass over a draft alone."""
     device, dtype, generator = like.device, like.dtype, torch.Generator().manual_seed(0)
     prompt_length = PAGE * (5 if like.precision == "adaptive" else 1) + 9
-    block_size = 7
-    length = prompt_length + block_size
+    # After the prompt come two drafted tokens, a noisy block of two, and three branches.
+    length = prompt_length + 7
+    parents = prompt_length, prompt_length, prompt_length + 4
+    pass_input = PassInput(np.arange(length), prompt_length, 2, branch_parents=parents)
     model = dataclasses.replace(model, layers=1, moe=None, context_length=length)
     ours, theirs = (KVCache(model, CacheConfig(like.precision), device, dtype) for _ in range(2))
     tables = {ours: BlockTable(), theirs: BlockTable()}
 
     def next_pass(cache: KVCache) -> AttentionMetadata:
-        span = cache.reserve(tables[cache], PassInput(np.arange(length), prompt_length))
+        span = cache.reserve(tables[cache], pass_input)
         assert span is not None
         cache.allocate()
         return attention_metadata(cache, [span])
 
     heads = [model.heads, model.kv_heads, model.kv_heads]
-    for num_rows in (length, block_size):
+    for num_rows in (length, length - prompt_length):
         x = torch.randn(1, num_rows, sum(heads), model.head_width, generator=generator)
         x = x.to(device, dtype)
         if not uses_triton(device):

@@ -3,13 +3,14 @@
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mercury.engine.kv_cache.quantisation import PAGE, Format
-from mercury.model.config import LayerSpec, ModelConfig
+from mercury.model.config import LayerSpec
 from mercury.model.devices import on_device, prefer_huge_pages
 
 # On a CPU, a tensor of this many bytes gets a memory mapping of its own, with room to grow in
@@ -36,7 +37,11 @@ class Pool:
     """
 
     def __init__(
-        self, page_format: Format, config: ModelConfig, device: torch.device, dtype: torch.dtype
+        self,
+        page_format: Format,
+        specs: Sequence[LayerSpec],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self._format = page_format
         self.device = device
@@ -46,7 +51,7 @@ class Pool:
         # Each layer has its own tensors, so a resize holds a second copy of one layer at a time.
         self.layers: list[list[Tensor]] = []
         blank_pages: dict[LayerSpec, list[Tensor]] = {}
-        for spec in config.layer_specs:
+        for spec in specs:
             if spec not in blank_pages:
                 blank = torch.zeros(1, PAGE, 2 * spec.kv_heads, spec.head_width, dtype=dtype)
                 blank_pages[spec] = page_format.quantise(blank)
@@ -63,6 +68,7 @@ class Pool:
         self._without_slot: list[Page] = []
         self._free_slots: list[int] = []
         self._mappings: dict[tuple[int, int], mmap.mmap] = {}  # by layer and part
+        self._token_rows: list[Any] = []  # views for `move`, which a resize drops
 
     def hold(self, page: Page) -> None:
         page.ref_count += 1
@@ -102,6 +108,8 @@ class Pool:
             assert page.prefix_hash is not None
             del self._evictable[page], self.by_hash[page.prefix_hash]
             self._free_slots.append(page.slot)
+        if capacity != self.capacity:
+            self._token_rows = []
         if capacity > self.capacity:
             self._grow(capacity)
         elif capacity < self.capacity:
@@ -156,6 +164,20 @@ class Pool:
         """Return the pages at `slots` [N] in full precision."""
         parts = [stored.index_select(0, slots) for stored in self.layers[layer]]
         return self._format.dequantise(parts, self.dtype)
+
+    def move(self, sources: np.ndarray, destinations: np.ndarray) -> None:
+        """Copy single tokens' keys and values, in every layer of a full-precision pool.
+
+        A token's index is `slot * PAGE + offset`.
+        """
+        on_cpu = self.device.type == "cpu"
+        if not self._token_rows:
+            views = [pages.flatten(0, 1).view(torch.uint8) for (pages,) in self.layers]
+            # NumPy starts a small copy several times sooner than PyTorch.
+            self._token_rows = [view.numpy() for view in views] if on_cpu else views
+        read, write = (x if on_cpu else on_device(x, self.device) for x in (sources, destinations))
+        for rows in self._token_rows:
+            rows[write] = rows[read]
 
     def to_host(self, pages: Sequence[Page]) -> list[Tensor]:
         """Return copies of `pages` in host memory.

@@ -15,6 +15,7 @@ from mercury.engine.kv_cache.attention_metadata import AttentionMetadata
 from mercury.engine.kv_cache.block_manager import KVCache
 from mercury.engine.kv_cache.pass_pages import PassPages
 from mercury.engine.kv_cache.quantisation import PAGE
+from mercury.kernels.paging import TREE_BITS
 from mercury.model.attention import Layout, as_bias, attention
 from mercury.model.devices import on_device
 
@@ -67,6 +68,10 @@ class ReferenceAttention:
         parts = [_attend(pages, g, query[0, g.query_rows]).flatten(0, 1) for g in self._groups]
         return torch.cat(parts).index_select(0, self._padded_rows)[None]
 
+    def write(self, layer: int, key: Tensor, value: Tensor) -> None:
+        """Cache `key` and `value`, and attend to nothing."""
+        self._pages.write(layer, torch.cat([key, value], 2)[0])
+
     def _group(self, sequences: np.ndarray, query_rows: np.ndarray) -> _Group:
         """Return the pages and the mask of some sequences.
 
@@ -84,6 +89,10 @@ class ReferenceAttention:
 
         visible_end = self._tensor(np.array(metadata.visible_end)[query_rows])[..., None]
         is_visible = key_position < visible_end
+        if any(span.branch_parents for span in spans):
+            tree_mask = self._tensor(np.array(metadata.tree_mask)[query_rows])[..., None]
+            bit = (key_position - visible_end).clamp(0, TREE_BITS)
+            is_visible |= (tree_mask >> bit & 1).bool()
         if self._cache.quantises:
             first_unquantised = self._tensor(np.array(metadata.first_unquantised_page)[query_rows])
             reads_quantised = key_position // PAGE < first_unquantised[..., None]

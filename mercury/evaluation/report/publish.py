@@ -22,9 +22,10 @@ def tables_of(
     baselines = select_baselines(runs, baseline)
     tables = []
     for group in comparable_groups(runs):
-        tables.append(main_table(group, [run for run in group if run in baselines]))
+        own_baselines = [run for run in group if run in baselines]
+        tables.append(main_table(group, own_baselines))
         if by:
-            tables += breakdown_tables(group)
+            tables += breakdown_tables(group, own_baselines)
         if samples:
             tables.append(samples_table(group, samples))
     return tables

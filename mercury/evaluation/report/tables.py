@@ -43,6 +43,7 @@ _INTEGER = "{}"
 _PERCENT = "{:.1%}"
 _THROUGHPUT = "{:,.1f}"
 _SECONDS = "{:.3g}"
+_SPEED_UP = "{:.2f}x"
 
 # Each of these maps a metric's name in `results.json` to its column.
 _QUALITY_COLUMNS = {
@@ -108,7 +109,7 @@ def main_table(runs: Sequence[Run], baselines: Sequence[Run]) -> Table:
         Column("difference", differences, "{:+.1%}"),
         *(column for column in failure_columns if any(column.cells)),
         *metric_columns(results, SPEED_COLUMNS),
-        Column("speed-up", speed_ups, "{:.2f}x"),
+        Column("speed-up", speed_ups, _SPEED_UP),
         *metric_columns(results, COST_COLUMNS),
     ]
     notes = [_caption(runs), *speed_up_notes]
@@ -117,9 +118,10 @@ def main_table(runs: Sequence[Run], baselines: Sequence[Run]) -> Table:
     return Table(_without_empty(columns), notes)
 
 
-def breakdown_tables(runs: Sequence[Run]) -> list[Table]:
+def breakdown_tables(runs: Sequence[Run], baselines: Sequence[Run]) -> list[Table]:
     """Return a table for each group that the task scores by, such as a word problem's steps."""
     group_names = dict.fromkeys(name for run in runs for name in run.results.get("by", {}))
+    baseline_of = {run: nearest_baseline(run, baselines) for run in runs}
     tables = []
     for name in group_names:
         if "," in name:  # A grid of two groups, such as "length,depth", is plotted instead.
@@ -127,14 +129,23 @@ def breakdown_tables(runs: Sequence[Run]) -> list[Table]:
         row_runs: list[Run] = []
         values: list[str] = []
         row_metrics: list[Metrics] = []
+        speed_ups: list[float | None] = []
         for run in runs:
             for value, metrics in run.results.get("by", {}).get(name, {}).items():
                 row_runs.append(run)
                 values.append(value)
                 row_metrics.append(metrics)
+                baseline = baseline_of[run] if len(runs) > 1 else None
+                speed_ups.append(_speed_up_in_group(run, baseline, name, value))
         if values:
-            columns = [*_setting_columns(row_runs), Column(name, values)]
-            tables.append(Table(_without_empty(columns + _score_columns(row_metrics))))
+            columns = [
+                *_setting_columns(row_runs),
+                Column(name, values),
+                *_score_columns(row_metrics),
+                *metric_columns(row_metrics, SPEED_COLUMNS),
+                Column("speed-up", speed_ups, _SPEED_UP),
+            ]
+            tables.append(Table(_without_empty(columns)))
     return tables
 
 
@@ -239,6 +250,17 @@ def _speed_ups(baseline_of: Mapping[Run, Run | None]) -> tuple[list[float | None
                     speed_up = speed / baseline_speed
         speed_ups.append(speed_up)
     return speed_ups, list(dict.fromkeys(notes))
+
+
+def _speed_up_in_group(run: Run, baseline: Run | None, name: str, value: str) -> float | None:
+    """Return the run's throughput over the baseline's, on the items whose `name` is `value`."""
+    if baseline is None or run.timing_mismatch(baseline):
+        return None
+    speed, baseline_speed = (
+        one.results.get("by", {}).get(name, {}).get(value, {}).get("tokens_per_second")
+        for one in (run, baseline)
+    )
+    return speed / baseline_speed if speed and baseline_speed else None
 
 
 def _caption(runs: Sequence[Run]) -> str:

@@ -7,6 +7,12 @@
 // Each page gives each row a separate partial softmax, and those are merged from the first page to
 // the last. So the result has the same bits however the rows are grouped, and also when the pages
 // are shared out among the threads, as they are in a pass with few rows.
+//
+// A token on a branch of a draft tree attends to a copy of the page in which the keys of its path
+// stand where they would if the path were accepted. So its result has the same bits as it has in
+// autoregressive decoding.
+
+#include <limits.h>
 
 #include "panels.h"
 #include "team.h"
@@ -24,7 +30,7 @@ typedef struct {
     const float *query, *key, *value;  // [tokens, heads, width]; the query has heads * group
     float *out;
     void *const *pool;  // the address of this layer's pages, [pages, PAGE, 2 * heads, width]
-    const int64_t *slot_mapping, *visible_end, *pages;
+    const int64_t *slot_mapping, *visible_end, *tree_mask, *pages;
     const Sequence *sequences;
     float *partials;
     long partials_size, tokens, sequence_count, heads, group, width, value_stride, pool_dtype;
@@ -36,7 +42,7 @@ INLINE long padded_width(const Attention *a) { return CEIL_DIV(a->width, PANEL) 
 INLINE long partial_size(const Attention *a) { return padded_width(a) + LANES; }
 
 // Store each token's keys and values at its slot in the pool.
-static void write_cache(const Attention *a, const Thread *thread) {
+void write_cache(const Attention *a, const Thread *thread) {
     const long size = a->heads * a->width;
     FOR_SHARE(token, a->tokens, thread)
         for (long part = 0; part < 2 && a->slot_mapping[token] >= 0; part++) {  // keys, then values
@@ -56,11 +62,16 @@ INLINE long offset_of(const Attention *a, long row, long head) {
     return ((row / a->group * a->heads + head) * a->group + row % a->group) * a->width;
 }
 
-// Return the number of positions that at least one of `rows` sees.
+// Return the number of keys that a token sees.
+INLINE long num_seen(const Attention *a, long token) {
+    return a->visible_end[token] + __builtin_popcountll(a->tree_mask[token]);
+}
+
+// Return the greatest number of keys that one of `rows` sees.
 static long num_keys_of(const Attention *a, Range rows) {
     long num_keys = 0;
     for (long token = rows.start / a->group; token * a->group < rows.stop; token++)
-        num_keys = MAX(num_keys, a->visible_end[token]);
+        num_keys = MAX(num_keys, num_seen(a, token));
     return num_keys;
 }
 
@@ -68,7 +79,8 @@ static long num_keys_of(const Attention *a, Range rows) {
 typedef struct {
     const int64_t *pages;
     Range rows, heads;
-    long num_keys, visible_end[MAX_JOB_ROWS];  // over all the rows, and for each
+    long num_keys, visible_end[MAX_JOB_ROWS];  // the keys seen by any of the rows, and by each
+    long tree_start;  // no branch differs from the cache before this position
     float *queries;  // [heads, rows, padded_width], divided by sqrt(width)
     // One head of the current page. Its keys are panels, [PAGE / PANEL, width, PANEL]. Its values
     // are [PAGE, value_stride], and lie in the pool itself or in `value_copy`.
@@ -84,8 +96,12 @@ static void start_job(const Attention *a, Job *job, const Sequence *sequence, Ra
     job->num_keys = num_keys_of(a, rows);
     const float scale = 1 / sqrtf(a->width);
     float *scaled = job->queries;
-    for (long m = 0; m < length_of(rows); m++)
-        job->visible_end[m] = a->visible_end[(rows.start + m) / a->group];
+    job->tree_start = LONG_MAX;
+    for (long m = 0; m < length_of(rows); m++) {
+        const long token = (rows.start + m) / a->group;
+        job->visible_end[m] = num_seen(a, token);
+        if (a->tree_mask[token]) job->tree_start = MIN(job->tree_start, a->visible_end[token]);
+    }
     for (long head = heads.start; head < heads.stop; head++)
         for (long row = rows.start; row < rows.stop; row++, scaled += padded_width(a)) {
             const float *query = a->query + offset_of(a, row, head);
@@ -109,11 +125,13 @@ static void fetch_page(const Attention *a, Job *job, long page, Range heads) {
         for (long byte = 0; byte < bytes; byte += CACHE_LINE) (void)part[byte];
 
     // If the job reads whole pages, the next one is prefetched during the matmuls with this one.
-    const int has_next = (page + 1) * PAGE < job->num_keys && bytes == stride;
+    // That stops at its last key. The system may not have mapped the rest yet, and on some
+    // processors each prefetch of such an address waits for a walk of the page tables.
+    const long next_keys = bytes == stride ? MIN(PAGE, job->num_keys - (page + 1) * PAGE) : 0;
     // The matmuls' loops run PAGE * `loops` times for each head, and each time prefetch one step.
     const long loops = CEIL_DIV(length_of(job->rows), TILE_ROWS) * 2 * padded_width(a) / PANEL;
-    job->ahead.address = keys_of(a, job, page + has_next, 0);
-    job->ahead.step = has_next ? 2 * head_bytes(a) / loops : 0;
+    job->ahead.address = keys_of(a, job, page + (next_keys > 0), 0);
+    job->ahead.step = 2 * head_bytes(a) * MAX(next_keys, 0) / (PAGE * loops);
 }
 
 // Make one head of a page the job's current keys and values.
@@ -134,8 +152,9 @@ INLINE void read_head_as(const Attention *a, Job *job, long page, long head, con
                    (Floats *)(job->keys + k * width));
 
     // Values that several matmul tiles read are copied, since the pool's stride makes poor use of
-    // the processor's cache.
-    const int in_place = dtype == FLOAT32 && width == padded && length_of(job->rows) <= TILE_ROWS;
+    // the processor's cache. So are those that a branch will overwrite.
+    const int in_place = dtype == FLOAT32 && width == padded && length_of(job->rows) <= TILE_ROWS &&
+                         job->tree_start >= (page + 1) * PAGE;
     job->values = in_place ? values : copy, job->value_stride = in_place ? stride : padded;
     for (long k = 0; k < count && !in_place; k++)
         for (long d = 0; d < padded; d += LANES)
@@ -145,6 +164,30 @@ INLINE void read_head_as(const Attention *a, Job *job, long page, long head, con
 static void read_head(const Attention *a, Job *job, long page, long head) {
     if (a->pool_dtype == FLOAT32) read_head_as(a, job, page, head, FLOAT32);
     else read_head_as(a, job, page, head, BFLOAT16);
+}
+
+// Put the key and the value that are stored at position `from` at offset `to` of the job's page.
+static void copy_key(const Attention *a, Job *job, long head, long from, long to) {
+    const long width = a->width, row = from % PAGE * 2 * a->heads * width;
+    const void *key = keys_of(a, job, from / PAGE, head),
+               *value = keys_of(a, job, from / PAGE, a->heads + head);
+    float *column = job->keys + to / PANEL * PANEL * width + to % PANEL;
+    for (long d = 0; d < width; d += LANES) {
+        const Floats part = load_as_float(key, a->pool_dtype, row + d, width - d);
+        for (long i = 0; i < MIN(LANES, width - d); i++) column[(d + i) * PANEL] = part[i];
+        store(job->value_copy + to * padded_width(a) + d,
+              load_as_float(value, a->pool_dtype, row + d, width - d));
+    }
+}
+
+// Write the keys of a token's branch into the job's copy of a page. With `undo`, restore the page.
+static void place_branch(const Attention *a, Job *job, long page, long head, long token, int undo) {
+    long position = a->visible_end[token];
+    for (uint64_t bits = a->tree_mask[token]; bits; bits &= bits - 1, position++) {
+        const long stored_at = a->visible_end[token] + __builtin_ctzll(bits);
+        if (position / PAGE == page)
+            copy_key(a, job, head, undo ? position : stored_at, position % PAGE);
+    }
 }
 
 // out [rows, PANEL] = x [rows, words] @ panel [words, PANEL].
@@ -197,13 +240,13 @@ INLINE void attend_tile(const Attention *a, Job *job, const float *queries, cons
     }
 }
 
-// Write a partial softmax for each of the job's rows, over one head of one page. For a row that
-// sees nothing of the page, it is meaningless and must not be merged.
-static void attend(const Attention *a, Job *job, long page, long head, float *partials) {
-    const long all = length_of(job->rows), tiles = CEIL_DIV(all, TILE_ROWS);
-    read_head(a, job, page, head);
+// Write a partial softmax over the current keys for each of `some` of the job's rows.
+static void attend_rows(const Attention *a, Job *job, long page, long head, Range some,
+                        float *partials) {
+    const long all = length_of(job->rows), tiles = CEIL_DIV(length_of(some), TILE_ROWS);
     for (long i = 0; i < tiles; i++) {
-        const long first = all * i / tiles, rows = all * (i + 1) / tiles - first;
+        const Range tile = part_of(length_of(some), i, tiles);
+        const long first = some.start + tile.start, rows = length_of(tile);
         const float *queries =
             job->queries + ((head - job->heads.start) * all + first) * padded_width(a);
         int visible[TILE_ROWS], count = 0;
@@ -215,6 +258,26 @@ static void attend(const Attention *a, Job *job, long page, long head, float *pa
     attend_tile(a, job, queries, visible, count, n, partials + first * partial_size(a))
         if (count) WITH_CONSTANT_ROWS(ATTEND, rows)
     }
+}
+
+// Write a partial softmax for each of the job's rows, over one head of one page. For a row that
+// sees nothing of the page, it is meaningless and must not be merged.
+static void attend(const Attention *a, Job *job, long page, long head, float *partials) {
+    const long all = length_of(job->rows), page_end = (page + 1) * PAGE;
+    read_head(a, job, page, head);
+    long done = 0;
+    for (long m = 0; m < all && job->tree_start < page_end;) {
+        const long token = (job->rows.start + m) / a->group;
+        const Range own = {m, MIN(all, (token + 1) * a->group - job->rows.start)};
+        m = own.stop;
+        if (!a->tree_mask[token] || a->visible_end[token] >= page_end) continue;
+        attend_rows(a, job, page, head, (Range){done, own.start}, partials);
+        place_branch(a, job, page, head, token, 0);
+        attend_rows(a, job, page, head, own, partials);
+        place_branch(a, job, page, head, token, 1);
+        done = own.stop;
+    }
+    attend_rows(a, job, page, head, (Range){done, all}, partials);
 }
 
 // Add the `partial` softmax over a page to the `state`, which covers the pages before it.

@@ -35,6 +35,7 @@ _KERNEL_NAMES = (
     "rotate",
     "sample",
     "swiglu",
+    "write_cache",
 )
 
 

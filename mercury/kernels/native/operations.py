@@ -213,36 +213,19 @@ class Kernels:
         `query` is [1, T, heads, D], and `key` and `value` are [1, T, kv_heads, D]. The cache holds
         `dtype`, and has no quantised page. `paging.tiles` has one query tile for each sequence.
         """
-        query = query.contiguous()
-        key = key.contiguous()
-        value, layout = _head_layout(value)
-        assert layout.tokens == len(paging.slot_mapping) and layout.width <= MAX_HEAD_WIDTH
-        assert query.dtype == key.dtype == value.dtype == torch.float32
+        assert query.dtype == torch.float32
         out = query.new_empty(query.shape)
         partials = query.new_empty(_ATTENTION_PARTIALS)
-        group = query.shape[2] // layout.heads
-        arguments = (  # struct Attention
-            query,
-            key,
-            value,
-            out,
-            paging.addresses[layer],
-            paging.slot_mapping,
-            paging.visible_end,
-            paging.pages,
-            paging.tiles,
-            partials,
-            _ATTENTION_PARTIALS,
-            layout.tokens,
-            len(paging.tiles),
-            layout.heads,
-            group,
-            layout.width,
-            layout.token_stride,
-            _DTYPE_CODES[dtype],
-        )
-        self._launch(Call("attention", True, arguments))
+        fields = _attention_fields(paging, dtype, layer, key, value, query, out, partials)
+        self._launch(Call("attention", True, fields))
         return out
+
+    def write_cache(
+        self, paging: Paging, dtype: torch.dtype, layer: int, key: Tensor, value: Tensor
+    ) -> None:
+        """Store `key` and `value` as `paged_attention` does, and attend to nothing."""
+        fields = _attention_fields(paging, dtype, layer, key, value)
+        self._launch(Call("write_cache", key.numel() > _PARALLEL_VALUES, fields))
 
     def sample(
         self, logits: Tensor, temperature: Tensor, top_p: Tensor, seed: Tensor, banned: int | None
@@ -280,6 +263,43 @@ class Kernels:
     def _launch(self, *calls: Call) -> None:
         interceptor = _THREAD.interceptor
         self.library.run(self.library.encode(interceptor(calls) if interceptor else calls))
+
+
+def _attention_fields(
+    paging: Paging,
+    dtype: torch.dtype,
+    layer: int,
+    key: Tensor,
+    value: Tensor,
+    query: Tensor | None = None,
+    out: Tensor | None = None,
+    partials: Tensor | None = None,
+) -> tuple[Tensor | int | None, ...]:
+    """Return the fields of the struct `Attention` in attention.c."""
+    value, layout = _head_layout(value)
+    assert layout.tokens == len(paging.slot_mapping) and layout.width <= MAX_HEAD_WIDTH
+    assert key.dtype == value.dtype == torch.float32
+    return (
+        None if query is None else query.contiguous(),
+        key.contiguous(),
+        value,
+        out,
+        paging.addresses[layer],
+        paging.slot_mapping,
+        paging.visible_end,
+        paging.tree_mask,
+        paging.pages,
+        paging.tiles,
+        partials,
+        _ATTENTION_PARTIALS,
+        layout.tokens,
+        len(paging.tiles),
+        layout.heads,
+        1 if query is None else query.shape[2] // layout.heads,
+        layout.width,
+        layout.token_stride,
+        _DTYPE_CODES[dtype],
+    )
 
 
 def _weight_fields(weight: Tensor, scale: Tensor | None) -> tuple[Tensor | int | None, ...]:

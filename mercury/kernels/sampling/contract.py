@@ -41,7 +41,7 @@ class SamplingParams(NamedTuple):
     banned: int | None = None
     least_top_p: float = 0.0
 
-    def rows(self, rows: slice) -> "SamplingParams":
+    def rows(self, rows: slice | list[int]) -> "SamplingParams":
         """Return the parameters of these rows alone."""
         return self._replace(
             temperature=self.temperature[rows], top_p=self.top_p[rows], seed=self.seed[rows]

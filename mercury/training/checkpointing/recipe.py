@@ -77,6 +77,7 @@ _ADDED_LATER = {
     "data.encoding": None,
     "data.short_share": DataConfig.short_share,
     "chat_template_kwargs": None,
+    "block_drafter.layers": None,
     "objective.denoises": None,
     "objective.predicts_next_token": None,
 }
@@ -91,6 +92,10 @@ def recipe_of(config: RunConfig, data: Source) -> dict[str, Any]:
         settings[key] = dataclasses.asdict(value) if is_group else value
     if variables := config.decoding.get("chat_template_kwargs"):
         settings["chat_template_kwargs"] = json.dumps(variables, sort_keys=True)
+    if config.block_drafter.layers:
+        # Whether the target's states are stored changes nothing that is learnt.
+        drafter = dataclasses.asdict(config.block_drafter)
+        settings["block_drafter"] = {x: y for x, y in drafter.items() if x != "store_states"}
     recipe = flatten(settings)
     for key, default in _ADDED_LATER.items():
         if recipe.get(key) == default:
