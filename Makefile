@@ -9,7 +9,7 @@ DEMO := runs/quickstart
 QUESTION := Mia has 47 stamps. Mia buys 8 more. Mia gives away 6. How many stamps does Mia have now?
 SCORE := checkpoint=$(DEMO)/export task=word_problems batch_size=1
 
-.PHONY: setup setup-triton demo test test-slow test-long lint format
+.PHONY: setup setup-triton demo demo-real test test-slow test-long lint format
 
 setup: $(READY)
 
@@ -30,6 +30,9 @@ demo: $(READY)
 	@echo
 	@echo "This is a toy task. Its fixed phrasing flatters tokens per pass: real text allows far fewer."
 	@echo "Its tiny model flatters tokens per second: a pass costs about the same for 1 token or 16."
+
+demo-real: $(READY)
+	@$(BIN)/python examples/same_words_sooner.py
 
 test: $(READY)
 	$(PYTEST) $(WORKERS) -m "not slow"

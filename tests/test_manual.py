@@ -54,8 +54,9 @@ def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     (folder / "gsm8k").mkdir()
     rows = [{"question": f"What is {n} less {n - 7}?", "answer": "#### 7"} for n in range(7, 47)]
-    for name in "chat in test dev prompts_and_answers gsm8k/train gsm8k/test".split():
+    for name in "chat in test dev prompts prompts_and_answers gsm8k/train gsm8k/test".split():
         write_rows(folder / f"{name}.jsonl", rows)
+    write_rows(folder / "question.jsonl", [{"category": "qa", "turns": ["What is 7?"]}])
     write_rows(folder / "saved.jsonl", [{"id": 0, "text": "7"}])
     asked = [{"instruction": row["question"], "input": "", "output": ANSWER} for row in rows]
     (folder / "instructions.json").write_text(json.dumps(asked, indent=4))
@@ -74,7 +75,8 @@ def stand_ins(tmp_path_factory):
         babbler(64, whole_sequence=True, next_token_weight=0).save(folder / name)
     shape = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape, num_attention_heads=2))
-    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2-large"):
+    smol = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+    for name in (*smol, "openai-community/gpt2-large"):
         llama.save_pretrained(folder / name)
         byte_tokenizer().save(folder / name)
     return folder
@@ -89,9 +91,11 @@ def shrunk(name, arguments, page):
             "max_tokens=16",
             *SMALL[:4] * ("init_from" not in typed),
         ]
-        own += {"quickstart": QUICK[1:2], "moe_tiny": ["model.layers=2"]}.get(
-            typed["experiment"], []
-        )
+        own += {
+            "quickstart": QUICK[1:2],
+            "moe_tiny": ["model.layers=2"],
+            "block_drafter": ["teacher.max_tokens=8"],
+        }.get(typed["experiment"], [])
         return own + ["trainer.max_steps=60", "optimizer.lr=0.02"] * (page == "walkthrough")
     if "predictions" in typed:
         return []

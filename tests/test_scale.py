@@ -21,6 +21,7 @@ from helpers import (
 )
 from ranks import meddle
 from safetensors.torch import load_file
+from test_block_drafter import drafter_run
 
 import mercury
 
@@ -36,6 +37,7 @@ STRATEGIES = {
     "zero2": ["trainer=deepspeed"],
     "zero3": ["trainer=deepspeed", "trainer.zero_stage=3"],
 }
+DRAFTER_STRATEGIES = "ddp", "fsdp", "zero3"
 SPLIT = ["trainer.accumulate_grad_batches=2", "trainer.gradient_checkpointing=true"]
 UNIFORM = ["noise=uniform", "objective=sedd", "optimizer=adamw", "model.tie_embeddings=false"]
 
@@ -72,7 +74,12 @@ def runs(tmp_path_factory):
     for name, options in variants.items():
         whole = [option for option in options if option not in SPLIT]
         mercury_cli("train", *RUN, *whole, f"run_dir={folder}/one-{name}")
-    commands = []
+    drafter = [*drafter_run(folder), "block_drafter.store_states=false"]
+    mercury_cli("train", *drafter, f"run_dir={folder}/one-drafter")
+    commands = [
+        [[*drafter, *STRATEGIES[name], f"run_dir={folder}/{name}-drafter"], None, None]
+        for name in DRAFTER_STRATEGIES
+    ]
     for step, (strategy, choice) in enumerate(STRATEGIES.items(), 1):
         for name, options in variants.items():
             commands.append(
@@ -107,6 +114,13 @@ class TestTwoRanks:
     def test_bfloat16_rounds_and_changes_no_more(self, runs, strategy):
         found, wanted = (logged(runs / n, "train/loss") for n in (f"{strategy}-bf16", "one-plain"))
         assert found == pytest.approx(wanted, rel=0.01) and found != pytest.approx(wanted, rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", DRAFTER_STRATEGIES)
+def test_a_block_drafter_ends_as_on_one_process(runs, strategy):
+    files = [runs / f"{name}-drafter/export/drafter.safetensors" for name in (strategy, "one")]
+    torch.testing.assert_close(*map(load_file, files), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

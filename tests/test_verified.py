@@ -93,5 +93,5 @@ def test_without_a_masked_stream_it_drafts_by_lookup(kind):
 
 @pytest.mark.parametrize("kind", [{"next_token_weight": 0}, {"whole_sequence": True}])
 def test_it_needs_a_clean_stream(kind):
-    with pytest.raises(mercury.MercuryError, match="next-token loss|trained on blocks"):
+    with pytest.raises(mercury.MercuryError, match=r"next-token loss|trained on blocks"):
         language_model(random_model(), diffusion_config(**kind)).generate([1], sampler="verified")

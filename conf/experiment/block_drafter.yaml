@@ -12,7 +12,7 @@ sampler: verified
 block_size: 4            # the tokens that one pass of the drafter guesses
 
 block_drafter:
-  layers: 2
+  layers: 1
   quantize: int8
 
 teacher:

@@ -31,6 +31,8 @@ from mercury.model.rope import Rotate
 from mercury.model.transformer import Transformer
 from mercury.schema import Checked, Count, Index
 
+# A trained head turns an untrained state of the usual size into confident and wrong predictions.
+_INITIAL_OUTPUT_SCALE = 0.3
 _ROWS_AT_ONCE = 4096  # of a vocabulary's matrix, when it is converted
 
 
@@ -141,8 +143,9 @@ class BlockDrafter(Transformer):
         """Add nothing. `borrow` sets plain attributes, which are neither trained nor stored."""
 
     def initialise_own_weights(self) -> None:
-        """Draw the weights that the backbone lacks."""
+        """Draw the weights that the backbone lacks, and scale its output for a borrowed head."""
         with torch.no_grad():
+            self.norm.weight.fill_(_INITIAL_OUTPUT_SCALE)
             for projection in self.feature_projections:
                 nn.init.normal_(projection.weight, std=self.config.width**-0.5)
             if self.last_hidden is not None:
