@@ -21,6 +21,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -37,8 +38,9 @@ BASELINE = "autoregressive"
 MAX_CHARACTERS = 2400  # of a prompt of Spec-Bench
 
 Ids = list[int]
-# It returns each prompt's costs, and the reply's ids if they must equal the baseline's.
-Contender = Callable[[list[Ids]], list[tuple[Reply, Ids | None]]]
+# Each prompt's costs, and the reply's ids if they must equal the baseline's.
+Answers = list[tuple[Reply, Ids | None]]
+Contender = Callable[[list[Ids]], Answers]
 
 
 class Contenders:
@@ -68,7 +70,7 @@ class Contenders:
         options |= {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
         lm.warm_up(lm.options(**options))
 
-        def answer(prompts: list[Ids]) -> list[tuple[Reply, Ids | None]]:
+        def answer(prompts: list[Ids]) -> Answers:
             began = time.perf_counter()
             replies = lm.generate(prompts, seed=0, batch_size=arguments.batch_size, **options)
             seconds = (time.perf_counter() - began) / len(prompts)
@@ -79,11 +81,11 @@ class Contenders:
         return answer
 
     def _load(self, draft_model: str | None = None) -> LanguageModel:
-        """Each contender has a model of its own, so that it learns nothing from another's replies."""
+        """Each contender has its own model, so that it learns nothing from another's replies."""
         return mercury.load(self._arguments.checkpoint, quantize="int8", draft_model=draft_model)
 
     def _by_llama_cpp(self, prompt: Ids, drafted: int) -> Reply:
-        text, arguments = self._tokenizer.decode(prompt), self._arguments
+        text, arguments = str(self._tokenizer.decode(prompt)), self._arguments
         return self._llama_cpp.reply(text, arguments.max_tokens, arguments.temperature, drafted)
 
     def _by_transformers(self, prompt: Ids, drafted: int) -> Reply:
@@ -105,7 +107,7 @@ class Contenders:
         return transformers.AutoTokenizer.from_pretrained(self._arguments.checkpoint)
 
     @functools.cached_property
-    def _transformer(self) -> transformers.PreTrainedModel:
+    def _transformer(self) -> Any:
         load = transformers.AutoModelForCausalLM.from_pretrained
         return load(self._arguments.checkpoint, dtype=torch.float32)
 
@@ -125,7 +127,7 @@ def prompts_of(lm: LanguageModel, arguments: argparse.Namespace) -> list[Ids]:
     return [lm.encode(prompt_of(item)) for item in chosen]
 
 
-def print_table(results: dict[str, list[tuple[Reply, Ids | None]]]) -> None:
+def print_table(results: dict[str, Answers]) -> None:
     totals = {
         name: Reply(*map(sum, zip(*(cost for cost, _ in replies), strict=True)))
         for name, replies in results.items()
@@ -167,7 +169,7 @@ def main() -> None:
         *("llama.cpp", "llama.cpp:3") * bool(arguments.llama_cpp),
         *("transformers", "transformers:3"),
     ]
-    results = defaultdict(list)
+    results: dict[str, Answers] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         source = Contenders(arguments, Path(scratch))
         contenders = {name: source.named(name) for name in [BASELINE, *names]}

@@ -51,7 +51,7 @@ block_drafter:           # freeze init_from, and train a small separate model th
   mlp_width: null        # (twice the width)
   target_layers: null    # whose outputs it reads, from 0 (three: early, late and the last)
   vocabulary: 4096       # it drafts only the replies' commonest tokens; null is all
-  correction_rank: 64    # of the step that tells a drafted token the one before it; null is none
+  correction_rank: 128   # of the step that tells a drafted token the one before it; null is none
   label_temperature: 0.5 # of the target's distribution, which it learns; 0 learns the reply's token
   blocks_per_row: 256    # a longer reply trains on a sample of its positions
   quantize: null         # run init_from as int8 or fp8 while its replies and states are made

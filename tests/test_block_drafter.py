@@ -1,5 +1,6 @@
 """`experiment=block_drafter`: from a checkpoint and prompts to an export that drafts."""
 
+import dataclasses
 import functools
 import random
 
@@ -20,6 +21,7 @@ from helpers import (
 from ranks import CutOff, meddle
 
 import mercury
+from mercury.checkpoint.export import update_export_config
 from mercury.engine.drafting.draft_models import _BlockDraftModel
 from mercury.training.block_drafter.batches import DrafterBatch, with_computed_states
 from mercury.training.block_drafter.objective import draft_all_blocks
@@ -103,6 +105,13 @@ def test_neither_a_resume_nor_computing_the_states_changes_the_run(options, trai
     run_dir = train("computed", *again)
     torch.testing.assert_close(state_of(run_dir), wanted, atol=1e-5, rtol=0)
     assert not list(run_dir.rglob("*.states"))
+
+
+def test_repeating_a_finished_command_keeps_what_was_tuned(options, trained):
+    tuned = {"draft_tokens": 5}
+    update_export_config(trained / "export", lambda old: dataclasses.replace(old, tuned=tuned))
+    mercury_cli("train", *options, "trainer.max_steps=60", f"run_dir={trained}")
+    assert mercury.load(trained / "export").options().draft_tokens == 5
 
 
 def test_prompts_may_be_text_with_no_answers(tmp_path, train):

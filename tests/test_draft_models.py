@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from helpers import ROOT, byte_tokenizer, diffusion_config, language_model, rand
 from safetensors.torch import load_file, save_file
 
 import mercury
+from mercury.checkpoint.export import save_export
+from mercury.cli.tuning_config import TuningConfig
 from mercury.engine.drafting import draft_models
 from mercury.text.bpe import train_bpe
 
@@ -131,6 +134,14 @@ def test_a_saved_model_carries_its_draft_model(tmp_path, draft_logits, draft_mod
         model.generate(RUN["prompt"], temperature=0, draft_tokens=3, max_tokens=12)
         first_drafts.append(draft_logits[0])
     assert torch.equal(*first_drafts)
+
+
+def test_a_tuned_copy_keeps_the_drafter_and_another_model_saved_there_does_not(tmp_path):
+    lm = mercury.load(DFLASH / "target", draft_model=DFLASH / "drafter")
+    TuningConfig.save(SimpleNamespace(output=str(tmp_path / "copy")), lm, lambda config: config)
+    assert mercury.load(tmp_path / "copy").drafting.draft_model is not None
+    save_export(causal().export(), tmp_path / "copy")
+    assert mercury.load(tmp_path / "copy").drafting.draft_model is None
 
 
 def test_bad_draft_models_are_refused_by_name(tmp_path):

@@ -104,8 +104,12 @@ def test_a_draft_model_runs_only_if_it_pays(draft_seconds, is_used):
 
 @pytest.mark.parametrize(
     ("first", "second", "is_helped"),
-    [("own", "own", False), ("own", "shared", False), ("shared", "own", False)]
-    + [("shared", "shared", True)],
+    [
+        ("own", "own", False),
+        ("own", "shared", False),
+        ("shared", "own", False),
+        ("shared", "shared", True),
+    ],
 )
 def test_a_reply_drafts_for_another_only_if_both_ask(first, second, is_helped):
     lm = reciter(list(range(1, 51)))  # No token occurs twice, so a reply cannot help itself.
@@ -124,6 +128,16 @@ def test_a_stop_inside_an_accepted_draft_ends_the_reply_there(stop):
     found = lm.generate([0], sampler="verified", draft_tokens=15, stop=stop)
     assert (found.text, found.token_ids) == (plain.text, plain.token_ids)
     assert found.finish_reason == "stop"
+
+
+def test_of_two_stops_in_one_draft_the_first_to_end_counts():
+    tokenizer = byte_tokenizer()
+    ids = tokenizer.encode("xq1z9k")
+    config = diffusion_config(len(tokenizer) + 1, score_entropy_weight=0)
+    model = reciting(ids, len(tokenizer) + 1, first=len(ids))
+    lm = language_model(model, config, tokenizer=tokenizer)
+    out = lm.generate(ids, sampler="verified", draft_tokens=15, stop=["q1z9", "1"])
+    assert (out.text, out.forward_passes) == ("xq", 2)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -10,6 +10,8 @@ import torch
 from helpers import ROOT, evaluate, load_rows, mercury_cli
 
 import mercury
+from mercury.training.block_drafter.batches import DrafterBatch, with_computed_states
+from mercury.training.block_drafter.objective import draft_all_blocks
 
 
 @pytest.fixture(params=["1"])
@@ -54,6 +56,26 @@ def test_the_triton_repository_names_a_class_that_exists(expected):
     (line,) = [node for node in stored.body if isinstance(node, ast.ImportFrom)]
     source = (ROOT / line.module.replace(".", "/")).with_suffix(".py").read_text()
     assert f"class {line.names[0].name}:" in source
+
+
+def test_an_export_with_a_block_drafter_drafts_as_it_did(tmp_path):
+    folder = ROOT / "tests/formats/drafter-1"
+    expected = json.loads((folder / "expected.json").read_text())
+    lm = mercury.load(folder / "export")
+    found = first_draft(lm, expected["ids"])
+    torch.testing.assert_close(found, torch.tensor(expected["draft_logits"]), atol=5e-3, rtol=0)
+    lm.save(tmp_path / "again")
+    for name in "drafter.json", "drafter.safetensors":
+        assert (tmp_path / "again" / name).read_bytes() == (folder / "export" / name).read_bytes()
+
+
+@torch.no_grad()
+def first_draft(lm, ids):
+    """The logits of the block that starts at the fifth token from the end."""
+    drafter, anchors = lm.drafting.draft_model, torch.tensor([[len(ids) - 5]])
+    batch = DrafterBatch([0], torch.tensor([ids]), torch.tensor([len(ids)]), anchors)
+    hidden = draft_all_blocks(drafter, with_computed_states(batch, lm.export())).hidden
+    return drafter.head.logits(hidden[0, 0])
 
 
 @pytest.mark.parametrize(("version", "head"), [("1-int8", torch.float32), ("2", torch.int8)])

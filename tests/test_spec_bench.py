@@ -34,7 +34,7 @@ def test_speeds_by_category(export, tmp_path, capsys):
         assert found["tokens_per_second"] == pytest.approx(speeds[sampler])
     capsys.readouterr()
     mercury_cli("report", tmp_path / "runs", "--by", "--format", "markdown")
-    line = [x for x in capsys.readouterr().out.splitlines() if "maths" in x and "verified" in x][0]
+    line = next(x for x in capsys.readouterr().out.splitlines() if "maths" in x and "verified" in x)
     assert f"{speeds['verified'] / speeds['autoregressive']:.2f}x" in line
 
 

@@ -21,16 +21,16 @@ teacher:
   max_tokens: 256
 
 data:
-  limit: 1300
+  limit: 640
   max_length: 768
   batch_size: 4
 
 optimizer:
-  lr: 3.0e-3
-  muon_lr: 1.0e-2
+  lr: 6.0e-3
+  muon_lr: 1.2e-2
   warmup_steps: 20
   ema_decay: 0
 
 trainer:
-  max_steps: 1000
-  val_every_n_steps: 250
+  max_steps: 400
+  val_every_n_steps: 100

@@ -60,6 +60,9 @@ def save_export(export: Export, folder: Path) -> None:
         if not (folder / "README.md").exists():
             text = model_card(export.config, has_tokenizer=export.tokenizer is not None)
             (scratch / "README.md").write_text(text, encoding="utf-8")
+    if export.draft_model is None:  # An earlier model's drafter was kept as if it were the user's.
+        for name in DRAFTER_CONFIG, DRAFTER_WEIGHTS:
+            (folder / name).unlink(missing_ok=True)
 
 
 def new_folder(folder: str | os.PathLike[str]) -> Path:
@@ -106,10 +109,15 @@ def update_export_config(
     (folder / ".config.json").replace(folder / "config.json")
 
 
-def holds_weights(folder: Path, model: Transformer) -> bool:
-    """Return whether the export in `folder` holds exactly the values of `model`'s tensors."""
+def holds_weights(folder: Path, export: Export) -> bool:
+    """Return whether the export in `folder` holds exactly the values of `export`'s tensors."""
+    models = {"model.safetensors": export.model, DRAFTER_WEIGHTS: export.draft_model}
+    return all(model is None or _holds(folder / name, model) for name, model in models.items())
+
+
+def _holds(path: Path, model: Transformer) -> bool:
     try:
-        with safe_open(folder / "model.safetensors", "pt") as file:
+        with safe_open(path, "pt") as file:
             tensors = model.state_dict().items()
             return all(file.get_tensor(name).equal(tensor) for name, tensor in tensors)
     except (OSError, SafetensorError):

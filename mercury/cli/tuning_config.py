@@ -11,7 +11,6 @@ from mercury.api import LanguageModel, load
 from mercury.api.loading import LoadOptions
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import (
-    Export,
     new_folder,
     read_export_config,
     save_export,
@@ -59,5 +58,6 @@ class TuningConfig(LoadOptions):
         if self.output is None:
             update_export_config(Path(self.checkpoint), change)
         else:
-            save_export(Export(change(lm.config), lm.model, lm.tokenizer), new_folder(self.output))
+            export = dataclasses.replace(lm.export(), config=change(lm.config))
+            save_export(export, new_folder(self.output))
         logger.info("saved in %s", self.output or self.checkpoint)

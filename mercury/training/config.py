@@ -112,7 +112,7 @@ class BlockDrafterSettings(Checked):
     mlp_width: Count | None = None
     target_layers: tuple[Index, ...] | None = None
     vocabulary: Count | None = 4096
-    correction_rank: Count | None = 64
+    correction_rank: Count | None = 128
     label_temperature: NonNegative = 0.5
     blocks_per_row: Count = 256
     quantize: Literal["fp8", "int8"] | None = None

@@ -222,13 +222,14 @@ def _export(config: RunConfig, folder: RunFolder, start: Export, saved: SavedRun
     """Export the last checkpoint's EMA, with any LoRA adapters merged in."""
     weights = folder.weights(use_ema=True, with_frozen=config.freezes_weights)
     if config.block_drafter.layers:
-        save_export(export_with_drafter(config, start, weights), folder.export)
-        return
-    model = from_state_dict(start.config.model, adapters.merge_lora(weights, config.lora))
-    exported = start.config
-    if saved is not None and holds_weights(folder.export, model):
-        exported = _keep_tuning(exported, saved.record.config, folder.export)
-    save_export(Export(exported, model, start.tokenizer), folder.export)
+        export = export_with_drafter(config, start, weights)
+    else:
+        model = from_state_dict(start.config.model, adapters.merge_lora(weights, config.lora))
+        export = Export(start.config, model, start.tokenizer)
+    if saved is not None and holds_weights(folder.export, export):
+        tuned = _keep_tuning(export.config, saved.record.config, folder.export)
+        export = dataclasses.replace(export, config=tuned)
+    save_export(export, folder.export)
 
 
 def _keep_tuning(

@@ -249,9 +249,12 @@ class SpeculativeDecoder(Decoder):
             result.unmasked[index],
             result.confidence[index],
         )
-        sequence.commit()
-        if sequence.finish_reason:
-            return
+        # Of overlapping stop strings, autoregressive decoding meets the one that ends first.
+        ends = (result.positions[index] + 1).tolist()
+        for end in ends if sequence.options.stop else ends[-1:]:
+            sequence.commit(end)
+            if sequence.finish_reason:
+                return
         # The pass has written the keys of the accepted tokens. The last token has not been fed.
         branches = [
             placed[x].input_index for x in path if placed[x].row >= self._num_unbranched_rows
