@@ -78,6 +78,17 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+@pytest.fixture(scope="session", autouse=True)
+def steady_costs():
+    """Draft trees follow these costs and no timing, so that counts of passes are repeatable."""
+    from mercury.engine.drafting import planner
+    from mercury.engine.drafting.costs import CostCurve
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planner, "measure_costs", lambda *_: CostCurve([1, 2], [1.0, 1.02]))
+        yield
+
+
 @pytest.fixture
 def public_data():
     folder = os.environ.get("MERCURY_TEST_DATA")

@@ -11,6 +11,7 @@ from helpers import ROOT, Scripted, byte_tokenizer, diffusion_config, language_m
 
 from mercury import MercuryError
 from mercury.engine.decoding import SAMPLERS
+from mercury.engine.drafting.costs import CostCurve
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.extend import BlockDecoder, Decoder, Drafter, PassInput, Plan, Proposal, register
 
@@ -106,7 +107,7 @@ def test_any_drafter_gives_the_autoregressive_reply(seed, kv_cache):
 def test_the_example_drafter_saves_passes_on_a_causal_model_that_repeats():
     model = Scripted(9, lambda tokens, *_: 50 * torch.eye(9)[(tokens + 1) % 5])
     lm = language_model(model, diffusion_config(9, score_entropy_weight=0))
-    found = lm.generate([0, 1, 2, 3, 4, 0, 1], sampler="repeat", max_tokens=20)
+    found = lm.generate([0, 1, 2, 3, 4, 0, 1], sampler="repeat", max_tokens=20, draft_tokens=7)
     assert found.token_ids == [(2 + n) % 5 for n in range(20)] and found.forward_passes == 5
 
 
@@ -117,10 +118,11 @@ def test_a_draft_ends_where_it_is_unlikely_to_survive():
         name = "unsure"
 
         def propose(self, sequence):
-            return Proposal([1] * 5, [0.9, 0.6, 0.9, 1, 1])  # the first three leave 0.486
+            return Proposal([1] * 5, [0.9, 0.9, 0.9, 0.1, 1])
 
     model = Scripted(4, lambda tokens, *_: 50 * torch.eye(4)[torch.ones_like(tokens)])
     lm = language_model(model, diffusion_config(4, block_size=8))
+    lm.drafting.costs = CostCurve([1, 2], [1.0, 1.2])
     assert lm.generate([0], sampler="unsure", max_tokens=12).forward_passes == 3
 
 
@@ -195,6 +197,8 @@ def test_mistakes_in_a_plugin_are_named():
     def beyond_the_pass(self, sequence):
         return Plan(PassInput(sequence.tokens[:3], 1), [self.query(sequence, np.array([3]))])
 
+    lm = wavering()
+    lm.drafting.costs = CostCurve([1, 2], [1.0, 1.0])
     for faulty, message in [
         (plugin(BlockDecoder, choose=lambda *_: [0, 1]), "a boolean for each"),
         (plugin(Drafter, propose=lambda *_: Proposal([99])), "proposed 99, which is no token id"),
@@ -203,4 +207,4 @@ def test_mistakes_in_a_plugin_are_named():
     ]:
         register(faulty)
         with pytest.raises(MercuryError, match=message):
-            wavering().generate([0], sampler="faulty", max_tokens=4)
+            lm.generate([0], sampler="faulty", max_tokens=4)

@@ -16,9 +16,11 @@ from helpers import (
 from servers import babbler
 
 import mercury
-from mercury.engine.drafting.costs import CostCurve
+from mercury.engine.drafting import planner
+from mercury.engine.drafting.costs import CostCurve, measure_costs
 from mercury.engine.drafting.lookup import LONGEST_ENDING, SuffixIndex
 from mercury.engine.drafting.mixture import Calibration, Guess
+from mercury.model.config import MoEConfig
 
 DFLASH = ROOT / "tests/reference/more/dflash"
 FREE_ROWS = CostCurve([1, 1024], [1.0, 1.001])
@@ -73,6 +75,26 @@ def test_a_cost_curve_ignores_slow_moments_and_extends_its_last_slope():
     curve = CostCurve.fit({1: 5.0, 2: 9.0, 4: 5.3, 8: 8.0, 16: 16.0}, seconds_per_pair=0.01)
     assert [curve(rows) for rows in (1, 2, 4, 8, 32)] == pytest.approx([5, 5.1, 5.3, 8, 32])
     assert curve(1, pairs=100) == pytest.approx(6)
+
+
+@pytest.mark.parametrize(
+    "kind", ["drafter", "target", {"time_conditioning": True}, {"moe": MoEConfig(4)}], ids=str
+)
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+def test_costs_are_measured_once_and_change_no_reply(monkeypatch, use_kernels, kernels, kind):
+    use_kernels(kernels)
+    monkeypatch.setattr(planner, "measure_costs", measure_costs)
+    if isinstance(kind, str):
+        lm = mercury.load(DFLASH / "target", draft_model=DFLASH / kind)
+    else:
+        lm = language_model(random_model(layers=1, **kind), diffusion_config())
+    lm.warm_up(lm.options(sampler="verified"))
+    costs, draft_costs = lm.drafting.costs, lm.drafting.draft_costs
+    assert 0 < costs(1) <= costs(8) <= costs(200) and bool(draft_costs) == isinstance(kind, str)
+    options = {"temperature": 0.5, "seed": 0, "max_tokens": 30}
+    wanted = lm.generate([1, 2], sampler="autoregressive", **options)
+    assert lm.generate([1, 2], sampler="verified", **options).token_ids == wanted.token_ids
+    assert lm.drafting.costs is costs and lm.drafting.draft_costs is draft_costs
 
 
 def test_trees_shrink_to_nothing_as_the_batch_fills():

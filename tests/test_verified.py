@@ -82,7 +82,9 @@ def test_a_useless_drafter_costs_no_pass_and_stops_are_kept():
     assert (out.token_ids, out.forward_passes) == ([n % 7 for n in range(20)], 20)
 
 
-@pytest.mark.parametrize("kind", [{"score_entropy_weight": 0}, {"noise": "uniform"}])
+@pytest.mark.parametrize(
+    "kind", [{"score_entropy_weight": 0}, {"noise": "uniform"}, {"whole_sequence": True}]
+)
 def test_without_a_masked_stream_it_drafts_by_lookup(kind):
     lm = language_model(agreeable(), diffusion_config(5, **kind))
     options = {"temperature": 0, "max_tokens": 60}
@@ -91,7 +93,7 @@ def test_without_a_masked_stream_it_drafts_by_lookup(kind):
     assert found.forward_passes < 45
 
 
-@pytest.mark.parametrize("kind", [{"next_token_weight": 0}, {"whole_sequence": True}])
-def test_it_needs_a_clean_stream(kind):
-    with pytest.raises(mercury.MercuryError, match=r"next-token loss|trained on blocks"):
-        language_model(random_model(), diffusion_config(**kind)).generate([1], sampler="verified")
+def test_it_needs_a_clean_stream():
+    lm = language_model(random_model(), diffusion_config(next_token_weight=0))
+    with pytest.raises(mercury.MercuryError, match="next-token loss"):
+        lm.generate([1], sampler="verified")
