@@ -22,9 +22,10 @@ from ranks import CutOff, meddle
 
 import mercury
 from mercury.checkpoint.export import update_export_config
+from mercury.diffusion.objective import metric_means
 from mercury.engine.drafting.draft_models import _BlockDraftModel
-from mercury.training.block_drafter.batches import DrafterBatch, with_computed_states
-from mercury.training.block_drafter.objective import draft_all_blocks
+from mercury.training.block_drafter.batches import NO_ANCHOR, DrafterBatch, with_computed_states
+from mercury.training.block_drafter.objective import DrafterObjective, draft_all_blocks
 
 VOCAB = 12
 
@@ -114,6 +115,20 @@ def test_repeating_a_finished_command_keeps_what_was_tuned(options, trained):
     assert mercury.load(trained / "export").options().draft_tokens == 5
 
 
+def test_a_resume_must_repeat_the_drafters_settings(options, trained):
+    changed = "block_drafter.label_temperature=1"
+    assert "block_drafter" in refusal("train", *options, changed, f"run_dir={trained}")
+
+
+def test_a_batch_of_empty_replies_has_a_loss_of_zero(trained):
+    start = mercury.load(trained / "export").export()
+    batch = DrafterBatch(
+        [0], torch.tensor([[1, 2]]), torch.tensor([2]), torch.tensor([[NO_ANCHOR]])
+    )
+    output = DrafterObjective(0.5).loss(start.draft_model, with_computed_states(batch, start))
+    assert output.total.item() == 0 and metric_means(output.metrics) == {"loss": 0}
+
+
 def test_prompts_may_be_text_with_no_answers(tmp_path, train):
     tokenizer = byte_tokenizer()
     config = diffusion_config(len(tokenizer), score_entropy_weight=0)
@@ -136,6 +151,7 @@ def test_prompts_may_be_text_with_no_answers(tmp_path, train):
     [
         ("block_drafter.target_layers=[3]", "layers, 0 to 2"),
         ("lora.rank=2", "no effect on a block drafter"),
+        ("teacher.max_tokens=1", "no reply of init_from has a second token"),
         ("teacher.sampler=null", "teacher."),
     ],
 )

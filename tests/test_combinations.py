@@ -1,6 +1,7 @@
 """Seeded draws of features together. Each works, or is refused by the name of an option."""
 
 import collections
+import dataclasses
 import random
 import re
 
@@ -54,7 +55,13 @@ def test_features_work_together_or_are_refused_by_name(kind, experts, tmp_path):
             assert named, (drawn, error)
             outcomes["refused"] += 1
             continue
-        assert lm.generate(PROMPTS, batch_size=batch_size, **options) == alone, (folder, drawn)
+        batched = lm.generate(PROMPTS, batch_size=batch_size, **options)
+        if decoding["sampler"] == "verified":  # Its drafts follow the load.
+            alone, batched = (
+                [dataclasses.replace(x, forward_passes=0) for x in replies]
+                for replies in (alone, batched)
+            )
+        assert batched == alone, (folder, drawn)
         for out in alone:
             assert lm.config.diffusion.mask_token_id not in out.token_ids
             assert (len(out.token_ids) == 20) == (out.finish_reason == "length")

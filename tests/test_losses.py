@@ -373,6 +373,7 @@ def test_every_setting_is_in_the_recipe_or_may_change_on_a_resume():
     config = RunConfig("a", DataConfig("a.txt"), OptimizerConfig(), TrainerConfig(1), **groups)
     free = "run_dir", "device", "trainer.", "logger.", "task", "data.workers", "data.cache_dir"
     by_content = "data.path", "data.validation_path"
+    free += ("block_drafter.",)  # test_block_drafter.py checks these, which few recipes have.
     settings = [name.removesuffix(".any") for name in flatten(dataclasses.asdict(config))]
     fixed = {name for name in settings if not name.startswith(free + by_content)}
     assert fixed == set(RECIPE_ATTRIBUTES.values())

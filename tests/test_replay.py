@@ -11,6 +11,7 @@ from helpers import c_kernels, diffusion_config, language_model, mercury_cli, ra
 from safetensors.torch import load_file
 
 import mercury
+from mercury.engine.drafting.mixture import Mixture
 from mercury.engine.graphs import CpuGraphs
 from mercury.engine.model_runner import graphs_of
 from mercury.kernels import native
@@ -22,12 +23,13 @@ from mercury.model.config import MoEConfig
 
 PRECISIONS = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "int8": {"quantize": "int8"}}
 PROMPTS = [[(7 * n + size) % 23 for n in range(size)] for size in (1, 60, 131, 300)]
+VERIFIED = {"sampler": "verified", "draft_tokens": 5}
 CASES = {
     "plain": ({"qk_norm": False}, {}, {"sampler": "autoregressive"}),
-    "biases": ({"qkv_bias": True, "mlp_bias": True, "rope_width": 2}, {}, {"sampler": "verified"}),
+    "biases": ({"qkv_bias": True, "mlp_bias": True, "rope_width": 2}, {}, VERIFIED),
     "experts": ({"moe": MoEConfig(4, 2, 16, shared=1, router="sigmoid")}, {}, {}),
     "one expert": ({"moe": MoEConfig(4, 1, 6)}, {}, {"sampler": "entropy"}),
-    "drafter": ({"drafter_rank": 3, "stream_embedding": True}, {}, {"sampler": "verified"}),
+    "drafter": ({"drafter_rank": 3, "stream_embedding": True}, {}, VERIFIED),
     "time": (
         {"time_conditioning": True, "norm": "layer", "mlp": "gelu", "head_bias": True},
         {},
@@ -42,8 +44,9 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def in_c():
+def in_c(monkeypatch):
     c_kernels()
+    monkeypatch.setattr(Mixture, "learn", lambda *_: None)  # so that two runs draft the same trees
 
 
 def saved(folder, shape, objective):
@@ -178,16 +181,14 @@ def test_buffers_that_are_alive_together_never_overlap(seed):
     assert max(x.stop for x in buffers) < sum(x.size for x in buffers) / 2
 
 
-@pytest.mark.parametrize("sampler", ["verified", "entropy"])
-def test_slices_give_the_same_bits_also_to_prompts_that_share_pages(monkeypatch, sampler):
+@pytest.mark.parametrize("options", [VERIFIED, {"sampler": "entropy"}])
+def test_slices_give_the_same_bits_also_to_prompts_that_share_pages(monkeypatch, options):
     lm = language_model(random_model(context_length=400), diffusion_config())
     prompts = [PROMPTS[3], PROMPTS[3][:150], [5], PROMPTS[3][:70] + PROMPTS[1]]
     monkeypatch.setattr(CpuGraphs, "max_tokens", 1024)
-    whole = hidden_states(lm, prompts, 1, sampler=sampler)
+    whole = hidden_states(lm, prompts, 1, **options)
     monkeypatch.setattr(CpuGraphs, "max_tokens", 16)
-    torch.testing.assert_close(
-        hidden_states(lm, prompts, 4, sampler=sampler), whole, atol=0, rtol=0
-    )
+    torch.testing.assert_close(hidden_states(lm, prompts, 4, **options), whole, atol=0, rtol=0)
 
 
 def test_hooks_see_every_pass_and_recordings_do_not_keep_a_model_alive():

@@ -11,6 +11,7 @@ from helpers import ROOT, diffusion_config
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.stored_config import SECTIONS, config_from_dict, config_to_dict
 from mercury.diffusion.schedules import Schedule
+from mercury.model.block_drafter import BlockDrafterConfig
 from mercury.model.config import ModelConfig, MoEConfig, RopeScaling
 from mercury.schema import flatten
 from mercury.text.fill_in import FillIn
@@ -47,7 +48,7 @@ def replaced(config, path, value):
 
 
 def test_every_field_of_every_config_class_has_a_key():
-    classes = dict(config_classes(CheckpointConfig))
+    classes = dict(config_classes(CheckpointConfig)) | {"block": BlockDrafterConfig}
     assert classes.keys() == SECTIONS.keys()
     for path, section in SECTIONS.items():
         mapped = [section.field_of(key) for key in section.keys]

@@ -81,7 +81,7 @@ def test_a_run_logs_noise_levels_speed_and_the_accuracy_that_its_export_has(trai
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_composes_and_takes_two_small_steps(name, train, text, export, tmp_path):
-    inherits, configs = name in ("finetune", "convert", "drafter", "distill"), []
+    inherits, configs = name in ("finetune", "convert", "drafter", "block_drafter", "distill"), []
     needed = [f"experiment={name}", *[text[1]] * (name != "quickstart")]
     needed += [f"init_from={export}"] * inherits
     launch("train", needed, lambda job: configs.append(run_config(job)))
@@ -93,6 +93,8 @@ def test_every_experiment_composes_and_takes_two_small_steps(name, train, text, 
         shrunken += ["data.word_problems.count=50"]
     else:
         shrunken += ["data.max_length=32"]
+    if name == "block_drafter":  # Greedy, this model may end every reply at once.
+        shrunken += ["teacher.temperature=1"]
     if full.data.tokenizer:
         byte_tokenizer().save(tmp_path / "tokenizer")
         shrunken += [f"data.tokenizer={tmp_path}/tokenizer"]

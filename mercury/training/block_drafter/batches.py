@@ -20,6 +20,7 @@ from mercury.checkpoint.export import Export
 from mercury.data.batches import MicroBatch, MicroBatches
 from mercury.data.corpus import Corpus
 from mercury.data.source import Source
+from mercury.errors import MercuryError
 from mercury.model.attention import Layout
 from mercury.model.block_drafter import BlockDrafter, LayerOutputs
 from mercury.model.transformer import Transformer
@@ -123,10 +124,11 @@ class _DrafterMicroBatches:
         _, of_step = order.draws(step)
         rows = of_step[offset :: order.per_step]
         groups = [rows] if order.single_pass else [[row] for row in rows]
+        num_blocks = np.minimum(corpus.targets[of_step] - 1, self.max_anchors).sum()
         return MicroBatch(
             [drafter_batch(corpus, x, self.max_anchors, [order.seed, step]) for x in groups],
             num_tokens=int(corpus.lengths[rows].sum()),
-            num_step_targets=int(np.minimum(corpus.targets[of_step] - 1, self.max_anchors).sum()),
+            num_step_targets=max(int(num_blocks), 1),
         )
 
 
@@ -139,6 +141,8 @@ class DrafterSource(TeacherSource):
 
     def __init__(self, config: RunConfig, data: Source, initial: Export) -> None:
         super().__init__(config, data, initial)
+        if len(self.corpus) and self.corpus.targets.max() < 2:
+            raise MercuryError("no reply of init_from has a second token for a drafter to learn")
         self._start = initial
         self._on_cpu = initial.model.device.type == "cpu"
         chosen = config.block_drafter.store_states

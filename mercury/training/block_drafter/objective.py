@@ -137,7 +137,8 @@ class DrafterObjective:
         total, (nats,) = head.loss(drafts.hidden[is_learnt], [term])
 
         num_blocks = (batch.anchors != NO_ANCHOR).sum(1)
-        metrics = {"loss": torch.stack([total.detach(), num_blocks.sum().to(total)])}
+        # A batch of empty replies has no block, and a step must still report a loss.
+        metrics = {"loss": torch.stack([total.detach(), num_blocks.sum().clamp(min=1).to(total)])}
         for index in range(model.block.depth):
             at_depth = depth == index
             sums = [(nats * at_depth).sum(), at_depth.sum().to(nats)]
