@@ -6,7 +6,7 @@ defaults:
 checkpoint: null         # a folder or a hub id, in place of a preset
 vocab_size: null         # the size of a preset's vocabulary (49152)
 device: auto             # auto, cpu, cuda or cuda:N
-dtype: float32           # float32, bfloat16 or float16
+dtype: auto              # float32, bfloat16 or float16; auto is bfloat16 on a GPU that has it
 quantize: null           # store the weights as fp8, int8 or none
 kv_cache: null           # how the KV cache is stored: full, fp8, int4 or adaptive (full)
 kv_budget: null          # the KV cache's memory, such as 2GB

@@ -2,7 +2,7 @@ defaults:
   - base
   - _self_
 
-checkpoint: null         # a folder or a hub id
+checkpoint: null         # a folder, a hub id or a run's checkpoints/NAME.ckpt
 output: null             # a new folder
 dtype: float32           # float32, bfloat16 or float16
 quantize: null           # store the weights as fp8, int8 or none; null keeps them as they are

@@ -19,4 +19,8 @@ hydra:
         mercury info model=moe_large length=4096 memory=80GB quantize=fp8 kv_cache=adaptive
         mercury info checkpoint=runs/a/export
 
+      With the options of `mercury train`, it estimates the memory that the run needs on each device.
+
+        mercury info experiment=owt_block trainer=fsdp trainer.devices=8 trainer.device_memory=40GB
+
       Options, given as name=value:

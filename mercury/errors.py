@@ -1,10 +1,14 @@
 """The exception that means "the input is wrong", and helpers that word its one-line message."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 # A name of one of these kinds may be unknown only because its plugin is not loaded.
 _PLUGIN_KINDS = ("schedule", "sampler", "task", "loss")
+# This is how the allocators of PyTorch for a GPU and for a CPU, and cuBLAS, say it.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class MercuryError(ValueError):
@@ -32,3 +36,14 @@ def first_line(error: BaseException) -> str:
     """Return the first line of another library's exception, to quote in a `MercuryError`."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def out_of_memory_explained(advice: str) -> Iterator[None]:
+    """Turn a failed allocation into a `MercuryError` that ends with `advice`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+            raise
+        raise MercuryError(f"out of memory; {advice}") from error

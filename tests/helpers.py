@@ -16,6 +16,7 @@ import torch
 from mercury.api import LanguageModel
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
+from mercury.checkpoint.training_checkpoint import TrainingCheckpoint
 from mercury.cli.main import run
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
 from mercury.diffusion.layout import Document
@@ -23,7 +24,8 @@ from mercury.diffusion.schedules import LogLinear
 from mercury.kernels import dispatch
 from mercury.model.config import ModelConfig
 from mercury.model.head import Head
-from mercury.model.transformer import Transformer
+from mercury.model.transformer import Transformer, from_state_dict
+from mercury.model.weights import ALL_ROWS, with_lora_merged
 from mercury.text.bpe import train_bpe
 
 ROOT = Path(__file__).parent.parent
@@ -149,7 +151,16 @@ def logged(run_dir, name):
 
 
 def state_of(run_dir):
-    return torch.load(run_dir / "checkpoints/last.ckpt")["state_dict"]
+    tensors = TrainingCheckpoint(run_dir / "checkpoints/last.ckpt").tensors
+    return {name: tensors.read(name) for name in tensors.shapes if "optimizer." not in name}
+
+
+def merged(model, lora):
+    """The plain model that a model with LoRA adapters exports."""
+    weights = model.state_dict()
+    read = with_lora_merged(lambda name, rows: weights[name][rows], weights, lora.scale)
+    plain = {name: read(name, ALL_ROWS) for name in weights if ".lora." not in name}
+    return from_state_dict(model.config, plain)
 
 
 class AfterStep(lightning.Callback):

@@ -14,7 +14,7 @@ from helpers import AfterStep, mercury_cli
 from speedups import speed_up_hydra
 
 from mercury.model import mlp
-from mercury.training import run
+from mercury.training import memory, run
 
 
 class CutOff(BaseException):
@@ -33,8 +33,10 @@ def meddle(last, poisoned, trainer, module):
 if __name__ == "__main__":
     gc.freeze()  # The collector need not search the libraries again and again.
     speed_up_hydra()
-    real, mlp._MIN_WIDTH_TO_RECOMPUTE = run.train, 1  # as at full size
+    real, mlp.MIN_WIDTH_TO_RECOMPUTE = run.train, 1  # as at full size
     for options, last, poisoned in json.loads(sys.argv[1]):
+        # A run of this name validates a layer at a time, as a model too large to copy does.
+        memory._MAX_VALIDATION_SHARE = 0 if options[-1].endswith("streamed") else 1
         callback = AfterStep(functools.partial(meddle, last, poisoned))
         run.train = functools.partial(real, callbacks=[callback])
         with contextlib.suppress(CutOff):

@@ -11,6 +11,7 @@ from helpers import (
     diffusion_config,
     document,
     logged,
+    merged,
     random_model,
     refusal,
     state_of,
@@ -21,8 +22,7 @@ import mercury
 from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
 from mercury.model.config import MoEConfig
-from mercury.model.transformer import from_state_dict
-from mercury.training.adapters import add_lora, merge_lora, with_drafter
+from mercury.training.adapters import add_lora, with_drafter
 from mercury.training.config import LoraConfig
 
 ROWS = [
@@ -45,7 +45,7 @@ def test_a_drafter_changes_every_noisy_state_and_no_bit_of_a_clean_one(moe):
     assert ((after - before).abs().amax(2)[~clean] > 0.01).all()
 
     add_lora(model, LoraConfig(2), 0)  # a later LoRA keeps it
-    again = from_state_dict(model.config, merge_lora(model.state_dict(), LoraConfig(2)))
+    again = merged(model, LoraConfig(2))
     assert again(batch.tokens, batch.layout).equal(after)
 
 

@@ -12,6 +12,7 @@ from helpers import (
     document,
     logged,
     mercury_cli,
+    merged,
     random_model,
     refusal,
     state_of,
@@ -22,9 +23,8 @@ import mercury
 from mercury.data.packing import Packer
 from mercury.diffusion.layout import Row, make_batch
 from mercury.model.config import MoEConfig
-from mercury.model.transformer import from_state_dict
 from mercury.text.fill_in import FillIn
-from mercury.training.adapters import add_lora, merge_lora
+from mercury.training.adapters import add_lora
 from mercury.training.config import LoraConfig
 
 
@@ -42,7 +42,7 @@ def test_adapters_start_as_no_change_and_merge_exactly(moe):
         parameter.data.normal_(std=0.2)
     after, plain = (
         model(batch.tokens, batch.layout),
-        from_state_dict(model.config, merge_lora(model.state_dict(), config)),
+        merged(model, config),
     )
     assert (after - before).abs().max() > 0.1
     torch.testing.assert_close(plain(batch.tokens, batch.layout), after, atol=1e-4, rtol=0)

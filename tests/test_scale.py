@@ -1,5 +1,6 @@
 """Every way to share a run out gives the run of one process."""
 
+import collections
 import functools
 import json
 import os
@@ -8,12 +9,14 @@ import subprocess
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from helpers import (
     EXPERTS,
     QUICK,
     ROOT,
     AfterStep,
     interpreter,
+    load_rows,
     logged,
     mercury_cli,
     python,
@@ -39,6 +42,7 @@ STRATEGIES = {
 }
 DRAFTER_STRATEGIES = "ddp", "fsdp", "zero3"
 SPLIT = ["trainer.accumulate_grad_batches=2", "trainer.gradient_checkpointing=true"]
+QUESTIONS = ["task=word_problems", "trainer.val_questions=3", "trainer.val_samples=3"]
 UNIFORM = ["noise=uniform", "objective=sedd", "optimizer=adamw", "model.tie_embeddings=false"]
 
 
@@ -63,6 +67,20 @@ def assert_same_run(found, wanted):
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
+def assert_even_shares(run_dir, count):
+    """No value is stored twice, and no rank stores much more than another."""
+    (folder,) = run_dir.glob("checkpoints/step_*")
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    values = collections.Counter()
+    for index, stored in metadata.storage_data.items():
+        chunks = metadata.state_dict_metadata[index.fqn].chunks
+        (chunk,) = (chunk for chunk in chunks if chunk.offsets == index.offset)
+        values[stored.relative_path] += chunk.sizes.numel()
+    total = sum(tensor.size.numel() for tensor in metadata.state_dict_metadata.values())
+    assert len(values) == count and values.total() == total
+    assert max(values.values()) < 1.1 * total / count
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scale")
@@ -70,6 +88,7 @@ def runs(tmp_path_factory):
         "plain": [],
         "split": [*UNIFORM, *SPLIT],
         "lora": [f"init_from={folder}/one-plain/export", "lora.rank=3"],
+        "streamed": [f"init_from={folder}/one-plain/export", "lora.rank=3", *QUESTIONS],
     }
     for name, options in variants.items():
         whole = [option for option in options if option not in SPLIT]
@@ -101,6 +120,19 @@ class TestTwoRanks:
     def test_it_ends_as_one_process_does(self, runs, strategy, variant):
         assert_same_run(runs / f"{strategy}-{variant}", runs / f"one-{variant}")
 
+    def test_the_ranks_share_a_validation_even_a_layer_at_a_time(self, runs, strategy):
+        found, wanted = runs / f"{strategy}-streamed", runs / "one-streamed"
+        assert_same_run(found, wanted)
+        for name in "samples", "answers":
+            texts = [
+                [x["text"] for x in load_rows(run / f"logs/{name}.jsonl")]
+                for run in (found, wanted)
+            ]
+            assert texts[0] == texts[1] and len(texts[0]) == 6
+
+    def test_each_rank_writes_its_share(self, runs, strategy):
+        assert_even_shares(runs / f"{strategy}-plain", 2)
+
     def test_a_nan_on_one_rank_skips_the_step_on_both(self, runs, strategy, train):
         one = train("a", *RUN, callback=AfterStep(functools.partial(meddle, None, 3)))
         assert logged(runs / f"{strategy}-nan", "train/skipped_steps")[6] == 1
@@ -121,6 +153,7 @@ class TestTwoRanks:
 def test_a_block_drafter_ends_as_on_one_process(runs, strategy):
     files = [runs / f"{name}-drafter/export/drafter.safetensors" for name in (strategy, "one")]
     torch.testing.assert_close(*map(load_file, files), atol=1e-4, rtol=0)
+    assert not (runs / f"{strategy}-drafter/teacher/parts").exists()
 
 
 @pytest.mark.slow
@@ -130,10 +163,25 @@ def test_each_strategy_resumes_the_one_before(runs):
 
 
 @pytest.mark.slow
-def test_two_groups_of_experts_on_four_ranks(train, tmp_path):
-    options = [*STRATEGIES["experts"], "trainer.devices=4", f"run_dir={tmp_path}/four"]
-    on_ranks(4, [[[*RUN, *options], 3, None], [[*RUN, *options], None, None]])
-    assert_same_run(tmp_path / "four", train("one", *RUN))
+def test_four_ranks_resume_on_four_on_two_and_on_one(train, tmp_path):
+    """With experts, four ranks make two groups."""
+    layouts = {
+        name: [*RUN, *STRATEGIES[name], "trainer.devices=4"] for name in ("experts", "zero3")
+    }
+    commands = []
+    for name, options in layouts.items():
+        commands += [[[*options, f"run_dir={tmp_path}/{name}-{n}"], 3, None] for n in (4, 2, 1)]
+        commands.append([[*options, f"run_dir={tmp_path}/{name}-4"], None, None])
+    on_ranks(4, commands, fresh=True)
+    on_two = [[*RUN, "trainer=fsdp", f"run_dir={tmp_path}/{name}-2"] for name in layouts]
+    on_ranks(2, [[options, None, None] for options in on_two])
+    one = train("one", *RUN)
+    for name in layouts:
+        assert_even_shares(tmp_path / f"{name}-1", 4)
+        train(f"{name}-1", *RUN)
+        assert [x.name for x in tmp_path.glob(f"{name}-1/checkpoints/*")] == ["last.ckpt"]
+        for count in 4, 2, 1:
+            assert_same_run(tmp_path / f"{name}-{count}", one)
 
 
 @pytest.mark.slow

@@ -31,8 +31,8 @@ trainer:
   devices: 8
   num_nodes: 8
   expert_parallel: 64
-  accumulate_grad_batches: 4
-  precision: bf16-mixed
+  micro_batch_tokens: 8192
   gradient_checkpointing: true
   val_every_n_steps: 5000
+  val_samples: 0         # each pass of a sample would gather the whole model
   checkpoint_every_n_steps: 1000

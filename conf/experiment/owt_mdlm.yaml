@@ -26,7 +26,6 @@ optimizer:
 
 trainer:
   max_steps: 1000000
-  precision: bf16-mixed
   log_every_n_steps: 100
   val_every_n_steps: 10000
   checkpoint_every_n_steps: 1000

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -17,10 +18,12 @@ from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.engine.kv_cache.quantisation import Precision
 from mercury.engine.resolve import resolve_options
 from mercury.errors import MercuryError, unknown
-from mercury.model.devices import choose_device, choose_dtype
+from mercury.model.devices import choose_device, choose_dtype, device_line, dtype_name
 from mercury.model.transformer import Transformer
 from mercury.registry import plugin_options
 from mercury.schema import ByteSize, build, given, options_of
+
+logger = logging.getLogger(__name__)
 
 
 def load(
@@ -41,9 +44,9 @@ def load(
     """Open an export, or a checkpoint of another family. An option that is None is not set.
 
     Args:
-        folder_or_hub_id: a folder, `owner/name` or `owner/name@revision`.
+        folder_or_hub_id: a folder, a run's `.ckpt` file, `owner/name` or `owner/name@revision`.
         device: "cpu", "cuda", "cuda:N" or "auto".
-        dtype: "float32", "bfloat16" or "float16".
+        dtype: "float32", "bfloat16", "float16", or "auto", which is bfloat16 on a GPU that has it.
         quantize: "fp8" or "int8" to quantise the weights, or "none" to dequantise them.
         kv_cache: how the KV cache is stored: "full", "fp8", "int4" or "adaptive".
         kv_budget: the most memory that the KV cache may take, in bytes or as "2GB".
@@ -90,7 +93,8 @@ def open_checkpoint(
     """
     checked = build(LoadOverrides, overrides)
     name = os.fspath(folder_or_hub_id)
-    export = load_checkpoint(name, choose_device(device), choose_dtype(dtype), checked, prepack)
+    device = choose_device(device)
+    export = load_checkpoint(name, device, choose_dtype(dtype, device), checked, prepack)
     drafter: Transformer | None
     if draft_model is not None:
         drafter = load_draft_model(os.fspath(draft_model), export, prepack)
@@ -111,7 +115,7 @@ class LoadOptions(LoadOverrides):
     """The base of the settings of every command that loads a model."""
 
     device: str = "auto"
-    dtype: str = "float32"
+    dtype: str = "auto"
     kv_cache: Precision | None = None
     kv_budget: ByteSize | None = None
     draft_model: str | None = None
@@ -121,6 +125,23 @@ class LoadOptions(LoadOverrides):
         options = {name: getattr(self, name) for name in options_of(LoadOptions)}
         family_options = options.pop("family_options")
         return options | family_options
+
+    def chosen_dtype(self) -> str:
+        """Return `dtype`, with what "auto" comes to on this machine."""
+        return dtype_name(choose_dtype(self.dtype, choose_device(self.device)))
+
+    def log_device(self, count: int = 1, advice: str = "") -> None:
+        """Say where the command runs, and in what precision. `device_line` has the arguments."""
+        precision = self.chosen_dtype()
+        if self.quantize not in (None, "none"):
+            precision += f" with {self.quantize} weights"
+        logger.info(device_line(choose_device(self.device), precision, count, advice))
+
+    def load(self, checkpoint: str) -> LanguageModel:
+        """Load the command's model, and say where it runs."""
+        lm = load(checkpoint, **self.load_options())
+        self.log_device()
+        return lm
 
 
 def _check_family_option_names(names: Iterable[str]) -> None:

@@ -31,6 +31,7 @@ from mercury.checkpoint.tensors import (
     load_weights,
     same_names,
 )
+from mercury.checkpoint.training_checkpoint import is_training_checkpoint
 from mercury.errors import MercuryError
 from mercury.model.block_drafter import BlockDrafter, BlockDrafterConfig
 from mercury.model.config import ModelConfig
@@ -40,6 +41,8 @@ from mercury.model.transformer import Transformer, allocated, on_meta_device
 
 def carried_draft_model(name: str, target: Export, prepack: bool) -> Transformer | None:
     """Return the draft model in the export `name`, or None if that checkpoint has none."""
+    if is_training_checkpoint(name):
+        return None
     location = Location(name)
     stored_config = _carried_config(location)
     if not stored_config:
@@ -58,6 +61,8 @@ def load_draft_model(name: str, target: Export, prepack: bool) -> Transformer:
     model = target.model
     if not target.config.diffusion.predicts_next_token:
         raise MercuryError("draft_model needs a model trained with the next-token loss")
+    if is_training_checkpoint(name):
+        raise MercuryError(f"draft_model takes an export; run mercury export checkpoint={name}")
     location = Location(name)
     source = SourceConfig(location.read_json("config.json"))
     if is_dflash(source):

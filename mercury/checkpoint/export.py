@@ -7,21 +7,23 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from mercury.atomic import replacing, write_errors_explained
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.location import Location
 from mercury.checkpoint.model_card import model_card
 from mercury.checkpoint.stored_config import config_from_dict, config_to_dict, draft_config_to_dict
+from mercury.checkpoint.tensors import StoredTensors
 from mercury.errors import MercuryError
 from mercury.kernels.native import unpacked
 from mercury.model.transformer import Transformer
+from mercury.model.weights import ALL_ROWS, ReadWeights
 from mercury.text.tokenizer import Tokenizer
 
 MODEL_TYPE = "mercury"
@@ -32,6 +34,11 @@ DRAFTER_CONFIG = "drafter.json"
 DRAFTER_WEIGHTS = "drafter.safetensors"
 DRAFTER_FORMAT_VERSION = 1
 
+_WEIGHTS = "model.safetensors"
+_INDEX = f"{_WEIGHTS}.index.json"
+# Larger weights are cut into files of this size, of which one at a time is in memory.
+MAX_FILE_BYTES = 5 * 10**9
+
 
 @dataclasses.dataclass(frozen=True)
 class Export:
@@ -41,6 +48,8 @@ class Export:
     model: Transformer
     tokenizer: Tokenizer | None
     draft_model: Transformer | None = None  # `draft_models.py` loads it.
+    # If `model` is on the meta device, this may supply its values.
+    read_weights: ReadWeights | None = None
 
 
 def save_export(export: Export, folder: Path) -> None:
@@ -48,21 +57,23 @@ def save_export(export: Export, folder: Path) -> None:
     with replacing(folder) as scratch, write_errors_explained(folder):
         scratch.mkdir()
         _write_config(export.config, scratch / "config.json")
-        _write_weights(export.model, scratch / "model.safetensors")
+        written = _write_weights(export, scratch)
         if export.draft_model is not None:
             stored = draft_config_to_dict(export.draft_model)
             text = json.dumps({"format_version": DRAFTER_FORMAT_VERSION, **stored})
             (scratch / DRAFTER_CONFIG).write_text(text + "\n")
-            _write_weights(export.draft_model, scratch / DRAFTER_WEIGHTS)
+            _write_file(export.draft_model.state_dict(), scratch / DRAFTER_WEIGHTS)
+            written += DRAFTER_CONFIG, DRAFTER_WEIGHTS
         if export.tokenizer is not None:
             export.tokenizer.save(scratch)
         # An existing model card is left alone, since its author may have added to it.
         if not (folder / "README.md").exists():
             text = model_card(export.config, has_tokenizer=export.tokenizer is not None)
             (scratch / "README.md").write_text(text, encoding="utf-8")
-    if export.draft_model is None:  # An earlier model's drafter was kept as if it were the user's.
-        for name in DRAFTER_CONFIG, DRAFTER_WEIGHTS:
-            (folder / name).unlink(missing_ok=True)
+    # An earlier model's files were kept as if they were the user's.
+    shards = [path.name for path in folder.glob("model-*-of-*.safetensors")]
+    for name in {_WEIGHTS, _INDEX, DRAFTER_CONFIG, DRAFTER_WEIGHTS, *shards}.difference(written):
+        (folder / name).unlink(missing_ok=True)
 
 
 def new_folder(folder: str | os.PathLike[str]) -> Path:
@@ -111,21 +122,57 @@ def update_export_config(
 
 def holds_weights(folder: Path, export: Export) -> bool:
     """Return whether the export in `folder` holds exactly the values of `export`'s tensors."""
-    models = {"model.safetensors": export.model, DRAFTER_WEIGHTS: export.draft_model}
-    return all(model is None or _holds(folder / name, model) for name, model in models.items())
-
-
-def _holds(path: Path, model: Transformer) -> bool:
     try:
-        with safe_open(path, "pt") as file:
-            tensors = model.state_dict().items()
-            return all(file.get_tensor(name).equal(tensor) for name, tensor in tensors)
-    except (OSError, SafetensorError):
+        stored = StoredTensors(Location(str(folder.absolute())).weight_files())
+        if not _holds(stored, _tensors_of(export, export.model.state_dict())):
+            return False
+        if export.draft_model is None:
+            return True
+        stored = StoredTensors([folder / DRAFTER_WEIGHTS])
+        return _holds(stored, export.draft_model.state_dict().items())
+    except MercuryError:
         return False
 
 
-def _write_weights(model: Transformer, path: Path) -> None:
-    weights = {name: unpacked(x).cpu().contiguous() for name, x in model.state_dict().items()}
+def _holds(stored: StoredTensors, tensors: Iterable[tuple[str, Tensor]]) -> bool:
+    return all(
+        name in stored.shapes and stored.read(name, ALL_ROWS).equal(tensor)
+        for name, tensor in tensors
+    )
+
+
+def _tensors_of(export: Export, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    own, read = export.model.state_dict(), export.read_weights
+    for name in names:
+        yield name, own[name] if read is None else read(name, ALL_ROWS)
+
+
+def _write_weights(export: Export, folder: Path) -> list[str]:
+    """Write the model as one file, or as several with an index. Return the files' names."""
+    sizes = {name: tensor.nbytes for name, tensor in export.model.state_dict().items()}
+    groups: list[list[str]] = []
+    room = -1
+    for name, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = MAX_FILE_BYTES
+        groups[-1].append(name)
+        room -= size
+    if len(groups) == 1:
+        _write_file(dict(_tensors_of(export, sizes)), folder / _WEIGHTS)
+        return [_WEIGHTS]
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(groups, 1):
+        file_name = f"model-{number:05}-of-{len(groups):05}.safetensors"
+        _write_file(dict(_tensors_of(export, names)), folder / file_name)
+        weight_map |= dict.fromkeys(names, file_name)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    return [_INDEX, *weight_map.values()]
+
+
+def _write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
+    weights = {name: unpacked(tensor).cpu().contiguous() for name, tensor in tensors.items()}
     save_file(weights, path, {"format": "pt"})
     # safetensors makes a file that only its owner can read.
     shutil.copymode(path.with_name("config.json"), path)

@@ -1,4 +1,4 @@
-"""Open any checkpoint: an export, or a model of another family. No code in it is ever run.
+"""Open an export, a training checkpoint or a model of another family. No code in it is ever run.
 
 The steps go from cheap to costly, so that a checkpoint that cannot be used is refused before its
 weights are downloaded: `config.json`, then the tokenizer and the other small files, then the names
@@ -8,9 +8,10 @@ and shapes of the tensors, and last their values.
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -26,6 +27,12 @@ from mercury.checkpoint.tensors import (
     check_views_cover,
     load_weights,
     same_names,
+    weights_reader,
+)
+from mercury.checkpoint.training_checkpoint import (
+    ExportedTensors,
+    TrainingCheckpoint,
+    is_training_checkpoint,
 )
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
@@ -68,7 +75,9 @@ def config_for_device(model: ModelConfig, device: torch.device) -> ModelConfig:
 
 
 def read_model_config(name: str, family_options: Mapping[str, Any] | None = None) -> ModelConfig:
-    """Return the architecture of the checkpoint `name`, from its `config.json` alone."""
+    """Return the architecture of the checkpoint `name`, from its config alone."""
+    if is_training_checkpoint(name):
+        return _open_training_checkpoint(name, family_options or {}).config.model
     source = SourceConfig(Location(name).read_json("config.json"))
     with errors_prefixed(name):
         return _model_config(source, _family_unless_export(source, family_options or {}))
@@ -81,11 +90,58 @@ def load_checkpoint(
     overrides: LoadOverrides,
     prepack: bool = False,
 ) -> Export:
-    """Return the checkpoint in the folder or under the hub id `name`.
+    """Return the checkpoint `name`, which is a folder, a hub id or a run's `.ckpt` file.
 
     On the meta device, no weights are read. With `prepack`, the model decodes faster on a CPU and
     trains more slowly.
     """
+    opened = _open(name, overrides)
+    shape = config_for_device(opened.config.model, device)
+    config = dataclasses.replace(opened.config, model=shape)
+    if device.type == "meta":
+        return Export(config, meta_model(shape, dtype), opened.tokenizer)
+
+    stored, views_of = opened.tensors()
+    with errors_prefixed(name):
+        model = empty_model(shape, device, dtype)
+        if prepack:
+            allocate_for_prepacking(model)
+        if shape.head_bias:
+            model.head.weight.data.zero_()  # A family stores nothing for the padding columns.
+        load_weights(model, stored, views_of)
+    if prepack:
+        prepack_weights(model)
+    return Export(config, model.eval(), opened.tokenizer)
+
+
+def open_for_training(name: str, overrides: LoadOverrides) -> Export:
+    """Return the checkpoint with an unquantised meta model, and with `read_weights`.
+
+    The weights are not downloaded before their first rows are asked for.
+    """
+    opened = _open(name, dataclasses.replace(overrides, quantize="none"))
+    shape = opened.config.model
+    reader = functools.cache(lambda: weights_reader(shape, *opened.tensors()))
+    return Export(
+        opened.config,
+        meta_model(shape, torch.float32),
+        opened.tokenizer,
+        read_weights=lambda tensor_name, rows: reader()(tensor_name, rows),
+    )
+
+
+class _Opened(NamedTuple):
+    """A checkpoint whose small files have been read."""
+
+    config: CheckpointConfig
+    tokenizer: Tokenizer | None
+    # This fetches the weights, and checks their names and shapes.
+    tensors: Callable[[], tuple[StoredTensors, ViewsOf]]
+
+
+def _open(name: str, overrides: LoadOverrides) -> _Opened:
+    if is_training_checkpoint(name):
+        return _open_model_of_run(name, overrides)
     location = Location(name)
     source = SourceConfig(location.read_json("config.json"))
     with errors_prefixed(name):
@@ -94,7 +150,11 @@ def load_checkpoint(
         stored_model = _model_config(source, family)
 
     location.fetch_small_files()
-    tokenizer = _load_tokenizer(location, family, stored_model, overrides)
+    tokenizer = _named_or_own_tokenizer(name, location.folder, overrides)
+    if tokenizer is None and family and (hub_id := family.default_tokenizer(stored_model)):
+        # Opening a local folder contacts no service, so then only the hub's local cache is tried.
+        with suppress(MercuryError):
+            tokenizer = Tokenizer.load(hub_id, fetch=location.hub_id is not None)
     generation = SourceConfig(location.read_json("generation_config.json"))
     with errors_prefixed(name):
         if family is None:
@@ -102,23 +162,42 @@ def load_checkpoint(
             _check_has_template(config, location, tokenizer, overrides)
         else:
             config = _imported_config(family, source, generation, tokenizer, overrides)
-        config = _with_overrides(config, location, tokenizer, overrides)
-        config = dataclasses.replace(config, model=config_for_device(config.model, device))
-    if device.type == "meta":
-        return Export(config, meta_model(config.model, dtype), tokenizer)
+        config = _with_overrides(config, location.hub_id, tokenizer, overrides)
 
-    stored = StoredTensors(location.weight_files())
+    def tensors() -> tuple[StoredTensors, ViewsOf]:
+        stored = StoredTensors(location.weight_files())
+        with errors_prefixed(name):
+            return stored, _match_tensors(stored, stored_model, family)
+
+    return _Opened(config, tokenizer, tensors)
+
+
+def _open_model_of_run(name: str, overrides: LoadOverrides) -> _Opened:
+    """Open the model that the run would have exported, had it ended at this checkpoint."""
+    checkpoint = _open_training_checkpoint(name, overrides.family_options)
+    if checkpoint.record["recipe"].get("block_drafter.layers"):
+        raise MercuryError(f"{name} holds a block drafter without its target; use its run's export")
+    tokenizer = _named_or_own_tokenizer(name, checkpoint.tokenizer_folder, overrides)
     with errors_prefixed(name):
-        views_of = _match_tensors(stored, stored_model, family)
-        model = empty_model(config.model, device, dtype)
-        if prepack:
-            allocate_for_prepacking(model)
-        if config.model.head_bias:
-            model.head.weight.data.zero_()  # A family stores nothing for the padding columns.
-        load_weights(model, stored, views_of)
-    if prepack:
-        prepack_weights(model)
-    return Export(config, model.eval(), tokenizer)
+        config = _with_overrides(checkpoint.config, None, tokenizer, overrides)
+
+    def tensors() -> tuple[StoredTensors, ViewsOf]:
+        stored = ExportedTensors(checkpoint)
+        with errors_prefixed(name):
+            return stored, _match_tensors(stored, checkpoint.config.model, None)
+
+    return _Opened(config, tokenizer, tensors)
+
+
+def _open_training_checkpoint(name: str, family_options: Mapping[str, Any]) -> TrainingCheckpoint:
+    path = Path(name).expanduser()
+    if not path.exists():
+        kept = sorted(other.name for other in path.parent.glob(f"*{path.suffix}"))
+        others = f"; its folder has {', '.join(kept)}" if kept else ""
+        raise MercuryError(f"cannot load a model from {name}: no such file{others}")
+    with errors_prefixed(name):
+        check_family_options(family_options, family=None)
+    return TrainingCheckpoint(path)
 
 
 def _family_unless_export(source: SourceConfig, options: Mapping[str, Any]) -> Family | None:
@@ -149,23 +228,15 @@ def _match_tensors(stored: StoredTensors, model: ModelConfig, family: Family | N
     return functools.partial(family.views, model)
 
 
-def _load_tokenizer(
-    location: Location, family: Family | None, model: ModelConfig, overrides: LoadOverrides
-) -> Tokenizer | None:
-    """Return the tokenizer that the user names, or else the checkpoint's, or else its family's."""
-    has_tokenizer = any(location.folder.glob("tokenizer*.json"))
+def _named_or_own_tokenizer(name: str, folder: Path, overrides: LoadOverrides) -> Tokenizer | None:
+    """Return the tokenizer that the user names, or else the one in the checkpoint's `folder`."""
+    has_tokenizer = any(folder.glob("tokenizer*.json"))
     if overrides.tokenizer:
         named = Tokenizer.load(overrides.tokenizer)
-        if has_tokenizer and _differs_from_stored_tokenizer(named, location):
-            raise MercuryError(f"{location.name} has its own tokenizer; do not name another")
+        if has_tokenizer and _differs_from_stored_tokenizer(named, folder):
+            raise MercuryError(f"{name} has its own tokenizer; do not name another")
         return named
-    if has_tokenizer:
-        return Tokenizer.load(location.folder)
-    if family is not None and (hub_id := family.default_tokenizer(model)):
-        # Opening a local folder contacts no service, so then only the hub's local cache is tried.
-        with suppress(MercuryError):
-            return Tokenizer.load(hub_id, fetch=location.hub_id is not None)
-    return None
+    return Tokenizer.load(folder) if has_tokenizer else None
 
 
 def _check_has_template(
@@ -199,9 +270,9 @@ def _is_chat_model(tokenizer: Tokenizer) -> bool:
     return True
 
 
-def _differs_from_stored_tokenizer(tokenizer: Tokenizer, location: Location) -> bool:
+def _differs_from_stored_tokenizer(tokenizer: Tokenizer, folder: Path) -> bool:
     try:
-        stored = Tokenizer.load(location.folder)
+        stored = Tokenizer.load(folder)
     except MercuryError:  # A tokenizer that cannot be read may be replaced by any.
         return False
     return stored.fingerprint() != tokenizer.fingerprint()
@@ -242,7 +313,7 @@ def _imported_config(
 
 def _with_overrides(
     config: CheckpointConfig,
-    location: Location,
+    hub_id: str | None,
     tokenizer: Tokenizer | None,
     overrides: LoadOverrides,
 ) -> CheckpointConfig:
@@ -264,7 +335,7 @@ def _with_overrides(
         end_token_ids=tuple(dict.fromkeys(end_token_ids)),
         model=overrides.applied_to(config.model),
         chat=config.chat if overrides.chat is None else overrides.chat,
-        base_model=location.hub_id or config.base_model,
+        base_model=hub_id or config.base_model,
     )
 
 

@@ -75,8 +75,9 @@ class Location:
             return MercuryError(f"{self.name} is a run; its model is {self.folder / 'export'}")
         if self.folder.exists():
             cause = "it has no config.json"
-        elif (self.folder.parent / "checkpoints/last.ckpt").is_file():
+        elif (last := self.folder.parent / "checkpoints/last.ckpt").is_file():
             cause = "its run is unfinished; repeat the training command to finish it"
+            cause += f", or give {last}"
         else:
             cause = "no such folder"
         return MercuryError(f"cannot load a model from {self.name}: {cause}")

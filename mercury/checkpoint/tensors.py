@@ -12,7 +12,7 @@ import functools
 import math
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,8 @@ from torch import Tensor
 from mercury.errors import MercuryError, first_line
 from mercury.kernels.quantised import CODES, dequantised, quantised
 from mercury.model.config import ModelConfig
-from mercury.model.transformer import Transformer
+from mercury.model.transformer import Transformer, meta_model
+from mercury.model.weights import ReadWeights
 
 # By the name of each stored tensor, the views of a model's tensors that its rows fill, in order.
 Views = dict[str, Sequence[Tensor]]
@@ -178,15 +179,57 @@ def load_weights(model: Transformer, stored: StoredTensors, views_of: ViewsOf) -
                     f"{name} does not fill whole rows, so it cannot be quantised as it is read;"
                     " export the model first, and quantise the export"
                 )
-            _load_view(view, scale_view, stored, name, first_row)
+            _load_view(view, scale_view, stored, name, first_row, stored.chunks(view.shape))
             first_row += len(view)
 
 
+def weights_reader(config: ModelConfig, stored: StoredTensors, views_of: ViewsOf) -> ReadWeights:
+    """Return the float32 weights of an unquantised model. Only what is asked for is read."""
+    tensors = meta_model(config, torch.float32).state_dict()
+    name_of_storage = {tensor.untyped_storage(): name for name, tensor in tensors.items()}
+    # For each of the model's tensors: its views, with the stored tensor and row that fill each.
+    sources = collections.defaultdict(list)
+    for stored_name, views in views_of(tensors).items():
+        first_row = 0
+        for view in views:
+            sources[name_of_storage[view.untyped_storage()]].append((view, stored_name, first_row))
+            first_row += len(view)
+
+    def read(name: str, rows: slice) -> Tensor:
+        whole = torch.empty(tensors[name].shape)  # Only the pages that are written take memory.
+        wanted = whole[rows].zero_()  # A family stores nothing for a head's padding columns.
+        for meta, stored_name, first_row in sources[name]:
+            view = whole.as_strided(meta.shape, meta.stride(), meta.storage_offset())
+            chunks = [x for x in stored.chunks(view.shape) if _may_overlap(view[x], wanted)]
+            _load_view(view, view, stored, stored_name, first_row, chunks)
+        return whole if len(wanted) == len(whole) else wanted.clone()
+
+    return read
+
+
+def _may_overlap(first: Tensor, second: Tensor) -> bool:
+    """Return whether two views of one storage span any of the same addresses."""
+
+    def end(view: Tensor) -> int:
+        steps = zip(view.shape, view.stride(), strict=True)
+        return int(view.storage_offset()) + sum((size - 1) * stride for size, stride in steps) + 1
+
+    return first.storage_offset() < end(second) and second.storage_offset() < end(first)
+
+
 def _load_view(
-    view: Tensor, scale_view: Tensor, stored: StoredTensors, name: str, first_row: int
+    view: Tensor,
+    scale_view: Tensor,
+    stored: StoredTensors,
+    name: str,
+    first_row: int,
+    chunks: Iterable[slice],
 ) -> None:
-    """Fill `view`, and its scales if it is quantised, from `first_row` of a stored tensor on."""
-    for rows in stored.chunks(view.shape):
+    """Fill `chunks` of `view`, which starts at `first_row` of a stored tensor.
+
+    `scale_view` is written only if the view is quantised.
+    """
+    for rows in chunks:
         stored_rows = slice(first_row + rows.start, first_row + rows.stop)
         chunk = stored.read(name, stored_rows).to(view.device)
         if is_quantised(chunk):

@@ -32,7 +32,7 @@ def run_job(job: Job) -> None:
     task = task_from_dict(config.task)
     if not isinstance(task, GenerativeTask):
         raise MercuryError(f"task={task.name} has no prompts")
-    lm = config.load()
+    lm = config.load_for_search()
     prompts = _prompts(lm, task, config)
     calibrator = Calibrator(lm, prompts, config.decoding, config.replies, config.batch_size)
     calibration = calibrator.fit(config.rounds, logger.info)

@@ -25,6 +25,12 @@ class Command:
     # A first bare word is a preset or a checkpoint.
     takes_model_word: bool = False
     sweeps: bool = False
+    # This follows "out of memory" in an error.
+    memory_advice: str = (
+        "try dtype=bfloat16, quantize=int8, kv_cache=fp8, or a lower batch_size or kv_budget"
+    )
+    # If an argument starts with one of these, the command's config is `NAME_training.yaml`.
+    training_options: tuple[str, ...] = ()
 
     def run(self, config_name: str, arguments: list[str]) -> None:
         """Run the command whose module and config file are called `config_name`."""
@@ -44,12 +50,22 @@ class Command:
         def run_job(job: Job) -> None:
             importlib.import_module(module_name).run_job(job._replace(values=job.values | texts))
 
+        if any(argument.startswith(self.training_options) for argument in arguments):
+            config_name += "_training"
         launch(config_name, arguments, run_job, self.sweeps)
 
 
 COMMANDS = {
     "data": Command("show what a run would train on", sweeps=True),
-    "train": Command("train a model and export it", has_main=True),
+    "train": Command(
+        "train a model and export it",
+        has_main=True,
+        memory_advice=(
+            "lower trainer.micro_batch_tokens or data.max_length, or try"
+            " trainer.gradient_checkpointing=true, trainer=fsdp or lora.rank; mercury info with the"
+            " same options estimates the need"
+        ),
+    ),
     "sample": Command("generate text from an export", text_options=("prompt", *TEXT_OPTIONS)),
     "evaluate": Command("score an export or saved predictions on a task", has_main=True),
     "serve": Command(
@@ -65,7 +81,10 @@ COMMANDS = {
     "lm-eval": Command("run a task of lm-evaluation-harness", has_main=True),
     "bench": Command("time the engine on a preset or a checkpoint", takes_model_word=True),
     "info": Command(
-        "print what a preset or a checkpoint costs", takes_model_word=True, sweeps=True
+        "print what a preset, a checkpoint or a training run costs",
+        takes_model_word=True,
+        sweeps=True,
+        training_options=("experiment=", "trainer", "init_from="),
     ),
     "export": Command(
         "write a copy of a model as an export, in any precision",

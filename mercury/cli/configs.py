@@ -22,6 +22,8 @@ CONF = _PACKAGE / "_conf" if (_PACKAGE / "_conf").is_dir() else _PACKAGE.parent 
 
 # The config groups in which the name of a plugin's class is a choice, even with no YAML file.
 CLASS_GROUPS = ("schedule", "task", "loss")
+# The configs that hold the options of a training run.
+TRAINING_CONFIGS = ("train", "data", "info_training")
 
 _KEY_LINE = re.compile(r"(?P<indent> *)(?P<key>\w+):\s*(?P<default>.*?)\s*(?:#\s(?P<help>.*))?")
 _DEFAULT_IN_BRACKETS = re.compile(r" ?\(.*\)$")

@@ -1,4 +1,4 @@
-"""`mercury info` prints what a preset or a checkpoint costs, without allocating its weights."""
+"""`mercury info` prints what a model or a training run costs, without allocating any weights."""
 
 import dataclasses
 from typing import Any
@@ -9,10 +9,11 @@ from mercury.checkpoint.loading import LoadOverrides, WeightQuantisation, read_m
 from mercury.cli.configs import require_checkpoint_or_preset
 from mercury.cli.launch import Job
 from mercury.cli.options import with_family_options
+from mercury.cli.train import run_config
 from mercury.engine.kv_cache.quantisation import Precision
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
-from mercury.model.devices import choose_dtype
+from mercury.model.devices import choose_device, choose_dtype, dtype_name
 from mercury.schema import ByteSize, Checked, Count, build, given
 
 _PRESET_VOCAB_SIZE = 50_258  # GPT-2's tokens, and the mask token.
@@ -35,24 +36,34 @@ class InfoConfig(Checked):
 
 
 def run_job(job: Job) -> None:
-    config = build(InfoConfig, with_family_options(given(job.values)))
-    require_checkpoint_or_preset(config.checkpoint, config.model)
-    table = _cost_table(config)
+    rows = _costs_of_run(job) if "trainer" in job.values else _costs_of_model(job)
+    table = "\n".join(f"{name:20}{value}" for name, value in rows.items())
     print(f"{job.swept}\n{table}\n" if job.swept else table)
 
 
-def _cost_table(config: InfoConfig) -> str:
+def _costs_of_run(job: Job) -> dict[str, str]:
+    from mercury.training.sizing import describe  # It imports Lightning, which takes seconds.
+
+    return describe(run_config(job))
+
+
+def _costs_of_model(job: Job) -> dict[str, str]:
+    config = build(InfoConfig, with_family_options(given(job.values)))
+    require_checkpoint_or_preset(config.checkpoint, config.model)
     model = LoadOverrides(quantize=config.quantize).applied_to(_model_config(config))
     length = config.length or model.context_length
     if length > model.context_length:
         raise MercuryError(f"length={length} exceeds the context of {model.context_length}")
-    costs = footprint(model, choose_dtype(config.dtype), config.kv_cache, length)
+    dtype = choose_dtype(config.dtype, choose_device("auto"))
+    costs = footprint(model, dtype, config.kv_cache, length)
     experts = f", {model.moe.active} of {model.moe.experts} experts" if model.moe else ""
-    weight_types = f"{model.quantize} and {config.dtype}" if model.quantize else config.dtype
-    cache_type = config.dtype if config.kv_cache == "full" else config.kv_cache
+    weight_types = (
+        f"{model.quantize} and {dtype_name(dtype)}" if model.quantize else dtype_name(dtype)
+    )
+    cache_type = dtype_name(dtype) if config.kv_cache == "full" else config.kv_cache
     batch = costs.largest_batch(config.memory)
     caveat = ", activations aside" if batch else ": the weights and one sequence do not fit"
-    rows = {
+    return {
         "model": f"{model.layers} layers of width {model.width}{experts}",
         "vocabulary": f"{model.vocab_size:,}",
         "total parameters": f"{costs.parameters:,}",
@@ -62,7 +73,6 @@ def _cost_table(config: InfoConfig) -> str:
         "KV bytes per token": f"{costs.cache_bytes_per_token:,.0f} in {cache_type}",
         "largest batch": f"{batch:,} of length {length:,} in {config.memory.readable()}{caveat}",
     }
-    return "\n".join(f"{name:20}{value}" for name, value in rows.items())
 
 
 def _model_config(config: InfoConfig) -> ModelConfig:

@@ -23,7 +23,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mercury.cli.configs import CONF, group_files, group_names, is_evaluation_experiment
+from mercury.cli.configs import (
+    CONF,
+    TRAINING_CONFIGS,
+    group_files,
+    group_names,
+    is_evaluation_experiment,
+)
 from mercury.cli.generated_configs import generated_configs
 from mercury.errors import MercuryError, first_line, unknown
 from mercury.logs import log_to_stderr
@@ -141,7 +147,7 @@ def _unknown_flag(config_name: str, flag: str) -> MercuryError:
 def _stray_word(config_name: str, word: str) -> MercuryError:
     # The word may be any text, and `Path.is_file` raises for one that is too long to be a path.
     if os.path.isfile(f"{word}/config.json"):  # noqa: PTH113
-        key = "init_from" if config_name in ("train", "data") else "checkpoint"
+        key = "init_from" if config_name in TRAINING_CONFIGS else "checkpoint"
         return MercuryError(f"unexpected '{word}': write {key}={word}")
     return MercuryError(f"unexpected '{word}': write name=value, with text in quotes")
 

@@ -12,7 +12,7 @@ import mercury
 from mercury.cli.commands import COMMANDS
 from mercury.cli.configs import CONF
 from mercury.cli.help import help_page
-from mercury.errors import MercuryError, unknown
+from mercury.errors import MercuryError, out_of_memory_explained, unknown
 from mercury.logs import log_to_stderr
 
 _USAGE = """usage: mercury COMMAND [name=value ...]   (mercury COMMAND --help has its options)
@@ -70,7 +70,8 @@ def _dispatch(name: str, arguments: list[str]) -> None:
     if _asks_for_help(arguments) and (CONF / f"{config_name}.yaml").exists():
         print(help_page(config_name, arguments))
     else:
-        COMMANDS[name].run(config_name, arguments)
+        with out_of_memory_explained(COMMANDS[name].memory_advice):
+            COMMANDS[name].run(config_name, arguments)
 
 
 def _asks_for_help(arguments: list[str]) -> bool:

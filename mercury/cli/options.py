@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mercury.cli.configs import config_entries, group_names
+from mercury.cli.configs import TRAINING_CONFIGS, config_entries, group_names
 from mercury.engine.options import BUILT_IN_OPTIONS, decoding_options
 from mercury.errors import MercuryError, first_line
 from mercury.registry import plugin_options
@@ -34,7 +34,7 @@ _NAMED_FORMATS = ("text", "json_object")
 def command_decoding_options(config_name: str) -> dict[str, Option]:
     """Return the decoding options that the command with this config takes."""
     options = decoding_options()
-    if config_name in ("train", "data"):
+    if config_name in TRAINING_CONFIGS:
         return {name: options[name] for name in options if name not in _NOT_SAVED_BY_TRAINING}
     if config_name == "bench":  # It sets the others itself, for each mode that it times.
         return {name: options[name] for name in ("temperature", "top_p")}

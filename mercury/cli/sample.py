@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from mercury.api import Generation, LanguageModel, Update, load
+from mercury.api import Generation, LanguageModel, Update
 from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
 from mercury.cli.launch import Job
@@ -72,7 +72,7 @@ class _PromptRow(NamedTuple):
 
 def run_job(job: Job) -> None:
     config = build(SampleConfig, with_grouped_options(job.values))
-    lm = load(config.checkpoint, **config.load_options())
+    lm = config.load(config.checkpoint)
     lm.warn_of_unread_variables(lm.options(**config.decoding))
     if config.prompt is not None and config.output is None:
         _show_reply(lm, config.prompt, config)

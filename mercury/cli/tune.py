@@ -29,7 +29,7 @@ def run_job(job: Job) -> None:
     task = task_from_dict(config.task)
     if not isinstance(task, QuestionTask):
         raise MercuryError(f"task={task.name} has no accuracy to keep")
-    lm = _without_earlier_search(config.load())
+    lm = _without_earlier_search(config.load_for_search())
     tuner = Tuner(lm, task, config.decoding, config.allowed_loss, config.limit, config.batch_size)
     result = tuner.search()
     _print_result(result, show_replies=not task.private)

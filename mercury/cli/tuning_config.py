@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mercury.api import LanguageModel, load
+from mercury.api import LanguageModel
 from mercury.api.loading import LoadOptions
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import (
@@ -33,9 +33,9 @@ class TuningConfig(LoadOptions):
     limit: Count | None = None
     batch_size: Count = 32
 
-    def load(self) -> LanguageModel:
+    def load_for_search(self) -> LanguageModel:
         """Load the checkpoint, and check before the long search that its result can be saved."""
-        lm = load(self.checkpoint, **self.load_options())
+        lm = self.load(self.checkpoint)
         if self.output is not None:
             new_folder(self.output)
         elif read_export_config(Path(self.checkpoint)) is None:

@@ -55,7 +55,7 @@ class Corpus:
         self, folder: Path, identity: object, rows: Callable[[], Iterator[list[Document]]]
     ) -> None:
         """Open the table of this `identity` in `folder`, or first write it from `rows()`."""
-        self.path = path = cache_path(folder, (_TABLE_VERSION, identity), ".arrow")
+        self.path = path = self.path_of(folder, identity)
         made_once(path, lambda scratch: _write_table(scratch, rows()))
         self._table = datasets.Dataset.from_file(str(path))
         num_targets = self._table.data.column("targets").to_numpy()
@@ -67,8 +67,18 @@ class Corpus:
         self.tokens = int(lengths.sum())
         self.too_long = len(num_targets) - len(self._kept_rows)
 
+    @staticmethod
+    def path_of(folder: Path, identity: object) -> Path:
+        return cache_path(folder, (_TABLE_VERSION, identity), ".arrow")
+
     def __len__(self) -> int:
         return len(self._kept_rows)
+
+    def rows(self) -> Iterator[list[Document]]:
+        """Yield every row, and then an empty one for each example that was too long."""
+        for first in range(0, len(self), _ROWS_PER_WRITE):
+            yield from self.take(np.arange(first, min(first + _ROWS_PER_WRITE, len(self))))
+        yield from itertools.repeat([], self.too_long)
 
     def take(self, rows: np.ndarray) -> list[list[Document]]:
         """Return the documents of each row whose index is in `rows`."""

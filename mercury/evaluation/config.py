@@ -70,6 +70,8 @@ class EvaluationConfig(LoadOptions):
         defaults = LoadOptions().load_options()
         options = self.load_options()
         changed = [name for name in options if options[name] != defaults.get(name)]
+        if self.dtype == "float32":  # The first release had this default, and so accepted it.
+            changed.remove("dtype")
         if self.workers > 1:
             changed.append("workers")
         if changed:

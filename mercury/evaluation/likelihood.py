@@ -8,7 +8,7 @@ which more draws would remove. The spread among the rows gives the error that mo
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -53,13 +53,24 @@ class Draws(NamedTuple):
 
 
 class Likelihoods(NamedTuple):
-    """The negative log-likelihood of some rows, in nats. Each tensor is [rows]."""
+    """The negative log-likelihood of some rows, in nats. The first four tensors are [rows]."""
 
     tokens: Tensor
     bound: Tensor
     bound_variance: Tensor  # of the estimate `bound`; NaN with only one replicate
     causal: Tensor
-    by_level: dict[str, float]  # the score entropy per token at each level of noise
+    levels: Tensor  # [levels of noise, 2]: the score entropy at each, and what it is divided by
+
+    @classmethod
+    def join(cls, parts: Sequence["Likelihoods"]) -> "Likelihoods":
+        """Return the likelihoods of the rows of all `parts`."""
+        *by_row, levels = zip(*parts, strict=True)
+        return cls._make([*map(torch.cat, by_row), torch.stack(levels).sum(0)])
+
+    @property
+    def by_level(self) -> dict[str, float]:
+        """The score entropy per token at each level of noise."""
+        return metric_means(dict(zip(NOISE_BINS, self.levels, strict=True)))
 
 
 @torch.no_grad()
@@ -101,8 +112,7 @@ def likelihoods(
     means = sums / draws.strata
     # This is the sample variance, which is NaN for one replicate.
     variance = (means - means.mean(1, keepdim=True)).square().sum(1) / (draws.replicates - 1)
-    by_level = metric_means(dict(zip(NOISE_BINS, levels, strict=True)))
-    return Likelihoods(tokens, means.mean(1), variance / draws.replicates, causal, by_level)
+    return Likelihoods(tokens, means.mean(1), variance / draws.replicates, causal, levels)
 
 
 def draws_for_error(
@@ -112,12 +122,13 @@ def draws_for_error(
     error: float,
     batch_size: int,
     max_tokens: float = math.inf,
+    measure: Callable[..., Likelihoods] = likelihoods,
 ) -> Draws:
     """Return enough draws for a Monte Carlo error of about `error` nats per token over `rows`.
 
     A pilot measures the variance on some of the rows. Its draws are not used again, since an
     estimate that stops when it looks steady is biased. If the draws would read more than
-    `max_tokens`, there are fewer, but at least two.
+    `max_tokens`, there are fewer, but at least two. `measure` stands in for `likelihoods`.
     """
     if not diffusion.denoises:
         return Draws()
@@ -132,7 +143,7 @@ def draws_for_error(
         for row in rows[:: max(length // _PILOT_TOKENS, 1)]
     ]
     pilot_draws = Draws(min(_replicates_for(len(pilot_rows)), _PILOT_REPLICATES), _PILOT_STRATA)
-    pilot = likelihoods(model, diffusion, pilot_rows, pilot_draws, batch_size)
+    pilot = measure(model, diffusion, pilot_rows, pilot_draws, batch_size)
     variance_per_token = pilot_draws.total * pilot.bound_variance.sum() / pilot.tokens.sum()
     num_tokens = sum(document.num_targets for row in rows for document in row.documents)
     wanted = variance_per_token.item() / num_tokens / error**2

@@ -111,7 +111,7 @@ def _model_settings(config: EvaluationConfig, executor: Executor) -> dict[str, A
     lm = executor.lm
     return {
         "checkpoint": config.checkpoint,
-        "dtype": config.dtype,
+        "dtype": config.chosen_dtype(),
         "batch_size": config.batch_size,
         "quantize": lm.config.model.quantize or "none",
         "kv_cache": lm.cache.kv_cache,
@@ -136,6 +136,7 @@ def _make_plan(
 ) -> _Plan:
     if config.checkpoint is not None:
         executor = executors.get(config.checkpoint, config.load_options(), config.workers)
+        config.log_device(config.workers, advice="workers=N uses N of them")
         if isinstance(task, Perplexity):
             return _plan_perplexity(config, task, items, executor)
         assert isinstance(task, GenerativeTask)

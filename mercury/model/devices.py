@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ import torch
 from mercury.errors import MercuryError, unknown
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_AMPERE = (8, 0)
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 # How the peak speed is measured.
 _GPU_MATRIX_SIZE = 8192
@@ -36,12 +39,56 @@ def choose_device(name: str | torch.device) -> torch.device:
     return torch.device(name)
 
 
-def choose_dtype(name: str | torch.dtype) -> torch.dtype:
-    """Return the precision that a user names: "float32", "bfloat16" or "float16"."""
-    short_name = str(name).removeprefix("torch.")
-    if short_name not in _DTYPES:
-        raise unknown("dtype", name, _DTYPES)
-    return _DTYPES[short_name]
+def choose_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
+    """Return the precision that a user names: "float32", "bfloat16", "float16" or "auto".
+
+    "auto" is bfloat16 on a GPU that has it, and float32 elsewhere.
+    """
+    if name == "auto":
+        return torch.bfloat16 if has_bfloat16(device) else torch.float32
+    if dtype_name(name) not in _DTYPES:
+        raise unknown("dtype", name, ["auto", *_DTYPES])
+    return _DTYPES[dtype_name(name)]
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Return whether `device` is a GPU whose tensor cores multiply bfloat16."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _AMPERE
+
+
+def total_memory(device: torch.device) -> int:
+    """Return the bytes of a GPU's memory, or of the machine's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def device_line(first: torch.device, precision: str, count: int = 1, advice: str = "") -> str:
+    """Return the line with which a command opens: its devices, its precision and any idle GPUs.
+
+    The command uses `count` devices of this machine, and `advice` says how it could use more.
+    """
+    if first.type == "cuda":
+        index = first.index or 0
+        indices = f"{index}-{index + count - 1}" if count > 1 else index
+        name = f"cuda:{indices} ({torch.cuda.get_device_name(first)})"
+    else:
+        name = f"cpu ({count} processes)" if count > 1 else "cpu"
+    line = f"device: {name}, {precision}"
+    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    num_idle = num_gpus - count if first.type == "cuda" else num_gpus
+    if num_idle:
+        line += f"; {num_idle} of {num_gpus} GPUs left idle"
+        if first.type != "cuda":
+            return f"{line} (see device=auto)"
+        return f"{line} ({advice})" if advice else line
+    if not num_gpus and _NVIDIA_DRIVER.exists():
+        line += f"; this machine has an NVIDIA driver, but torch {torch.__version__} can use no GPU"
+    return line
 
 
 def on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:

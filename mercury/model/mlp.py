@@ -14,7 +14,7 @@ from mercury.model.lora import dense_projection
 
 # An MLP at least this wide does not keep its activation for the backward pass, but computes it
 # again. The batch's size has no say, because under ZeRO-3 every device must make the same calls.
-_MIN_WIDTH_TO_RECOMPUTE = 1024
+MIN_WIDTH_TO_RECOMPUTE = 1024
 
 
 class MLP(nn.Module):
@@ -23,7 +23,7 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, hidden_width: int) -> None:
         super().__init__()
         self.activation = config.mlp
-        self.recomputes = hidden_width >= _MIN_WIDTH_TO_RECOMPUTE
+        self.recomputes = hidden_width >= MIN_WIDTH_TO_RECOMPUTE
         up_outputs = up_width(self.activation, hidden_width)
         self.up = dense_projection(config, config.width, up_outputs, config.mlp_bias)
         self.out = dense_projection(config, hidden_width, config.width, config.mlp_bias)

@@ -66,19 +66,26 @@ class Transformer(nn.Module):
             layer.attention.dropout = layer.mlp.dropout = probability
 
     def _initialise(self) -> None:
-        """Draw the weights. A seed's model depends on the order of these draws."""
-        for parameter in self.parameters(recurse=False):
-            nn.init.normal_(parameter, std=_INIT_STD)
+        for name, deviation in self.initial_deviations().items():
+            nn.init.normal_(self.get_parameter(name), std=deviation)
+
+    def initial_deviations(self) -> dict[str, float]:
+        """Return the standard deviation of each weight that starts as Gaussian noise.
+
+        A seed's model depends on their order.
+        """
+        deviations = {name: _INIT_STD for name, _ in self.named_parameters(recurse=False)}
         num_branches = 2 * self.config.layers
-        for name, module in self.layers.named_modules():
+        for name, module in self.layers.named_modules(prefix="layers"):
             if isinstance(module, Router):
                 # Logits of about unit variance send tokens to different experts from the start.
-                nn.init.normal_(module.weight, std=self.config.width**-0.5)
+                deviations[f"{name}.weight"] = self.config.width**-0.5
             elif isinstance(module, Projection) and name.endswith(".out"):
                 # The sum of all branches' outputs then has a scale that does not grow with depth.
-                nn.init.normal_(module.weight, std=_INIT_STD / num_branches**0.5)
+                deviations[f"{name}.weight"] = _INIT_STD / num_branches**0.5
             elif isinstance(module, Projection):
-                nn.init.normal_(module.weight, std=_INIT_STD)
+                deviations[f"{name}.weight"] = _INIT_STD
+        return deviations
 
     @property
     def head(self) -> Head:

@@ -13,7 +13,6 @@ from typing import Annotated, Any
 
 import uvicorn
 
-from mercury.api import load
 from mercury.api.loading import LoadOptions
 from mercury.errors import MercuryError
 from mercury.schema import NonNegative, Range
@@ -72,7 +71,7 @@ def serve(config: ServeConfig, on_listening: Callable[[str], None]) -> None:
     refuse_conflicting_options()
     # The port is claimed first, because loading may take minutes and the port may be taken.
     with _bind(config.host, config.port) as listener:
-        lm = load(config.checkpoint, **config.load_options())
+        lm = config.load(config.checkpoint)
         lm.prefer(config.decoding)
         engine = AsyncEngine(lm, config)
         app = make_app(engine, config.name or _model_name(config.checkpoint), config.api_key)

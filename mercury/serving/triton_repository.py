@@ -10,7 +10,7 @@ from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
 from mercury.checkpoint.export import new_folder
 from mercury.errors import MercuryError
-from mercury.model.devices import choose_dtype
+from mercury.model.devices import dtype_name
 from mercury.schema import Count, without_none
 from mercury.serving.protocol import refuse_conflicting_options
 
@@ -79,7 +79,7 @@ def write_repository(config: RepositoryConfig) -> None:
         "device": config.device,
         "kv_cache": config.kv_cache,
         "kv_budget": config.kv_budget,
-        "dtype": str(choose_dtype(config.dtype)).removeprefix("torch."),
+        "dtype": dtype_name(config.dtype),  # "auto" is decided where the model is served.
         "format_version": FORMAT_VERSION,
     }
     parameters = "\n".join(

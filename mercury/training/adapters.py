@@ -6,7 +6,6 @@ so they stay apart in the export, and the clean stream remains that of the froze
 """
 
 import dataclasses
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -31,9 +30,8 @@ class LoraProjection(Projection):
         self.lora_scale = lora_scale
         outputs, inputs = base.weight.shape[-2:]
         num_experts = len(base.weight) if base.weight.ndim == 3 else 0
-        self.lora = LowRank(model, inputs, outputs, rank, num_experts).initialise(
-            base.weight.device
-        )
+        self.lora = LowRank(model, inputs, outputs, rank, num_experts)
+        self.lora.initialise(_with_values(base.weight.device))
 
     def forward(
         self, x: Tensor, counts: Tensor | None = None, noisy: Tensor | None = None
@@ -52,17 +50,6 @@ def add_lora(model: Transformer, config: LoraConfig, seed: int) -> None:
             model.set_submodule(name, adapted)
 
 
-def merge_lora(weights: Mapping[str, Tensor], config: LoraConfig) -> dict[str, Tensor]:
-    """Return the state dict of a plain model that computes the same: each W is W + scale B A."""
-    plain = {name: tensor for name, tensor in weights.items() if ".lora." not in name}
-    for name in plain:
-        stem = name.removesuffix("weight")
-        if f"{stem}lora.a.weight" in weights:
-            update = weights[f"{stem}lora.b.weight"] @ weights[f"{stem}lora.a.weight"]
-            plain[name] = update.mul_(config.scale).add_(plain[name])
-    return plain
-
-
 def with_drafter(model: Transformer, rank: int, seed: int) -> Transformer:
     """Return a model that shares `model`'s tensors and has a drafter. A new one changes nothing."""
     present_rank = model.config.drafter_rank
@@ -74,13 +61,14 @@ def with_drafter(model: Transformer, rank: int, seed: int) -> Transformer:
         )
     # The offset on noisy tokens stands in for the mask's embedding, which is frozen with the rest.
     shape = dataclasses.replace(model.config, drafter_rank=rank, stream_embedding=True)
-    weights = {"noisy_offset": torch.zeros_like(model.embedding[0]), **model.state_dict()}
+    device = _with_values(model.device)
+    weights = {"noisy_offset": torch.zeros(shape.width, device=device), **model.state_dict()}
     extended = meta_model(shape, torch.float32)
     extended.load_state_dict(weights, strict=False, assign=True)
     torch.manual_seed(seed)
     for module in extended.modules():
         if isinstance(module, LowRank):
-            module.initialise(model.embedding.device)
+            module.initialise(device)
     return extended
 
 
@@ -88,3 +76,8 @@ def freeze_clean_stream(model: Transformer) -> None:
     """Train only the parameters that act on noisy tokens alone."""
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".drafter." in name or name == "noisy_offset")
+
+
+def _with_values(device: torch.device) -> torch.device:
+    """Return the device for new adapters. They are small, so even a meta model's are drawn."""
+    return torch.device("cpu") if device.type == "meta" else device

@@ -1,13 +1,15 @@
-"""Who starts a run's processes, and how they find each other.
+"""A run's devices, who starts their processes, and how those find each other.
 
 Lightning starts those of a machine, unless Slurm, torchrun or submitit has started them already.
 """
 
-import dataclasses
+import contextlib
 import datetime
 import os
+import re
 import socket
 import sys
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -20,17 +22,19 @@ from lightning.pytorch.plugins.environments import (
 from lightning.pytorch.strategies import DDPStrategy
 
 from mercury.errors import MercuryError
-from mercury.model.devices import choose_device
+from mercury.model.devices import choose_device, device_line, has_bfloat16
 from mercury.training.config import RunConfig
 
 _LOOPBACK = "127.0.0.1"
-_TIMEOUT = datetime.timedelta(minutes=30)  # This is what Lightning allows across machines.
 _DEFAULT_CPU_PROCESSES = 2  # This is the fewest with which a strategy can be tried out.
-_MIN_BF16_CAPABILITY = (8, 0)
+# This is how gloo and NCCL say that another rank has gone, or does not answer.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Timed out (waiting|after)|remote process exited"
+)
 
 
 def resolve_devices(config: RunConfig) -> RunConfig:
-    """Return `config` with a number for `trainer.devices`, if the machine has that many."""
+    """Return `config` with this machine's `trainer.devices` and `trainer.precision`."""
     device = choose_device(config.device)
     first = device.index or 0
     num_launched = _num_launched_processes()
@@ -42,7 +46,8 @@ def resolve_devices(config: RunConfig) -> RunConfig:
         count = torch.cuda.device_count() - first
     else:
         count = _DEFAULT_CPU_PROCESSES
-    trainer = dataclasses.replace(config.trainer, devices=count)
+    config = with_precision(config, has_bfloat16(device)).with_trainer(devices=count)
+    trainer = config.trainer
 
     if num_launched and num_launched != trainer.world_size:
         raise MercuryError(
@@ -58,10 +63,40 @@ def resolve_devices(config: RunConfig) -> RunConfig:
         raise MercuryError("trainer=deepspeed starts at the first GPU; set CUDA_VISIBLE_DEVICES")
     if device.type == "cuda":
         choose_device(f"cuda:{first + count - 1}")  # This refuses a GPU that does not exist.
-        is_mixed = trainer.precision == "bf16-mixed"
-        if is_mixed and torch.cuda.get_device_capability(first) < _MIN_BF16_CAPABILITY:
+        if trainer.is_mixed and not has_bfloat16(device):
             raise MercuryError("trainer.precision=bf16-mixed needs an Ampere GPU or a later one")
-    return dataclasses.replace(config, trainer=trainer)
+    return config
+
+
+def with_precision(config: RunConfig, is_bfloat16_fast: bool) -> RunConfig:
+    """Return `config` with a precision in place of "auto"."""
+    if config.trainer.precision != "auto":
+        return config
+    return config.with_trainer(precision="bf16-mixed" if is_bfloat16_fast else "32-true")
+
+
+def describe_devices(config: RunConfig) -> str:
+    """Return the line with which a run opens."""
+    trainer = config.trainer
+    precision: str = trainer.precision
+    if trainer.num_nodes > 1:
+        precision += f", on each of {trainer.num_nodes} nodes"
+    advice = "trainer=ddp uses them all" if trainer.world_size == 1 else "see trainer.devices"
+    return device_line(choose_device(config.device), precision, trainer.devices or 1, advice)
+
+
+@contextlib.contextmanager
+def lost_peer_explained() -> Iterator[None]:
+    """Turn the failure of a collective whose other end has gone into a `MercuryError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (cause := _LOST_PEER.search(str(error))):
+            raise
+        raise MercuryError(
+            f"another process of this run has stopped, or is silent past trainer.timeout_minutes"
+            f" ({cause[0]}); the same commands resume from the last checkpoint"
+        ) from error
 
 
 def environment() -> ClusterEnvironment:
@@ -77,7 +112,24 @@ def environment() -> ClusterEnvironment:
     return LightningEnvironment()
 
 
-def rendezvous(strategy: DDPStrategy) -> None:
+def global_rank(config: RunConfig) -> int:
+    """Return this process's rank, which is known before the ranks have met."""
+    if config.trainer.world_size == 1:
+        return 0
+    cluster = environment()
+    return cluster.node_rank() * (config.trainer.devices or 1) + cluster.local_rank()
+
+
+def own_device(config: RunConfig) -> torch.device:
+    """Return the device of this process."""
+    first = choose_device(config.device)
+    if first.type != "cuda":
+        return first
+    offset = environment().local_rank() if config.trainer.world_size > 1 else 0
+    return torch.device("cuda", (first.index or 0) + offset)
+
+
+def rendezvous(strategy: DDPStrategy, timeout: datetime.timedelta) -> None:
     """Start the process group of a single machine over loopback.
 
     Left to itself, PyTorch would listen on every interface. Other cases are left to Lightning.
@@ -94,7 +146,7 @@ def rendezvous(strategy: DDPStrategy) -> None:
     is_master = rank == 0
     listener = socket.create_server((_LOOPBACK, port)).detach() if is_master else None
     store = dist.TCPStore(
-        _LOOPBACK, port, world_size, is_master, _TIMEOUT, master_listen_fd=listener
+        _LOOPBACK, port, world_size, is_master, timeout, master_listen_fd=listener
     )
     is_cuda = strategy.root_device.type == "cuda"
     dist.init_process_group(
@@ -102,7 +154,7 @@ def rendezvous(strategy: DDPStrategy) -> None:
         store=store,
         rank=rank,
         world_size=world_size,
-        timeout=_TIMEOUT,
+        timeout=timeout,
         device_id=strategy.root_device if is_cuda else None,
     )
 

@@ -1,7 +1,7 @@
 """The settings of a run. `conf/` holds their defaults and says what each does."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from mercury.data.source import DataConfig
@@ -9,6 +9,7 @@ from mercury.diffusion.losses import DefaultLoss, Loss, loss_from_dict
 from mercury.errors import MercuryError
 from mercury.model.config import MoEConfig
 from mercury.schema import (
+    ByteSize,
     Checked,
     Count,
     Fraction,
@@ -145,12 +146,17 @@ class TrainerConfig(Checked):
     zero_stage: Annotated[int, Range(1, 3)] | None = None
     expert_parallel: Count = 1
     compile: bool = False
-    accumulate_grad_batches: Count = 1
-    precision: Literal["32-true", "bf16-mixed"] = "32-true"
+    # `sizing.Sizing` replaces None, and `cluster.resolve_devices` replaces "auto".
+    accumulate_grad_batches: Count | None = None
+    micro_batch_tokens: Count = 16384
+    precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
+    device_memory: ByteSize | None = None  # None is that of the device.
+    timeout_minutes: Positive = 30.0
     gradient_checkpointing: bool = False
     log_every_n_steps: Count = 10
     val_every_n_steps: Count = 500
     checkpoint_every_n_steps: Count = 100
+    keep_checkpoints: Count | None = None  # None keeps `last.ckpt` alone.
     val_rows: Index = 256
     val_monte_carlo_error: Annotated[float, Range(1e-4)] = 0.02  # of `val/bound`, in nats per token
     val_samples: Index = 2
@@ -176,6 +182,14 @@ class TrainerConfig(Checked):
     @property
     def world_size(self) -> int:
         return (self.devices or 1) * self.num_nodes
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.precision == "bf16-mixed"
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.strategy == "fsdp" or self.zero_stage == 3
 
 
 @dataclass(frozen=True)
@@ -282,7 +296,10 @@ class RunConfig(Checked):
 
     @property
     def micro_batches_per_step(self) -> int:
-        return self.trainer.world_size * self.trainer.accumulate_grad_batches
+        return self.trainer.world_size * (self.trainer.accumulate_grad_batches or 1)
+
+    def with_trainer(self, **changes: Any) -> "RunConfig":
+        return replace(self, trainer=replace(self.trainer, **changes))
 
     def build_loss(self) -> Loss:
         return loss_from_dict(self.loss)

@@ -57,8 +57,7 @@ class DiffusionModule(lightning.LightningModule):
         self.buffer_ema: dict[str, Tensor] = {}  # The optimizer holds the EMA of the parameters.
         self.metrics: dict[str, float] = {}  # of the latest step
         self.skipped_steps = 0
-        is_mixed = config.trainer.precision == "bf16-mixed"
-        self.compute_dtype = torch.bfloat16 if is_mixed else torch.float32
+        self.compute_dtype = torch.bfloat16 if config.trainer.is_mixed else torch.float32
         self._consecutive_skips = 0
         self._meter = StepMeter(model)
         model.gradient_checkpointing = config.trainer.gradient_checkpointing
@@ -80,8 +79,14 @@ class DiffusionModule(lightning.LightningModule):
         return MuonAdamW(groups, self.config.optimizer, self._orthogonalise)
 
     def _autocast(self) -> torch.autocast:
-        is_mixed = self.compute_dtype != torch.float32
-        return torch.autocast(self.strategy.root_device.type, torch.bfloat16, enabled=is_mixed)
+        settings = self.config.trainer
+        # Autocast's cache would keep a whole copy of weights that are sharded.
+        return torch.autocast(
+            self.strategy.root_device.type,
+            torch.bfloat16,
+            enabled=settings.is_mixed,
+            cache_enabled=not settings.shards_weights,
+        )
 
     def _orthogonalise(self, directions: list[Tensor]) -> None:
         with self._autocast():  # For a small batch, Muon's products are a large part of a step.
@@ -91,6 +96,11 @@ class DiffusionModule(lightning.LightningModule):
         return self.batch_source.loader(self.trainer.global_step, self.trainer.global_rank)
 
     def on_fit_start(self) -> None:
+        if len(set(self.strategy.values_of_all_ranks(self.trainer.accumulate_grad_batches))) > 1:
+            raise MercuryError(
+                "the devices differ in memory, and so in their micro-batches;"
+                " set trainer.device_memory to the smallest"
+            )
         self.buffer_ema = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         device_peak = peak_flops(self.strategy.root_device, self.compute_dtype)
         self._peak_flops = device_peak * self.trainer.world_size
@@ -98,7 +108,7 @@ class DiffusionModule(lightning.LightningModule):
     def training_step(self, loaded: MicroBatch, batch_idx: int) -> Tensor:
         """Return this micro-batch's share of the step's loss per target token."""
         if self.config.dropout:  # A resumed run must drop out what an unbroken one would.
-            in_step = batch_idx % self.config.trainer.accumulate_grad_batches
+            in_step = batch_idx % self.trainer.accumulate_grad_batches
             place = self.config.seed, self.global_step, self.global_rank, in_step
             torch.manual_seed(int(np.random.default_rng(place).integers(2**63)))
         micro_batch = self.batch_source.prepare(loaded, self.model, self.global_step)

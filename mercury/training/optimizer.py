@@ -25,6 +25,7 @@ _ADAM_EPS = 1e-8
 _MUON_MOMENTUM = 0.95
 _NEWTON_SCHULZ_STEPS = 5
 _NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.775, 2.0315
+MAX_BATCH_VALUES = 2**25  # Muon takes so many values at once, unless one matrix has more.
 
 # As in PyTorch, with the keys "names", "peak_lr", and for the layers' matrices "muon" and "decay".
 ParamGroup = dict[str, Any]
@@ -72,16 +73,16 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 def orthogonalise(directions: list[Tensor]) -> None:
     """Turn whole matrices, or stacks of them, into Muon's updates in place."""
-    batches = defaultdict(list)
-    for index, direction in enumerate(directions):
-        # Matrices of one shape are done together. A layer's stack of experts is a batch already.
-        batches[direction.shape if direction.ndim == 2 else index].append(direction)
-    for batch in batches.values():
-        stack = torch.stack(batch)
-        updates = _newton_schulz(stack.flatten(0, -3)).unflatten(0, stack.shape[:-2])
-        scale = max(1, stack.shape[-2] / stack.shape[-1]) ** 0.5
-        for direction, update in zip(batch, updates, strict=True):
-            direction.copy_(update).mul_(scale)
+    by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+    for direction in directions:
+        by_shape[direction.shape[-2:]].extend(direction if direction.ndim == 3 else [direction])
+    for (rows, columns), matrices in by_shape.items():
+        scale = max(1, rows / columns) ** 0.5
+        size = max(MAX_BATCH_VALUES // (rows * columns), 1)
+        for first in range(0, len(matrices), size):
+            batch = matrices[first : first + size]
+            torch._foreach_copy_(batch, _newton_schulz(torch.stack(batch)).unbind())
+            torch._foreach_mul_(batch, scale)
 
 
 def _newton_schulz(matrices: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Show what a run would train on, token by token, without loading or making any weights."""
 
-import dataclasses
 import itertools
 import json
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from mercury.diffusion.layout import Document
 from mercury.text.tokenizer import Tokenizer
 from mercury.training.batch_sources import corpus_of
 from mercury.training.config import RunConfig
-from mercury.training.start import starting_model, with_decoding_defaults
+from mercury.training.start import planned_model, starting_model
 
 _MAX_FILES_SHOWN = 3
 
@@ -21,8 +20,7 @@ _MAX_FILES_SHOWN = 3
 def preview(config: RunConfig, num_rows: int) -> str:
     """Return what `mercury data` prints: the first rows, and then counts for the whole data."""
     data = Source(config.data)
-    start = starting_model(config, data, with_weights=False)
-    start = dataclasses.replace(start, config=with_decoding_defaults(start.config, config))
+    start = starting_model(config, data, planned_model(config))
     data.omissions.warn(start.tokenizer.template if start.tokenizer else None)
     corpus = corpus_of(data, "train", start)
     held_out = corpus_of(data, "validation", start)

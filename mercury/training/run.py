@@ -12,14 +12,16 @@ import torch
 
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export, holds_weights, read_export_config, save_export
+from mercury.checkpoint.training_checkpoint import TrainingCheckpoint
 from mercury.data.corpus import Corpus
 from mercury.data.source import Source
 from mercury.diffusion.objective import Objective
 from mercury.errors import MercuryError
 from mercury.model.block_drafter import BlockDrafter
 from mercury.model.devices import choose_device
-from mercury.model.transformer import Transformer, from_state_dict, meta_model
-from mercury.training import adapters, cluster
+from mercury.model.transformer import Transformer, meta_model
+from mercury.model.weights import ALL_ROWS, deferred
+from mercury.training import cluster
 from mercury.training.batch_sources import BatchSource, batch_source_for, corpus_of
 from mercury.training.block_drafter.batches import DrafterSource
 from mercury.training.block_drafter.objective import DrafterObjective
@@ -31,9 +33,15 @@ from mercury.training.checkpointing import Checkpointer, RunFolder, RunRecord, S
 from mercury.training.checkpointing.recipe import without_later_settings
 from mercury.training.config import RunConfig, balance_for
 from mercury.training.module import DiffusionModule, TrainingObjective
-from mercury.training.start import starting_model, with_decoding_defaults
+from mercury.training.sizing import Sizing, accumulations
+from mercury.training.start import (
+    planned_model,
+    starting_model,
+    with_adapters,
+    with_decoding_defaults,
+)
 from mercury.training.strategies import make_strategy
-from mercury.training.teacher import teacher_corpus
+from mercury.training.teacher import remove_parts, teacher_corpus
 
 logger = logging.getLogger(__name__)
 
@@ -49,32 +57,44 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     trainer = _make_trainer(config)
     is_rank_zero = trainer.is_global_zero
     if is_rank_zero:
+        logger.info(cluster.describe_devices(config))
         check_logger(config.logger)
     folder = RunFolder(config.run_dir)
-    data = Source(config.data, prompts_only=bool(config.block_drafter.layers))
+    saved = folder.saved_run()
+    if saved is not None:
+        if saved.record.packing_version == 1:
+            config = without_later_settings(config)
+        folder.check_recipe(saved, recipe_of(config, None))
+    planned = _planned(config, folder, saved)
+    config, data = _sized_run_and_data(config, planned, saved, trainer)
+    trainer.accumulate_grad_batches = config.trainer.accumulate_grad_batches or 1
     folder.check_outside_data(data)
     with folder.locked() if is_rank_zero else contextlib.nullcontext():
-        saved = folder.saved_run()
-        if saved is not None and saved.record.packing_version == 1:
-            config, data = without_later_settings(config), data.as_first_release()
+        if saved := folder.saved_run():  # Another command may have saved in the meantime.
+            planned = _planned(config, folder, saved)
+            if saved.record.packing_version == 1:
+                data = data.as_first_release()
         recipe = recipe_of(config, data)
         if saved is not None:
             folder.check_recipe(saved, recipe)
-        if config.block_drafter.layers:
-            start = _drafter_to_train(config, data, folder, saved, trainer.strategy.root_device)
-        else:
-            start = _model_to_train(config, data, folder, saved, is_rank_zero)
-        if saved is None or saved.step < config.trainer.max_steps:
+        has_steps_left = saved is None or saved.step < config.trainer.max_steps
+        if config.teacher.sampler and has_steps_left and trainer.strategy.launcher is not None:
+            # The other ranks would start only with the fit, after the teacher has written.
+            trainer.strategy.launcher.launch(lambda: None)
+        start = _start(config, data, planned, saved)
+        if has_steps_left:
             record = RunRecord(start.config, recipe, secrets.token_hex(6))
             if saved is not None:  # It keeps its id and its packing.
                 run_id = saved.record.run_id or record.run_id
                 record = RunRecord(start.config, recipe, run_id, saved.record.packing_version)
-            _fit(trainer, config, data, folder, start, saved, record, callbacks)
-        elif is_rank_zero:
+            with cluster.lost_peer_explained():
+                _fit(trainer, config, data, folder, start, saved, record, callbacks)
+        elif is_rank_zero and saved is not None:
             logger.info(
                 "%s has taken %d steps; raise trainer.max_steps to go on", folder.path, saved.step
             )
         if is_rank_zero:
+            remove_parts(config)
             _export(config, folder, start, saved)
             logger.info("exported %s", folder.export)
     return folder.export
@@ -96,7 +116,6 @@ def _make_trainer(config: RunConfig) -> lightning.Trainer:
         plugins=cluster.environment(),
         max_steps=config.trainer.max_steps,
         max_epochs=-1,
-        accumulate_grad_batches=config.trainer.accumulate_grad_batches,
         default_root_dir=config.run_dir,
         # Our callbacks and the batch source do these jobs, in steps and not in epochs.
         logger=False,
@@ -108,40 +127,53 @@ def _make_trainer(config: RunConfig) -> lightning.Trainer:
     )
 
 
-def _model_to_train(
-    config: RunConfig, data: Source, folder: RunFolder, saved: SavedRun | None, is_rank_zero: bool
-) -> Export:
-    """Return the model of a new run or of a resumed one, with any adapters in place.
-
-    Only rank 0 gets values for the weights. The strategy sends them to the other ranks.
-    """
+def _planned(config: RunConfig, folder: RunFolder, saved: SavedRun | None) -> Export | None:
+    """Return the meta model of a new run or of a resumed one, or None for a block drafter's run."""
+    if config.block_drafter.layers:
+        return None
     if saved is None:
-        start = starting_model(config, data, with_weights=is_rank_zero)
-    else:
-        stored = saved.record.config
-        start = Export(stored, meta_model(stored.model, torch.float32), folder.tokenizer())
-    _check_experts(config, start.config)
-    model = start.model
-    if config.lora.rank:
-        adapters.add_lora(model, config.lora, config.seed)
-    if config.drafter.rank:
-        adapters.freeze_clean_stream(model)
-    if model.embedding.is_meta:
-        model.to_empty(device="cpu")
-    if saved is not None and is_rank_zero:
-        model.load_state_dict(folder.weights(use_ema=False, with_frozen=config.freezes_weights))
-    return dataclasses.replace(start, config=with_decoding_defaults(start.config, config))
+        return planned_model(config)
+    stored = saved.record.config
+    resumed = Export(stored, meta_model(stored.model, torch.float32), folder.tokenizer())
+    return with_adapters(resumed, config)
 
 
-def _drafter_to_train(
-    config: RunConfig, data: Source, folder: RunFolder, saved: SavedRun | None, device: torch.device
+def _sized_run_and_data(
+    config: RunConfig, planned: Export | None, saved: SavedRun | None, trainer: lightning.Trainer
+) -> tuple[RunConfig, Source]:
+    """Choose the accumulation and open the data. A run that cannot fit is refused first."""
+    if planned is None:
+        config = config.with_trainer(accumulate_grad_batches=accumulations(config)[0])
+        return config, Source(config.data, prompts_only=True)
+    _check_experts(config, planned.config)
+    sizing = Sizing(config, planned, trainer.strategy.root_device)
+    checks = trainer.is_global_zero and (saved is None or saved.step < config.trainer.max_steps)
+    if checks:
+        sizing.check(has_full_rows=False)
+    data = Source(config.data)
+    if checks and not (config.teacher.sampler or data.has_chats):  # Texts are packed into rows.
+        sizing.check(has_full_rows=True)
+    return sizing.config, data
+
+
+def _start(
+    config: RunConfig, data: Source, planned: Export | None, saved: SavedRun | None
 ) -> Export:
-    """Return the frozen target, whose `draft_model` is that of a new run or of a resumed one."""
-    start = target_with_new_drafter(config, data, device)
-    assert isinstance(start.draft_model, BlockDrafter)
-    start.draft_model.borrow(start.model)
+    """Return what the run starts from. Its `read_weights` are those of the model to train."""
+    if planned is None:
+        start = target_with_new_drafter(config, data)
+        assert isinstance(start.draft_model, BlockDrafter)
+        start.draft_model.borrow(start.model)
+        start = dataclasses.replace(start, read_weights=deferred(start.draft_model, None))
+    elif saved is None:
+        start = starting_model(config, data, planned)
+    else:
+        start = dataclasses.replace(planned, config=with_decoding_defaults(planned.config, config))
     if saved is not None:
-        start.draft_model.load_state_dict(folder.weights(use_ema=False, with_frozen=False))
+        return dataclasses.replace(start, read_weights=saved.checkpoint.trained_weights())
+    if config.init_from and start.read_weights is not None:
+        # This fetches and checks the weights before the data is tokenised.
+        start.read_weights("norm.weight", ALL_ROWS)
     return start
 
 
@@ -193,8 +225,7 @@ def _fit(
     if trainer.is_global_zero:
         _log_data(config, corpus, held_out)
 
-    checkpointer = Checkpointer(folder, config.trainer.checkpoint_every_n_steps, record)
-    trainer.strategy.checkpoint_io = checkpointer.writer
+    checkpointer = Checkpointer(folder, config.trainer.checkpoint_every_n_steps, record, saved)
     callbacks: list[lightning.Callback] = [MetricsLogger(config, record.run_id)]
     if config.trainer.enable_progress_bar:
         callbacks.append(ProgressBar())
@@ -209,23 +240,26 @@ def _fit(
 
     if trainer.is_global_zero:
         if saved is None:
-            folder.save_constants(start)
+            folder.begin_run(start.tokenizer)
             folder.save_held_out(data)
         _log_start(config, start, saved)
         if data.first_release and start.config.diffusion.objective.whole_sequence:
             logger.warning(_FIRST_RELEASE_WARNING)
     module = DiffusionModule(_trained_model(start), objective, config, batch_source)
+    assert start.read_weights is not None
+    module.trainer = trainer
+    module.strategy.read_weights = start.read_weights
     trainer.fit(module, ckpt_path=folder.checkpoint if saved else None, weights_only=True)
 
 
 def _export(config: RunConfig, folder: RunFolder, start: Export, saved: SavedRun | None) -> None:
     """Export the last checkpoint's EMA, with any LoRA adapters merged in."""
-    weights = folder.weights(use_ema=True, with_frozen=config.freezes_weights)
+    _, read = TrainingCheckpoint(folder.checkpoint).exported_weights()
     if config.block_drafter.layers:
-        export = export_with_drafter(config, start, weights)
+        export = export_with_drafter(config, start, read)
     else:
-        model = from_state_dict(start.config.model, adapters.merge_lora(weights, config.lora))
-        export = Export(start.config, model, start.tokenizer)
+        model = meta_model(start.config.model, torch.float32)
+        export = Export(start.config, model, start.tokenizer, read_weights=read)
     if saved is not None and holds_weights(folder.export, export):
         tuned = _keep_tuning(export.config, saved.record.config, folder.export)
         export = dataclasses.replace(export, config=tuned)
@@ -272,6 +306,9 @@ def _log_start(config: RunConfig, start: Export, saved: SavedRun | None) -> None
     logger.info(f"model: {size}, {start.config.model.vocab_size} tokens in the vocabulary")
     if config.trainer.world_size > 1:
         logger.info(f"devices: {config.trainer.world_size}, under {config.trainer.strategy}")
+    if (accumulation := config.trainer.accumulate_grad_batches or 1) > 1:
+        rows = config.data.batch_size // config.micro_batches_per_step
+        logger.info(f"a device takes a step's rows in {accumulation} micro-batches of {rows}")
     if saved is None:
         logger.info(f"starting from {config.init_from or 'random weights'}")
     else:

@@ -1,4 +1,7 @@
-"""The model that a new run starts from: random weights, or those of `init_from`."""
+"""The model that a new run starts from: random weights, or those of `init_from`.
+
+It stays on the meta device. The strategy asks its `read_weights` for what each device keeps.
+"""
 
 import dataclasses
 import itertools
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
-from mercury.checkpoint.loading import LoadOverrides, load_checkpoint
+from mercury.checkpoint.loading import LoadOverrides, open_for_training
 from mercury.data.examples import reasoning_of, texts_of
 from mercury.data.source import Source
 from mercury.diffusion.config import NO_LOSS, DiffusionConfig, ObjectiveConfig
@@ -17,12 +20,13 @@ from mercury.diffusion.schedules import schedule_from_dict
 from mercury.engine.resolve import resolve_options
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
-from mercury.model.transformer import Transformer, from_state_dict
+from mercury.model.transformer import meta_model
+from mercury.model.weights import ALL_ROWS, ReadWeights, deferred, random_weights
 from mercury.schema import build, flatten, given
 from mercury.text.bpe import train_bpe
 from mercury.text.fill_in import MARKERS, FillIn
 from mercury.text.tokenizer import Tokenizer
-from mercury.training.adapters import with_drafter
+from mercury.training.adapters import add_lora, freeze_clean_stream, with_drafter
 from mercury.training.config import RunConfig
 
 _DEFAULT_VOCAB_SIZE = 2048
@@ -31,25 +35,43 @@ _TOKENIZER_CHARACTERS = 20_000_000  # A BPE gains little from more text.
 _STREAM_SETTINGS = {"score_entropy_weight": "denoises", "next_token_weight": "predicts_next_token"}
 
 
-def starting_model(config: RunConfig, data: Source, with_weights: bool = True) -> Export:
-    """Return the model, its config and its tokenizer. Without weights, its tensors are `meta`."""
-    device = torch.device("cpu" if with_weights else "meta")
-    with device:
-        if config.init_from:
-            start = _inherited_model(config, config.init_from, device)
-        else:
-            start = _new_model(config, data)
-    if config.data.max_length > start.config.model.context_length:
+def planned_model(config: RunConfig) -> Export:
+    """Return a new run's model on the meta device, with any adapters, before any data is read.
+
+    If the run is to train a tokenizer, there is none yet, and the vocabulary is as large as asked.
+    """
+    if config.init_from:
+        planned = _inherited_model(config, config.init_from)
+    else:
+        named = config.data.tokenizer
+        planned = _new_model(config, Tokenizer.load(named) if named else None)
+    if config.data.max_length > planned.config.model.context_length:
         raise MercuryError(
             f"data.max_length ({config.data.max_length}) exceeds model.context_length"
-            f" ({start.config.model.context_length})"
+            f" ({planned.config.model.context_length})"
         )
+    return with_adapters(planned, config)
+
+
+def starting_model(config: RunConfig, data: Source, planned: Export) -> Export:
+    """Return `planned` with what depends on the data, such as a new tokenizer."""
+    needs_tokenizer = not (config.init_from or config.data.tokenizer)
+    start = _new_model(config, _trained_tokenizer(config, data)) if needs_tokenizer else planned
     completed = dataclasses.replace(
         start.config,
         chat=start.config.chat or data.has_chats,
         fill_in=_fill_in_markers(config, start),
     )
-    return dataclasses.replace(start, config=completed)
+    return dataclasses.replace(start, config=with_decoding_defaults(completed, config))
+
+
+def with_adapters(start: Export, config: RunConfig) -> Export:
+    """Add the run's LoRA adapters to the model of `start`, and freeze what is not to be trained."""
+    if config.lora.rank:
+        add_lora(start.model, config.lora, config.seed)
+    if config.drafter.rank:
+        freeze_clean_stream(start.model)
+    return dataclasses.replace(start, read_weights=deferred(start.model, start.read_weights))
 
 
 def with_decoding_defaults(start: CheckpointConfig, config: RunConfig) -> CheckpointConfig:
@@ -75,31 +97,33 @@ def _fill_in_markers(config: RunConfig, start: Export) -> FillIn | None:
     return FillIn.of(start.tokenizer)
 
 
-def _new_model(config: RunConfig, data: Source) -> Export:
-    tokenizer = _new_tokenizer(config, data)
+def _new_model(config: RunConfig, tokenizer: Tokenizer | None) -> Export:
+    num_tokens = _bpe_size(config) if tokenizer is None else len(tokenizer)
     is_uniform = config.noise == "uniform"
     if is_uniform:
-        vocab_size = len(tokenizer)
+        vocab_size = num_tokens
         base = DiffusionConfig("uniform")
     else:
         # The mask's id is outside the tokenizer, so no text can hold it.
-        vocab_size = len(tokenizer) + 1
-        base = DiffusionConfig("absorbing", mask_token_id=len(tokenizer))
+        vocab_size = num_tokens + 1
+        base = DiffusionConfig("absorbing", mask_token_id=num_tokens)
     diffusion = _diffusion(config, base, _objective(config, base.objective), base.mask_token_id)
     # Masks show how noisy a block is, and normalised scores need to know no more than that.
     needs_time = diffusion.denoises and (is_uniform or diffusion.objective.scores == "free")
     defaults = {"context_length": config.data.max_length, "time_conditioning": needs_time}
     derived = {"vocab_size": vocab_size, "stream_embedding": is_uniform}
     shape = build(ModelConfig, {**defaults, **given(config.model), **derived}, "model.")
-    torch.manual_seed(config.seed)
-    model = Transformer(shape)
-    return Export(CheckpointConfig(shape, diffusion, tokenizer.end_ids), model, tokenizer)
+    stored = CheckpointConfig(shape, diffusion, tokenizer.end_ids if tokenizer else ())
+    weights = random_weights(shape, config.seed)
+    return Export(stored, meta_model(shape, torch.float32), tokenizer, read_weights=weights)
 
 
-def _new_tokenizer(config: RunConfig, data: Source) -> Tokenizer:
-    """Load the tokenizer that the run names, or train a BPE on the start of its data."""
-    if config.data.tokenizer:
-        return Tokenizer.load(config.data.tokenizer)
+def _bpe_size(config: RunConfig) -> int:
+    return config.data.vocab_size or _DEFAULT_VOCAB_SIZE
+
+
+def _trained_tokenizer(config: RunConfig, data: Source) -> Tokenizer:
+    """Train a BPE on the start of the run's data."""
     texts = []
     num_characters = 0
     of_examples = (texts_of(example) + reasoning_of(example) for example in data.examples("train"))
@@ -109,29 +133,28 @@ def _new_tokenizer(config: RunConfig, data: Source) -> Tokenizer:
         if num_characters > _TOKENIZER_CHARACTERS:
             break
     markers = MARKERS if config.data.fim_share else ()
-    return train_bpe(texts, config.data.vocab_size or _DEFAULT_VOCAB_SIZE, markers)
+    return train_bpe(texts, _bpe_size(config), markers)
 
 
-def _inherited_model(config: RunConfig, name: str, device: torch.device) -> Export:
+def _inherited_model(config: RunConfig, name: str) -> Export:
     overrides = LoadOverrides(
-        quantize="none",
         mask_token_id=config.mask_token_id,
         tokenizer=config.data.tokenizer,
         family_options=config.family_options,
     )
-    base = load_checkpoint(name, device, torch.float32, overrides)
+    base = open_for_training(name, overrides)
     old = base.config.diffusion
     shape = _inherited_shape(config, base.config)
-    weights = base.model.state_dict()
+    read = base.read_weights
+    assert read is not None
     objective = _objective(config, old.objective)
     mask = old.mask_token_id
     if mask is None and old.noise == "absorbing" and objective.trains_noisy_stream:
         # The mask takes a row that the tokenizer leaves unused, or else a new one.
         mask = shape.vocab_size if base.tokenizer is None else len(base.tokenizer)
         shape = dataclasses.replace(shape, vocab_size=max(shape.vocab_size, mask + 1))
-        for table in weights.keys() & {"embedding", "untied_head"}:
-            weights[table] = _with_mask_row(weights[table], mask)
-    model = from_state_dict(shape, weights)
+        read = _with_mask_row(read, mask, shape.vocab_size)
+    model = meta_model(shape, torch.float32)
     diffusion = _diffusion(config, old, objective, mask)
 
     if config.drafter.rank:
@@ -147,7 +170,7 @@ def _inherited_model(config: RunConfig, name: str, device: torch.device) -> Expo
     inherited = dataclasses.replace(
         base.config, model=model.config, diffusion=diffusion, decoding=decoding, tuned={}
     )
-    return dataclasses.replace(base, config=inherited, model=model)
+    return dataclasses.replace(base, config=inherited, model=model, read_weights=read)
 
 
 def _inherited_shape(config: RunConfig, base: CheckpointConfig) -> ModelConfig:
@@ -168,9 +191,18 @@ def _inherited_shape(config: RunConfig, base: CheckpointConfig) -> ModelConfig:
     return shape
 
 
-def _with_mask_row(table: Tensor, mask: int) -> Tensor:
-    """Return `table` [vocabulary, width] with the mean of the tokens' rows as the row `mask`."""
-    return torch.cat([table[:mask], table[:mask].mean(0, keepdim=True), table[mask + 1 :]])
+def _with_mask_row(read: ReadWeights, mask: int, vocab_size: int) -> ReadWeights:
+    """Return weights in which the row `mask` of the embedding and the head is the tokens' mean."""
+
+    def read_with_mask(name: str, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(vocab_size)
+        if name not in ("embedding", "untied_head") or not start <= mask < stop:
+            return read(name, rows)
+        table = read(name, ALL_ROWS)
+        mean = table[:mask].mean(0, keepdim=True)
+        return torch.cat([table[start:mask], mean, table[mask + 1 : stop]])
+
+    return read_with_mask
 
 
 def _objective(config: RunConfig, base: ObjectiveConfig) -> ObjectiveConfig:

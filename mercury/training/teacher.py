@@ -6,13 +6,15 @@ many passes later.
 """
 
 import dataclasses
+import itertools
 import logging
+import shutil
 import sys
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from mercury.api import LanguageModel, load
 from mercury.api.packing import packer_for
@@ -25,7 +27,9 @@ from mercury.engine.options import Options
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
+from mercury.model.weights import share_of_rows
 from mercury.schema import given
+from mercury.training import cluster
 from mercury.training.config import RunConfig
 
 logger = logging.getLogger(__name__)
@@ -33,10 +37,15 @@ logger = logging.getLogger(__name__)
 _TEXT_PROMPT_TOKENS = 16  # This much of a plain text serves as its prompt.
 _BATCH_SIZE = 64
 _REPORT_EVERY = 200
+_PARTS = "parts"
 
 
 def teacher_corpus(config: RunConfig, data: Source, split: Split = "train") -> Corpus:
-    """Return the teacher's replies. They are kept in the run's folder, so a resume needs none."""
+    """Return the teacher's replies. They are kept in the run's folder, so a resume needs none.
+
+    Each rank writes a part. The first to finish joins the parts, waiting for those that are being
+    written and writing any that no rank has begun.
+    """
     identity: tuple[object, ...]
     identity = config.init_from, config.teacher, data.identity, config.seed, config.data.max_length
     if config.block_drafter.layers:
@@ -46,15 +55,37 @@ def teacher_corpus(config: RunConfig, data: Source, split: Split = "train") -> C
             config.decoding.get("chat_template_kwargs"),
         )
     folder = Path(config.run_dir, "teacher")
-    return Corpus(folder, identity, lambda: _write_rows(config, data, split))
+    num_parts = config.trainer.world_size
+
+    def part(index: int) -> Corpus:
+        def rows() -> Iterator[list[Document]]:
+            return _write_rows(config, data, split, index, num_parts)
+
+        if num_parts == 1:
+            return Corpus(folder, identity, rows)
+        return Corpus(folder / _PARTS, (identity, index, num_parts), rows)
+
+    def joined() -> Iterator[list[Document]]:
+        return itertools.chain.from_iterable(part(index).rows() for index in range(num_parts))
+
+    if not Corpus.path_of(folder, identity).exists():
+        part(cluster.global_rank(config))
+    return Corpus(folder, identity, joined)
 
 
-def load_teacher(config: RunConfig, device: str | torch.device) -> LanguageModel:
-    """Return `init_from`, ready to decode."""
+def remove_parts(config: RunConfig) -> None:
+    """Remove the ranks' parts of the replies, once every rank has opened the whole."""
+    shutil.rmtree(Path(config.run_dir, "teacher", _PARTS), ignore_errors=True)
+
+
+def load_teacher(config: RunConfig) -> LanguageModel:
+    """Return `init_from`, ready to decode on this rank's device."""
     assert config.init_from is not None
+    device = cluster.own_device(config)
     return load(
         config.init_from,
         device,
+        "bfloat16" if device.type == "cuda" and config.trainer.is_mixed else "float32",
         quantize=config.block_drafter.quantize,
         mask_token_id=config.mask_token_id,
         tokenizer=config.data.tokenizer,
@@ -62,9 +93,13 @@ def load_teacher(config: RunConfig, device: str | torch.device) -> LanguageModel
     )
 
 
-def _write_rows(config: RunConfig, data: Source, split: Split) -> Iterator[list[Document]]:
-    """Yield a row for each example, in the order in which the replies finish."""
-    teacher = load_teacher(config, config.device)
+def _write_rows(
+    config: RunConfig, data: Source, split: Split, part: int, num_parts: int
+) -> Iterator[list[Document]]:
+    """Yield a row for each example of one part of the data, in the examples' order."""
+    share = share_of_rows(sum(1 for _ in data.examples(split)), part, num_parts)
+    examples = itertools.islice(enumerate(data.examples(split)), share.start, share.stop)
+    teacher = load_teacher(config)
     options = _decoding_options(teacher, config)
     max_length = min(config.data.max_length, teacher.config.model.context_length)
     # The data's own reply is replaced, so it may have any length.
@@ -73,6 +108,7 @@ def _write_rows(config: RunConfig, data: Source, split: Split) -> Iterator[list[
         packer = dataclasses.replace(packer, template_variables=variables)
     filler = REPEAT_LAST if teacher.tokenizer is None else teacher.tokenizer.end_id
     num_too_long = 0
+    unwritten_seeds: deque[int | None] = deque()
 
     def prompt_of(example: Example) -> list[int]:
         if not data.prompts_only:
@@ -82,7 +118,7 @@ def _write_rows(config: RunConfig, data: Source, split: Split) -> Iterator[list[
 
     def requests() -> Iterator[Request]:
         nonlocal num_too_long
-        for number, example in enumerate(data.examples(split)):
+        for number, example in examples:
             prompt = prompt_of(example)
             if len(prompt) >= max_length:
                 num_too_long += 1
@@ -90,15 +126,20 @@ def _write_rows(config: RunConfig, data: Source, split: Split) -> Iterator[list[
             max_tokens = min(options.max_tokens, max_length - len(prompt))
             seed = config.seed << 32 | number
             chosen = dataclasses.replace(options, max_tokens=max_tokens, seed=seed)
+            unwritten_seeds.append(seed)
             yield teacher.request(prompt, chosen)
 
-    logger.info("the teacher is writing replies with sampler=%s", options.sampler)
+    if part == 0:
+        logger.info("the teacher is writing replies with sampler=%s", options.sampler)
     steps = teacher.engine(_BATCH_SIZE).drain(requests())
     finished = (sequence for step in steps for sequence in step.finished)
+    by_seed = {}  # These replies wait for an earlier one.
     for count, sequence in enumerate(finished, 1):
-        yield [_document_of(sequence)._replace(filler=filler)]
-        if count % _REPORT_EVERY == 0:
-            logger.info("the teacher has written %s replies", f"{count:,}")
+        by_seed[sequence.options.seed] = _document_of(sequence)._replace(filler=filler)
+        while unwritten_seeds and unwritten_seeds[0] in by_seed:
+            yield [by_seed.pop(unwritten_seeds.popleft())]
+        if count % _REPORT_EVERY == 0 and part == 0:
+            logger.info("the teacher has written %s replies", f"{count * num_parts:,}")
     for _ in range(num_too_long):
         yield []  # A corpus counts an empty row as one that was too long.
 

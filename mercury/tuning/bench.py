@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 
-from mercury.api import LanguageModel, load
+from mercury.api import LanguageModel
 from mercury.api.loading import LoadOptions
 from mercury.api.presets import (
     default_diffusion,
@@ -94,12 +94,14 @@ class BenchConfig(LoadOptions):
         """Return the checkpoint, or the preset with random weights."""
         longest = self.prompt_length + max(self.lengths)
         if self.checkpoint:
-            lm = load(self.checkpoint, **self.load_options())
+            lm = self.load(self.checkpoint)
         else:
             vocab_size = self.vocab_size or _PRESET_VOCAB_SIZE
             shape = self.applied_to(preset_config(self.model, vocab_size, longest))
             cache = CacheConfig(**given({"kv_cache": self.kv_cache, "kv_budget": self.kv_budget}))
-            lm = untrained(shape, choose_device(self.device), choose_dtype(self.dtype), cache)
+            device = choose_device(self.device)
+            lm = untrained(shape, device, choose_dtype(self.dtype, device), cache)
+            self.log_device()
         context = lm.config.model.context_length
         if longest > context:
             raise MercuryError(
@@ -157,7 +159,7 @@ def speed_table(config: BenchConfig) -> Table:
 
     unit = "reply" if _reply_is_one_block(lm.config.diffusion) else "block"
     notes = [
-        f"{machine_of(lm.model.device)}; the peak is a large {config.dtype} product,"
+        f"{machine_of(lm.model.device)}; the peak is a large {config.chosen_dtype()} product,"
         f" {peak_flops / 1e9:,.0f} GFLOP/s. Prompts are {config.prompt_length} random tokens, and"
         f" diffusion takes {config.refinement_steps} passes a {unit}. This measures the engine, and"
         " no quality."

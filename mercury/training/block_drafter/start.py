@@ -1,11 +1,10 @@
 """The drafter that a run starts from, and the export that the run ends in."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from mercury.api.loading import open_checkpoint
 from mercury.checkpoint.export import Export
@@ -14,21 +13,21 @@ from mercury.data.source import Source
 from mercury.errors import MercuryError
 from mercury.model.block_drafter import BlockDrafter, BlockDrafterConfig
 from mercury.model.config import ModelConfig
+from mercury.model.weights import ALL_ROWS, ReadWeights
 from mercury.training.config import RunConfig
 from mercury.training.start import with_decoding_defaults
 from mercury.training.teacher import load_teacher, teacher_corpus
 
 _DEFAULT_BLOCK_SIZE = 4
 _DEFAULT_LAYER_DEPTHS = (0.27, 0.73, 1.0)  # as fractions of the target's
-_ROWS_AT_ONCE = 1024
 
 
-def target_with_new_drafter(config: RunConfig, data: Source, device: torch.device) -> Export:
-    """Return the frozen target on `device`, whose `draft_model` is the model to train.
+def target_with_new_drafter(config: RunConfig, data: Source) -> Export:
+    """Return the frozen target on this rank's device, whose `draft_model` is the model to train.
 
     The drafter's vocabulary comes from the target's replies, so those are written first.
     """
-    target = load_teacher(config, device).export()
+    target = load_teacher(config).export()
     shape, settings = target.config.model, config.block_drafter
     if not target.config.diffusion.predicts_next_token:
         raise MercuryError("a block drafter needs an init_from that predicts the next token")
@@ -54,8 +53,8 @@ def target_with_new_drafter(config: RunConfig, data: Source, device: torch.devic
     return dataclasses.replace(target, draft_model=drafter)
 
 
-def export_with_drafter(config: RunConfig, start: Export, weights: Mapping[str, Tensor]) -> Export:
-    """Return `init_from` in its own precision, carrying the drafter with these `weights`."""
+def export_with_drafter(config: RunConfig, start: Export, read: ReadWeights) -> Export:
+    """Return `init_from` in its own precision, carrying the drafter that `read` gives."""
     assert config.init_from is not None and isinstance(start.draft_model, BlockDrafter)
     target = open_checkpoint(
         config.init_from,
@@ -65,6 +64,7 @@ def export_with_drafter(config: RunConfig, start: Export, weights: Mapping[str, 
     )
     with torch.device("meta"):
         drafter = BlockDrafter(start.draft_model.config, start.draft_model.block)
+    weights = {name: read(name, ALL_ROWS) for name in drafter.state_dict()}
     drafter.load_state_dict(weights, assign=True)
     exported = dataclasses.replace(target.config, decoding=start.config.decoding, tuned={})
     return Export(exported, target.model, target.tokenizer, drafter)
@@ -92,7 +92,6 @@ def _drafter_shape(config: RunConfig, target: ModelConfig) -> ModelConfig:
 def _commonest_tokens(corpus: Corpus, vocab_size: int, count: int) -> tuple[int, ...]:
     """Return the `count` tokens that the replies use most. Among equals, the lower ids win."""
     occurrences = np.zeros(vocab_size, np.int64)
-    for first in range(0, len(corpus), _ROWS_AT_ONCE):
-        for (reply,) in corpus.take(np.arange(first, min(first + _ROWS_AT_ONCE, len(corpus)))):
-            np.add.at(occurrences, reply.tokens[reply.target], 1)
+    for reply in itertools.chain.from_iterable(corpus.rows()):
+        np.add.at(occurrences, reply.tokens[reply.target], 1)
     return tuple(sorted(np.argsort(-occurrences, kind="stable")[:count].tolist()))

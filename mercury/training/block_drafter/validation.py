@@ -1,5 +1,6 @@
 """Validation of a block drafter: how much of each held-out reply its likeliest chain gets right."""
 
+import itertools
 import logging
 
 import lightning
@@ -8,6 +9,7 @@ import torch
 from mercury.checkpoint.export import Export
 from mercury.data.corpus import Corpus
 from mercury.model.block_drafter import BlockDrafter
+from mercury.model.transformer import on_meta_device
 from mercury.training.block_drafter.batches import (
     NO_ANCHOR,
     DrafterBatch,
@@ -17,8 +19,8 @@ from mercury.training.block_drafter.batches import (
 from mercury.training.block_drafter.objective import draft_all_blocks
 from mercury.training.callbacks.loggers import log_metrics
 from mercury.training.callbacks.periodic import PeriodicCallback
-from mercury.training.checkpointing import gather_ema_weights
 from mercury.training.config import RunConfig
+from mercury.training.ema_model import EmaModel
 from mercury.training.module import DiffusionModule
 
 logger = logging.getLogger(__name__)
@@ -37,16 +39,16 @@ class DrafterValidation(PeriodicCallback):
     def after_step(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
         if not self._batches:
             return
-        weights = gather_ema_weights(module)
+        trained = self._start.draft_model
+        assert isinstance(trained, BlockDrafter)
+        drafter = on_meta_device(lambda: BlockDrafter(trained.config, trained.block), torch.float32)
+        ema = EmaModel(module, drafter)
+        drafter.train().borrow(self._start.model)
+        own = module.strategy.own_share(list(range(len(self._batches))))
+        results = ema.results_of_all_ranks([self._right_tokens(drafter, x).cpu() for x in own])
         if not trainer.is_global_zero:
             return
-        trained, device = self._start.draft_model, module.strategy.root_device
-        assert isinstance(trained, BlockDrafter)
-        with torch.device("meta"):
-            drafter = BlockDrafter(trained.config, trained.block)
-        drafter.load_state_dict({x: y.to(device).float() for x, y in weights.items()}, assign=True)
-        drafter.borrow(self._start.model)
-        is_right = torch.cat([self._right_tokens(drafter, x) for x in range(len(self._batches))])
+        is_right = torch.cat(list(itertools.chain.from_iterable(results)))
         metrics = {"accepted": is_right.cumprod(1).sum(1).mean().item()}
         for index, accuracy in enumerate(is_right.mean(0).tolist()):
             metrics[f"accuracy_token_{index + 1}"] = accuracy

@@ -1,12 +1,14 @@
 """Validation: the held-out likelihood, samples, and a task's accuracy.
 
-Rank 0 does it alone, on a plain model with the EMA of the weights, as a user of the export would.
+The ranks share out the rows and the prompts, and rank 0 logs the results. They use a plain model
+with the EMA of the weights, as a user of the export would.
 """
 
-import dataclasses
+import itertools
 import json
 import logging
 import math
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,20 +21,19 @@ from mercury.api import LanguageModel
 from mercury.checkpoint.export import Export
 from mercury.data.batches import validation_rows
 from mercury.data.corpus import Corpus
-from mercury.diffusion.layout import Document
+from mercury.diffusion.layout import Document, Row
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
 from mercury.evaluation.costs import cost_metrics
-from mercury.evaluation.likelihood import draws_for_error, likelihoods, summarise
+from mercury.evaluation.likelihood import Likelihoods, draws_for_error, likelihoods, summarise
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import QuestionTask
-from mercury.model.transformer import from_state_dict
+from mercury.model.transformer import Transformer, meta_model
 from mercury.schema import given
-from mercury.training.adapters import merge_lora
 from mercury.training.callbacks.loggers import log_metrics, log_table
 from mercury.training.callbacks.periodic import PeriodicCallback
-from mercury.training.checkpointing import gather_ema_weights
 from mercury.training.config import RunConfig
+from mercury.training.ema_model import EmaModel
 from mercury.training.module import DiffusionModule
 from mercury.training.routing import LEVELS, RoutingStats
 
@@ -56,9 +57,7 @@ class Validation(PeriodicCallback):
         steps = min(config.trainer.val_every_n_steps, config.trainer.max_steps)
         trained_tokens = steps * config.data.batch_size * config.data.max_length
         num_parameters = sum(parameter.numel() for parameter in start.model.parameters())
-        self._max_tokens = max(
-            trained_tokens / config.trainer.world_size, _CHEAP_FLOPS / (2 * num_parameters)
-        )
+        self._max_tokens = max(trained_tokens, _CHEAP_FLOPS / (2 * num_parameters))
         corpus = held_out or train
         rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))
         self._prompts = [self._prompt_of(documents[0]) for documents in rows]
@@ -95,47 +94,44 @@ class Validation(PeriodicCallback):
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
         """Log the likelihood of `init_from`, which is what training is to improve on."""
         if self._config.init_from and trainer.global_step == 0 and self._rows:
-            lm = self._gather_model(module)
-            if lm is not None:
-                self._log_likelihood(trainer, lm)
+            self._log_likelihood(module, self._ema_model(module))
 
     def after_step(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
         if not (self._rows or self._prompts or self._task):
             return
-        lm = self._gather_model(module)
-        if lm is None:
-            return
+        ema = self._ema_model(module)
+        lm = LanguageModel(Export(self._start.config, ema.model, self._start.tokenizer))
         if self._rows:
-            self._log_likelihood(trainer, lm)
+            self._log_likelihood(module, ema)
         if self._prompts:
-            self._log_samples(trainer, lm)
+            self._log_samples(module, ema, lm)
         if self._task:
-            self._log_accuracy(trainer, lm, self._task)
+            self._log_accuracy(module, ema, lm, self._task)
 
-    def _gather_model(self, module: DiffusionModule) -> LanguageModel | None:
-        """Return the model as it would be exported now. Other ranks than 0 help, and get None."""
-        weights = gather_ema_weights(module)
-        if not module.trainer.is_global_zero:
-            return None
-        model = from_state_dict(self._start.config.model, merge_lora(weights, self._config.lora))
-        device = module.strategy.root_device
-        dtype = module.compute_dtype if device.type == "cuda" else torch.float32
-        for parameter in model.parameters():  # The buffers keep their precision.
-            parameter.data = parameter.data.to(device, dtype)
-        return LanguageModel(dataclasses.replace(self._start, model=model.to(device)))
+    def _ema_model(self, module: DiffusionModule) -> EmaModel:
+        is_gpu = module.strategy.root_device.type == "cuda"
+        dtype = module.compute_dtype if is_gpu else torch.float32
+        return EmaModel(module, meta_model(self._start.config.model, dtype))
 
-    def _log_likelihood(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
-        model = lm.model
-        diffusion = lm.config.diffusion
-        stats = RoutingStats(model.config, model.device) if model.config.moe else None
+    def _log_likelihood(self, module: DiffusionModule, ema: EmaModel) -> None:
+        trainer, strategy = module.trainer, module.strategy
+        model, diffusion = ema.model, self._start.config.diffusion
+
+        def measure(model: Transformer, diffusion: Any, rows: list[Row], *rest: Any) -> Likelihoods:
+            own = likelihoods(model, diffusion, strategy.own_share(rows), *rest)
+            return Likelihoods.join(ema.results_of_all_ranks(own))
+
         error = self._config.trainer.val_monte_carlo_error
         draws = draws_for_error(
-            model, diffusion, self._rows, error, _LIKELIHOOD_BATCH_SIZE, self._max_tokens
+            model, diffusion, self._rows, error, _LIKELIHOOD_BATCH_SIZE, self._max_tokens, measure
         )
+        stats = RoutingStats(model.config, model.device) if model.config.moe else None
         observer = stats.add if stats else None
-        measured = likelihoods(
-            model, diffusion, self._rows, draws, _LIKELIHOOD_BATCH_SIZE, observer
-        )
+        measured = measure(model, diffusion, self._rows, draws, _LIKELIHOOD_BATCH_SIZE, observer)
+        if stats is not None:
+            stats.all_reduce(strategy.all_reduce)
+        if not trainer.is_global_zero:
+            return
         metrics = summarise(measured, diffusion)
         message = f"step {trainer.global_step}: held-out nats per token: {_describe(metrics)}"
         if stats is not None:
@@ -159,28 +155,41 @@ class Validation(PeriodicCallback):
                 )
                 return
 
-    def _log_samples(self, trainer: lightning.Trainer, lm: LanguageModel) -> None:
-        seeds = [self._config.seed + index for index in range(len(self._prompts))]
-        tokenizer = lm.tokenizer
-        options = lm.options()
-        generations = lm.generate(self._prompts, seed=seeds)
-        rows = [
+    def _log_samples(self, module: DiffusionModule, ema: EmaModel, lm: LanguageModel) -> None:
+        own = module.strategy.own_share(list(range(len(self._prompts))))
+        samples = dict(zip(own, self._samples(lm, own), strict=True)) if own else {}
+        by_index = ChainMap(*ema.results_of_all_ranks(samples))
+        trainer = module.trainer
+        if not trainer.is_global_zero:
+            return
+        rows = [by_index[index] for index in sorted(by_index)]
+        log_table(trainer, "val/samples", self._append_rows(trainer, "samples", rows))
+        logger.info(f"  sample: {rows[0]['text']!r:.160}")
+
+    def _samples(self, lm: LanguageModel, indices: list[int]) -> list[dict[str, Any]]:
+        prompts = [self._prompts[index] for index in indices]
+        generations = lm.generate(prompts, seed=[self._config.seed + index for index in indices])
+        tokenizer, options = lm.tokenizer, lm.options()
+        return [
             {
                 "refinement_steps": options.refinement_steps,
                 "temperature": options.temperature,
                 "prompt": str(prompt) if tokenizer is None else tokenizer.decode(prompt),
                 "text": str(generation.token_ids) if tokenizer is None else generation.text,
             }
-            for prompt, generation in zip(self._prompts, generations, strict=True)
+            for prompt, generation in zip(prompts, generations, strict=True)
         ]
-        log_table(trainer, "val/samples", self._append_rows(trainer, "samples", rows))
-        logger.info(f"  sample: {rows[0]['text']!r:.160}")
 
     def _log_accuracy(
-        self, trainer: lightning.Trainer, lm: LanguageModel, task: QuestionTask
+        self, module: DiffusionModule, ema: EmaModel, lm: LanguageModel, task: QuestionTask
     ) -> None:
-        finished = questions.generate_rows(self._options, _TASK_BATCH_SIZE, lm, self._task_prompts)
-        samples = sorted(questions.grade_rows(task, self._items, finished), key=questions.row_key)
+        prompts = module.strategy.own_share(self._task_prompts)
+        finished = questions.generate_rows(self._options, _TASK_BATCH_SIZE, lm, prompts)
+        graded = ema.results_of_all_ranks(list(questions.grade_rows(task, self._items, finished)))
+        trainer = module.trainer
+        if not trainer.is_global_zero:
+            return
+        samples = sorted(itertools.chain.from_iterable(graded), key=questions.row_key)
         metrics = task.metrics(samples) | cost_metrics(samples)
         log_metrics(trainer, f"val/{task.name}", {name: metrics[name] for name in _TASK_METRICS})
         answers = self._append_rows(trainer, "answers", samples)

@@ -1,5 +1,6 @@
 """A run's folder: the files that it holds, and whether a command may continue from them."""
 
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,23 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mercury.atomic import discard_partial, locked, replacing, write_errors_explained
 from mercury.checkpoint.config import CheckpointConfig
-from mercury.checkpoint.export import Export
 from mercury.checkpoint.stored_config import config_from_dict, config_to_dict
+from mercury.checkpoint.training_checkpoint import (
+    FROZEN_FILE,
+    FROZEN_FOLDER,
+    SHARDS_KEY,
+    SUFFIX,
+    TrainingCheckpoint,
+)
 from mercury.data.source import Source
-from mercury.errors import MercuryError, first_line
+from mercury.errors import MercuryError
 from mercury.text.tokenizer import Tokenizer
 from mercury.training.checkpointing.recipe import first_difference
 
-FORMAT_VERSION = 1
 PACKING_VERSION = 2
-RECORD_KEY = "mercury"  # This is the checkpoint's entry that holds the `RunRecord`.
-# These begin the names in a checkpoint's `state_dict`.
-MODEL_PREFIX = "model."
-EMA_PREFIX = "ema."
+_KEPT_CHECKPOINT = re.compile(rf"step_(\d+)\{SUFFIX}")
+_SHARDS_FOLDER = re.compile(r"step_\d+-[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,6 @@ class RunRecord:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
             "recipe": self.recipe,
             "card": config_to_dict(self.config),
             "run_id": self.run_id,
@@ -54,10 +56,14 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class SavedRun:
-    """A run that has a checkpoint after `step` steps."""
+    """A run that has a checkpoint."""
 
     record: RunRecord
-    step: int
+    checkpoint: TrainingCheckpoint
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step
 
 
 class RunFolder:
@@ -67,15 +73,17 @@ class RunFolder:
         self.path = Path(path)
         self.checkpoint = self.path / "checkpoints" / "last.ckpt"
         self.export = self.path / "export"
-        self._frozen = self.checkpoint.with_name("frozen.pt")
+        self.frozen_file = self.checkpoint.with_name(FROZEN_FILE)
+        self.frozen_folder = self.checkpoint.with_name(FROZEN_FOLDER)
         self._tokenizer = self.path / "tokenizer"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other commands out, and remove what a killed one left half written."""
         with locked(self.path, "training"):
-            for target in (self.checkpoint, self._frozen, self._tokenizer, self.export):
+            for target in (self.checkpoint, self.frozen_file, self._tokenizer, self.export):
                 discard_partial(target)
+            self._remove_unused_shards()
             yield
 
     def check_outside_data(self, data: Source) -> None:
@@ -97,13 +105,8 @@ class RunFolder:
                     f"{self.path} has an export but no checkpoint; give another run_dir"
                 )
             return None
-        checkpoint = _read_tensors(self.checkpoint)
-        if not isinstance(checkpoint, dict) or not checkpoint.get(RECORD_KEY):
-            raise MercuryError(f"cannot resume from {self.checkpoint}: it is not Mercury's")
-        stored = checkpoint[RECORD_KEY]
-        if (version := stored["format_version"]) != FORMAT_VERSION:
-            raise MercuryError(f"{self.checkpoint} has format version {version}; upgrade Mercury")
-        return SavedRun(RunRecord.from_dict(stored), checkpoint["global_step"])
+        checkpoint = TrainingCheckpoint(self.checkpoint, "resume from")
+        return SavedRun(RunRecord.from_dict(checkpoint.record), checkpoint)
 
     def check_recipe(self, saved: SavedRun, recipe: Mapping[str, Any]) -> None:
         """Refuse to resume `saved` under another `recipe`."""
@@ -113,16 +116,13 @@ class RunFolder:
                 " repeat its settings to resume it, or give another run_dir"
             )
 
-    def save_constants(self, start: Export) -> None:
-        """Store what training never changes: the tokenizer, and any frozen weights."""
-        if start.tokenizer is not None:
+    def begin_run(self, tokenizer: Tokenizer | None) -> None:
+        """Store the tokenizer, and remove the frozen weights of a run that never saved a step."""
+        if tokenizer is not None:
             with replacing(self._tokenizer) as scratch, write_errors_explained(self._tokenizer):
-                start.tokenizer.save(scratch)
-        frozen = {name: x.data for name, x in start.model.named_parameters() if not x.requires_grad}
-        if frozen:
-            write_tensors(frozen, self._frozen)
-        else:
-            self._frozen.unlink(missing_ok=True)
+                tokenizer.save(scratch)
+        self.frozen_file.unlink(missing_ok=True)
+        shutil.rmtree(self.frozen_folder, ignore_errors=True)
 
     def save_held_out(self, data: Source) -> None:
         """Copy out the rows that were kept from training, so that a model can be scored on them."""
@@ -135,15 +135,36 @@ class RunFolder:
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.load(self._tokenizer) if self._tokenizer.exists() else None
 
-    def weights(self, use_ema: bool, with_frozen: bool) -> dict[str, Tensor]:
-        """Return the model's state dict. With `use_ema`, an EMA stands in wherever there is one."""
-        weights = _read_tensors(self._frozen) if with_frozen else {}
-        state = _read_tensors(self.checkpoint)["state_dict"]
-        for prefix in [MODEL_PREFIX, EMA_PREFIX] if use_ema else [MODEL_PREFIX]:
-            for name, tensor in state.items():
-                if name.startswith(prefix):
-                    weights[name.removeprefix(prefix)] = tensor
-        return weights
+    def shards_folder(self, step: int, token: str) -> Path:
+        """Return the folder for a step's shards. `token` is 8 hexadecimal digits for a command."""
+        return self.checkpoint.with_name(f"step_{step}-{token}")
+
+    def commit(self, contents: Mapping[str, Any], num_kept: int | None) -> None:
+        """Make `contents` the last checkpoint, and only then remove what is no longer wanted."""
+        write_tensors(contents, self.checkpoint)
+        if num_kept is not None:
+            copy = self.checkpoint.with_name(f"step_{contents['global_step']}{SUFFIX}")
+            with replacing(copy) as scratch:
+                shutil.copyfile(self.checkpoint, scratch)
+            names = (_KEPT_CHECKPOINT.fullmatch(path.name) for path in copy.parent.iterdir())
+            kept = sorted((int(name[1]), name[0]) for name in names if name)
+            earlier = [name for step, name in kept if step <= contents["global_step"]]
+            for name in earlier[:-num_kept]:
+                copy.with_name(name).unlink()
+        self._remove_unused_shards()
+
+    def _remove_unused_shards(self) -> None:
+        """Remove each folder of shards that no checkpoint names, a user's copies included."""
+        parent = self.checkpoint.parent
+        folders = [path for path in parent.glob("step_*") if _SHARDS_FOLDER.fullmatch(path.name)]
+        files = parent.glob(f"*{SUFFIX}") if folders else ()
+        try:
+            used = {TrainingCheckpoint(path).record.get(SHARDS_KEY) for path in files}
+        except MercuryError:  # A file that cannot be read may name any of them.
+            return
+        for folder in folders:
+            if folder.name not in used:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_tensors(tensors: Mapping[str, Any], path: Path) -> None:
@@ -155,10 +176,3 @@ def write_tensors(tensors: Mapping[str, Any], path: Path) -> None:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise
-
-
-def _read_tensors(path: Path) -> Any:
-    try:
-        return torch.load(path, "cpu", weights_only=True, mmap=True)
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise MercuryError(f"cannot resume from {path}: {first_line(error):.120}") from error

@@ -83,8 +83,8 @@ _ADDED_LATER = {
 }
 
 
-def recipe_of(config: RunConfig, data: Source) -> dict[str, Any]:
-    """Return the run's recipe as it is stored, by dotted keys."""
+def recipe_of(config: RunConfig, data: Source | None) -> dict[str, Any]:
+    """Return the run's recipe as it is stored, by dotted keys. Without `data`, it has no hash."""
     settings: dict[str, Any] = {"loss": loss_to_dict(config.build_loss())}
     for key, attribute in RECIPE_ATTRIBUTES.items():
         value: Any = operator.attrgetter(attribute)(config)
@@ -100,7 +100,7 @@ def recipe_of(config: RunConfig, data: Source) -> dict[str, Any]:
     for key, default in _ADDED_LATER.items():
         if recipe.get(key) == default:
             recipe.pop(key, None)
-    return {**recipe, _DATA_HASH: data.hash[:_DATA_HASH_LENGTH]}
+    return recipe if data is None else {**recipe, _DATA_HASH: data.hash[:_DATA_HASH_LENGTH]}
 
 
 def without_later_settings(config: RunConfig) -> RunConfig:
@@ -111,7 +111,7 @@ def without_later_settings(config: RunConfig) -> RunConfig:
 
 def first_difference(stored: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
     """Describe the first setting of the `stored` recipe that `current` does not repeat."""
-    now = {**_ADDED_LATER, **current}
+    now = {**_ADDED_LATER, _DATA_HASH: stored.get(_DATA_HASH), **current}
     # A model family's option is written only when it is given.
     not_given = {key: None for key in current if key.startswith("family_options.")}
     for key, value in {**_ADDED_LATER, **not_given, **stored}.items():

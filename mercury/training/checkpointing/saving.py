@@ -4,20 +4,21 @@ A signal may reach any rank at any moment, so its handler only records it. After
 find out whether any of them has had one. If so they save, and then let the signal take its course.
 """
 
+import itertools
 import logging
 import signal
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
 
+from mercury.checkpoint.training_checkpoint import RECORD_KEY
 from mercury.errors import MercuryError
-from mercury.training.checkpointing.folder import RECORD_KEY, RunFolder, RunRecord, write_tensors
-from mercury.training.checkpointing.state import restore_state, save_state
+from mercury.training.checkpointing.folder import RunFolder, RunRecord, SavedRun
+from mercury.training.checkpointing.state import restore_state
+from mercury.training.checkpointing.writers import ShardWriter, WholeWriter, Writer
 from mercury.training.module import DiffusionModule
 from mercury.training.signals import STOP_SIGNALS
 from mercury.training.steps import ends_step, is_due
@@ -27,38 +28,36 @@ logger = logging.getLogger(__name__)
 _KILLED_BY_SIGNAL = 128  # A shell reports this, plus the signal's number, as the exit status.
 
 
-class CheckpointWriter(TorchCheckpointIO):
-    """Writes on rank 0. It records a failure and does not raise, since the other ranks wait."""
-
-    failure: str | None = None
-
-    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        try:
-            write_tensors(checkpoint, Path(path))
-        except OSError as error:
-            self.failure = error.strerror or str(error)
-
-
 class Checkpointer(lightning.Callback):
     """Saves the run every `period` steps, after the last step, and on a signal to stop."""
 
-    def __init__(self, folder: RunFolder, period: int, record: RunRecord) -> None:
-        self.writer = CheckpointWriter()
+    def __init__(
+        self, folder: RunFolder, period: int, record: RunRecord, saved: SavedRun | None
+    ) -> None:
         self._folder = folder
         self._period = period
-        self._record = record.to_dict()
+        self._record = record
+        self._saved = saved
+        self._writer: Writer | None = None
         self._previous_handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         self._received: set[int] = set()
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        save_state(module, checkpoint)
-        checkpoint[RECORD_KEY] = self._record
+        checkpoint[RECORD_KEY] = self._record.to_dict()
+        checkpoint["skipped_steps"] = module.skipped_steps
+        self._contents = checkpoint
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        restore_state(module, checkpoint)
+        assert self._saved is not None
+        restore_state(module, self._saved.checkpoint, checkpoint)
 
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        self._saved_step = trainer.global_step
+        self._writer = (ShardWriter if trainer.world_size > 1 else WholeWriter)(
+            module, self._folder
+        )
+        if self._saved is None and module.config.freezes_weights:
+            self._writer.write_frozen()
+            self._finish_writing(module)
         if threading.current_thread() is not threading.main_thread():
             return
         # Ours replaces Lightning's handler, which communicates in the middle of a step. Lightning
@@ -72,9 +71,13 @@ class Checkpointer(lightning.Callback):
     ) -> None:
         if not ends_step(trainer, index):
             return
-        received = self._signals_of_all_ranks(module)
+        received, has_failed = self._news_of_all_ranks(module)
+        if has_failed:
+            self._finish_writing(module)
         if received or is_due(trainer, self._period):
-            self._save(trainer)
+            self._save(module)
+        if received or trainer.world_size == 1:
+            self._finish_writing(module)
         for number in received:
             self._received.discard(number)
             if trainer.is_global_zero:
@@ -84,27 +87,49 @@ class Checkpointer(lightning.Callback):
                 )
             self._pass_on(number, trainer.is_global_zero)
 
+    def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        self._finish_writing(module)
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        if self._writer is not None and not isinstance(exception, KeyboardInterrupt):
+            self._writer.wait()
+
     def _record_signal(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT and number in self._received:  # A second Ctrl-C stops at once.
             raise KeyboardInterrupt
         self._received.add(number)
 
-    def _signals_of_all_ranks(self, module: DiffusionModule) -> list[int]:
+    def _news_of_all_ranks(self, module: DiffusionModule) -> tuple[list[int], bool]:
+        """Return the signals that any rank has had, and whether any has failed to write."""
+        assert self._writer is not None
         here = [number in self._received for number in STOP_SIGNALS]
+        here.append(self._writer.failure is not None)
         strategy = module.strategy
-        counts = strategy.all_reduce(torch.tensor(here, device=strategy.root_device).int()).tolist()
-        return [number for number, count in zip(STOP_SIGNALS, counts, strict=True) if count]
+        flags = torch.tensor(here, dtype=torch.int32, device=strategy.root_device)
+        *counts, failures = strategy.all_reduce(flags).tolist()
+        return list(itertools.compress(STOP_SIGNALS, counts)), bool(failures)
 
-    def _save(self, trainer: lightning.Trainer) -> None:
-        trainer.save_checkpoint(self._folder.checkpoint, weights_only=False)
-        if failure := trainer.strategy.broadcast(self.writer.failure):
-            if not trainer.is_global_zero:
-                sys.exit(0)
-            raise MercuryError(
-                f"cannot write {self._folder.checkpoint}: {failure}; once it can be written, the"
-                f" same command resumes from step {self._saved_step}"
-            )
-        self._saved_step = trainer.global_step
+    def _save(self, module: DiffusionModule) -> None:
+        assert self._writer is not None
+        self._finish_writing(module)
+        # This collects Lightning's counters, and calls `on_save_checkpoint` with them.
+        module.trainer.save_checkpoint(self._folder.checkpoint, weights_only=False)
+        self._writer.write(self._contents)
+        del self._contents
+
+    def _finish_writing(self, module: DiffusionModule) -> None:
+        """Wait for the latest checkpoint, and end the run on every rank if it has failed."""
+        assert self._writer is not None
+        self._writer.wait()
+        failures = module.strategy.values_of_all_ranks(self._writer.failure)
+        if not any(failures):
+            return
+        if not module.trainer.is_global_zero:
+            sys.exit(0)
+        raise MercuryError(
+            f"cannot write {self._folder.checkpoint}: {next(filter(None, failures))}; once it can"
+            f" be written, the same command resumes from step {self._writer.saved_step}"
+        )
 
     def _pass_on(self, number: int, is_rank_zero: bool) -> None:
         """Do what the signal would have done, had it not been held back.

@@ -1,60 +1,63 @@
-"""Gather a run's state as one process would hold it, and scatter it back to the ranks.
+"""The tensors of a run's state, by the names that they have in a checkpoint of any layout."""
 
-So every strategy writes the same checkpoint, and can resume any other's. Every rank must call these
-functions, because they communicate. Only rank 0's result is complete.
-"""
-
+import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from mercury.training.checkpointing.folder import EMA_PREFIX, MODEL_PREFIX
+from mercury.checkpoint.training_checkpoint import (
+    EMA_PREFIX,
+    MODEL_PREFIX,
+    TrainingCheckpoint,
+    moment_name,
+)
 from mercury.training.module import DiffusionModule
 from mercury.training.optimizer import EMA
 
-Weights = dict[str, Tensor]
+
+class Entry(NamedTuple):
+    """One stored tensor. A strategy's methods take its `tensor` and its `key`."""
+
+    name: str
+    tensor: Tensor  # a buffer or a parameter
+    key: str | None = None  # If it is set, the entry is this part of the parameter's state.
 
 
-def gather_ema_weights(module: DiffusionModule) -> Weights:
-    """Return the model's state dict as it would be exported: the EMA, wherever there is one."""
-    weights = {}
-    for name, parameter in module.model.named_parameters():
-        has_ema = module.config.optimizer.ema_decay and parameter.requires_grad
-        weights[name] = _gather(module, parameter, EMA if has_ema else None)
-    return weights | module.buffer_ema
-
-
-def save_state(module: DiffusionModule, checkpoint: dict[str, Any]) -> None:
-    """Add the run's state to `checkpoint`. Frozen weights are left out, and stored once apart."""
-    state: Weights = dict(module.named_buffers())
-    moments: dict[str, Weights] = {}
-    for name, parameter, keys in _trained_parameters(module):
-        state[MODEL_PREFIX + name] = _gather(module, parameter, None)
-        moments[name] = {key: _gather(module, parameter, key) for key in keys}
-        if EMA in keys:
-            state[EMA_PREFIX + name] = moments[name].pop(EMA)
-    for name, ema in module.buffer_ema.items():
-        state[EMA_PREFIX + name] = ema
-    checkpoint["state_dict"] = state
-    checkpoint["optimizer_states"] = [moments]
-    checkpoint["skipped_steps"] = module.skipped_steps
-
-
-def restore_state(module: DiffusionModule, checkpoint: dict[str, Any]) -> None:
-    """Restore all but the model's parameters, which rank 0 loaded before they were sharded."""
-    state = checkpoint["state_dict"]
-    (moments,) = checkpoint["optimizer_states"]
-    for name, parameter, keys in _trained_parameters(module):
-        for key in keys:
-            whole = state[EMA_PREFIX + name] if key == EMA else moments[name][key]
-            module.strategy.scatter(parameter, key, whole)
+def state_entries(module: DiffusionModule) -> Iterator[Entry]:
+    """Yield all that training changes, in the same order on every rank."""
     for name, buffer in module.named_buffers():
-        buffer.copy_(state[name])
+        yield Entry(name, buffer)
+    optimizer = module.strategy.optimizer
+    for named, group in zip(module.groups, optimizer.param_groups, strict=True):
+        for name in named["names"]:
+            parameter = module.model.get_parameter(name)
+            yield Entry(MODEL_PREFIX + name, parameter)
+            for key in optimizer.state_keys(group):
+                yield Entry(
+                    EMA_PREFIX + name if key == EMA else moment_name(name, key), parameter, key
+                )
     for name, ema in module.buffer_ema.items():
-        ema.copy_(state[EMA_PREFIX + name])
-    module.skipped_steps = checkpoint["skipped_steps"]
-    _recount_micro_batches(checkpoint, module.trainer.accumulate_grad_batches)
+        yield Entry(EMA_PREFIX + name, ema)
+
+
+def frozen_entries(module: DiffusionModule) -> list[Entry]:
+    """Return the weights that training does not change, which are stored only once."""
+    return [Entry(name, x) for name, x in module.model.named_parameters() if not x.requires_grad]
+
+
+def restore_state(
+    module: DiffusionModule, saved: TrainingCheckpoint, counters: dict[str, Any]
+) -> None:
+    """Restore all but the model, which started with its saved weights.
+
+    `counters` is Lightning's copy of the checkpoint, from which it is about to restore its loops.
+    """
+    for name, tensor, key in state_entries(module):
+        if not name.startswith(MODEL_PREFIX):
+            module.strategy.restore(tensor, key, functools.partial(saved.tensors.read, name))
+    module.skipped_steps = counters["skipped_steps"]
+    _recount_micro_batches(counters, module.trainer.accumulate_grad_batches)
 
 
 def _recount_micro_batches(checkpoint: dict[str, Any], accumulation: int) -> None:
@@ -67,19 +70,3 @@ def _recount_micro_batches(checkpoint: dict[str, Any], accumulation: int) -> Non
         shift = checkpoint["global_step"] * accumulation - counts["ready"]
         for name in counts:
             counts[name] += shift
-
-
-def _trained_parameters(module: DiffusionModule) -> Iterator[tuple[str, nn.Parameter, list[str]]]:
-    """Yield each trained parameter's name, the parameter, and the keys of its optimizer state."""
-    optimizer = module.strategy.optimizer
-    for named, group in zip(module.groups, optimizer.param_groups, strict=True):
-        for name in named["names"]:
-            yield name, module.model.get_parameter(name), optimizer.state_keys(group)
-
-
-def _gather(module: DiffusionModule, parameter: Tensor, key: str | None) -> Tensor:
-    whole = module.strategy.gather(parameter, key)
-    if not module.strategy.is_sharded:
-        return whole
-    # What was sharded may not fit one device, so it goes to rank 0's host a tensor at a time.
-    return whole.cpu() if module.trainer.is_global_zero else whole.new_empty(0)

@@ -1,12 +1,15 @@
 """What training asks of a strategy, and the two strategies that keep every weight whole.
 
-The sharded strategies override a few of these methods. Through `gather` and `scatter`, every
-strategy reads and writes the checkpoint that one process would.
+A model arrives on the meta device. A strategy allocates what this rank keeps, and fills it through
+`restore`. The sharded strategies override a few methods, and every strategy can read what any other
+has written.
 """
 
+import datetime
+import functools
 import signal
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import lightning
 import torch
@@ -15,8 +18,12 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from torch import Tensor, nn
 
 from mercury.model.transformer import Transformer
+from mercury.model.weights import ALL_ROWS, ReadWeights, RowShard, share_of_rows
 from mercury.training import cluster
 from mercury.training.optimizer import MuonAdamW, local_shard, orthogonalise
+
+Value = TypeVar("Value")
+ReadRows = Callable[[slice], Tensor]  # returns those rows of one tensor
 
 
 class TrainingStrategy(Strategy):
@@ -28,6 +35,7 @@ class TrainingStrategy(Strategy):
     is_sharded = False
     # This is the latest step's norm, before clipping. If it is not finite, the step was skipped.
     grad_norm = 0.0
+    read_weights: ReadWeights  # This gives the model's first values, and is set before the fit.
 
     @property
     def module(self) -> lightning.LightningModule:
@@ -44,7 +52,16 @@ class TrainingStrategy(Strategy):
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Return the sum of `tensor` over all ranks."""
-        return self.reduce(tensor, reduce_op="sum")
+        return tensor
+
+    def values_of_all_ranks(self, value: Value) -> list[Value]:
+        """Return each rank's `value`, in the order of the ranks."""
+        return [value]
+
+    def own_share(self, items: list[Value]) -> list[Value]:
+        """Return this rank's share of `items`, which every rank has."""
+        trainer = self.module.trainer
+        return items[trainer.global_rank :: trainer.world_size]
 
     def tensor_of(self, parameter: Tensor, key: str | None) -> Tensor:
         """Return the parameter or its state, in the form in which this rank holds it."""
@@ -54,9 +71,22 @@ class TrainingStrategy(Strategy):
         """Return the whole of the parameter or of its state."""
         return self.tensor_of(parameter, key)
 
-    def scatter(self, parameter: Tensor, key: str, whole: Tensor) -> None:
-        """Set the parameter's state from `whole`, of which each rank keeps its shard."""
-        self.tensor_of(parameter, key).copy_(whole)
+    def restore(self, parameter: Tensor, key: str | None, read: ReadRows) -> None:
+        """Set a buffer, a parameter or its state. Each rank reads no more than it needs."""
+        self.tensor_of(parameter, key).copy_(read(ALL_ROWS))
+
+    def restore_tensors(self, module: nn.Module, prefix: str = "", recurse: bool = True) -> None:
+        """Give its first values to the part of the model whose names begin with `prefix`."""
+        for tensors in module.named_parameters, module.named_buffers:
+            for name, tensor in tensors(prefix, recurse):
+                self.restore(tensor, None, functools.partial(self.read_weights, name))
+
+    def modules_outside_layers(self) -> list[tuple[str, nn.Module]]:
+        return [item for item in self.backbone.named_modules() if not item[0].startswith("layers")]
+
+    def place_model(self) -> None:
+        """Allocate what this rank keeps of the model, and fill it."""
+        self.restore_tensors(self.backbone.to_empty(device=self.root_device))
 
     def orthogonalise(self, directions: list[Tensor]) -> None:
         """Turn `directions` into Muon's updates in place, which needs each matrix whole."""
@@ -84,6 +114,12 @@ class TrainingStrategy(Strategy):
 
     # Lightning calls the methods below.
 
+    def model_to_device(self) -> None:
+        if self.module.balancer is not None:
+            cast(nn.Module, self.module.balancer).to(self.root_device)
+        self.place_model()
+        del self.read_weights  # It may keep files open, or values in memory.
+
     def setup_optimizers(self, trainer: lightning.Trainer) -> None:
         super().setup_optimizers(trainer)
         self.init_optimizer()
@@ -104,7 +140,10 @@ class TrainingStrategy(Strategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
         return torch.load(checkpoint_path, "cpu", weights_only=True, mmap=True)
 
-    # These four do nothing, because `checkpointing.state` saves and restores the tensors.
+    # These five do nothing, because `checkpointing` saves and restores the run.
+
+    def save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        pass
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return {}
@@ -124,37 +163,62 @@ class SingleDevice(TrainingStrategy, SingleDeviceStrategy):
 
 
 class DDP(TrainingStrategy, DDPStrategy):
-    """Keeps a copy of the model on each device, and averages their gradients.
+    """Keeps a copy of the model on each device, and averages their gradients."""
 
-    Only rank 0 comes with weights, so that a node's memory holds one copy at the start.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(init_sync=False, gradient_as_bucket_view=True)
+    def __init__(self, timeout: datetime.timedelta) -> None:
+        super().__init__(timeout=timeout, init_sync=False, gradient_as_bucket_view=True)
+        self.timeout = timeout
 
     def setup_distributed(self) -> None:
         # Python's handler for Ctrl-C would not run while this waits for the other ranks.
         previous = signal.getsignal(signal.SIGINT)
         signal.signal(signal.SIGINT, previous if previous == signal.SIG_IGN else signal.SIG_DFL)
         try:
-            cluster.rendezvous(self)
+            cluster.rendezvous(self, self.timeout)
             super().setup_distributed()
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def model_to_device(self) -> None:
-        self.broadcast_module(self.module)
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        total = tensor.detach().clone()
+        dist.all_reduce(total)  # Lightning's `reduce` would add a barrier.
+        return total
 
-    def broadcast_module(self, module: nn.Module, with_parameters: bool = True) -> None:
-        """Move `module`'s tensors to the device with rank 0's values, unless they are sharded."""
-        parameters = list(module.parameters()) if with_parameters else []
-        for tensor in (*parameters, *module.buffers()):
-            if not self.is_shard(tensor):
-                tensor.data = tensor.data.to(self.root_device)
-                dist.broadcast(tensor.data, 0)
+    def values_of_all_ranks(self, value: Value) -> list[Value]:
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
 
-    def is_shard(self, tensor: Tensor) -> bool:
-        return False
+    def restore(self, parameter: Tensor, key: str | None, read: ReadRows) -> None:
+        self.fill_from_rank_zero(self.tensor_of(parameter, key), read)
+
+    def fill_from_rank_zero(self, whole: Tensor, read: ReadRows) -> None:
+        """Fill a tensor that every rank has whole, reading it from the disk only once."""
+        if self.is_global_zero:
+            whole.copy_(read(ALL_ROWS))
+        dist.broadcast(whole, 0)
+
+    def share_to_write(self, parameter: Tensor, key: str | None) -> RowShard:
+        """Return the rows that this rank stores in a checkpoint. They may be training's own."""
+        whole = self.gather(parameter, key)
+        rows = share_of_rows(len(whole), self.global_rank, self.world_size)
+        return RowShard(whole.shape, rows.start, whole[rows])
+
+    def orthogonalise(self, directions: list[Tensor]) -> None:
+        orthogonalise_replicas(directions, dist.group.WORLD)
 
     def teardown(self) -> None:
         """Leave the model on its device, since the export is made from the checkpoint."""
+
+
+def largest_first(tensors: list[Tensor]) -> list[Tensor]:
+    """Return `tensors` in an order in which dealing them out gives each rank about equal work."""
+    return sorted(tensors, key=lambda tensor: -getattr(tensor, "ds_numel", tensor.numel()))
+
+
+def orthogonalise_replicas(directions: list[Tensor], group: Any) -> None:
+    """Orthogonalise what all ranks of `group` hold alike. Each tensor has one owner among them."""
+    directions = largest_first(directions)
+    orthogonalise(directions[group.rank() :: group.size()])
+    for index, direction in enumerate(directions):
+        dist.broadcast(direction, group=group, group_src=index % group.size())

@@ -6,19 +6,21 @@ because DeepSpeed's bfloat16 would round the noise levels and the router too.
 """
 
 import contextlib
+import datetime
 import logging
 import math
 import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from mercury.errors import MercuryError
 from mercury.training.optimizer import orthogonalise
 from mercury.training.steps import ends_step
-from mercury.training.strategies.base import DDP
+from mercury.training.strategies.base import DDP, ReadRows, largest_first
 
 # This is a scratch tensor among Muon's state, through which ZeRO gathers each matrix's direction.
 _DIRECTION = "direction"
@@ -30,8 +32,8 @@ class ZeRO(DDP):
 
     is_sharded = True
 
-    def __init__(self, stage: int, device_type: str) -> None:
-        super().__init__()
+    def __init__(self, timeout: datetime.timedelta, stage: int, device_type: str) -> None:
+        super().__init__(timeout)
         self._stage = stage
         self._deepspeed = _import_deepspeed(device_type)
 
@@ -41,14 +43,24 @@ class ZeRO(DDP):
         os.environ["LOCAL_RANK"] = str(self.local_rank)
         os.environ["WORLD_SIZE"] = str(self.world_size)
         self._deepspeed.init_distributed(self.process_group_backend, dist_init_required=False)
+        # DeepSpeed would reduce on a copy of this group, which NCCL gives a timeout of 10 minutes.
+        self._deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
 
-    def model_to_device(self) -> None:
-        self.broadcast_module(self.module, with_parameters=self._stage < 3)
-        if self._stage == 3:
-            # This takes rank 0's parameters one by one, so the model need not fit the device.
-            self._deepspeed.zero.Init(self.module, dtype=torch.float32)
-            # The loss uses the head after the backbone has returned.
-            self._deepspeed.zero.register_external_parameter(self.module, self.backbone.head.weight)
+    def place_model(self) -> None:
+        if self._stage < 3:
+            super().place_model()
+            return
+        # One layer at a time is whole on the device, so the model itself need not fit.
+        for index, layer in enumerate(self.backbone.layers):
+            self.restore_tensors(layer.to_empty(device=self.root_device), f"layers.{index}")
+            self._deepspeed.zero.Init(layer, dtype=torch.float32)
+        for name, module in self.modules_outside_layers():
+            module.to_empty(device=self.root_device, recurse=False)
+            self.restore_tensors(module, name, recurse=False)
+        self._deepspeed.zero.Init(self.module, dtype=torch.float32)
+        # The loss uses the head after the backbone has returned. A drafter's is its target's.
+        if isinstance(head := self.backbone.head.weight, torch.nn.Parameter):
+            self._deepspeed.zero.register_external_parameter(self.module, head)
 
     def configure_ddp(self) -> None:
         """Leave the module unwrapped, since DeepSpeed's engine reduces the gradients."""
@@ -92,12 +104,26 @@ class ZeRO(DDP):
         }
 
     def gather(self, parameter: Tensor, key: str | None = None) -> Tensor:
+        if not isinstance(parameter, torch.nn.Parameter):  # Every rank has the buffers.
+            return parameter
         if key is not None:
             return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
         with self._deepspeed.zero.GatheredParameters(parameter):
             return parameter.detach().clone()
 
-    def scatter(self, parameter: Any, key: str, whole: Tensor) -> None:
+    def restore(self, parameter: Tensor, key: str | None, read: ReadRows) -> None:
+        if key is None:  # Stage 3 partitions a parameter only once it has its values.
+            super().restore(parameter, key, read)
+            return
+        whole = self._empty_whole(parameter)
+        self.fill_from_rank_zero(whole, read)
+        self._scatter(parameter, key, whole)
+
+    def _empty_whole(self, parameter: Tensor) -> Tensor:
+        return torch.empty(getattr(parameter, "ds_shape", parameter.shape), device=self.root_device)
+
+    def _scatter(self, parameter: Any, key: str, whole: Tensor) -> None:
+        """Set the parameter's state from `whole`, of which each rank keeps its shard."""
         if self._stage < 3:
             self._deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, key)
             return
@@ -107,13 +133,22 @@ class ZeRO(DDP):
         self._deepspeed.utils.safe_set_local_optimizer_state(parameter, shard, key)
 
     def orthogonalise(self, directions: list[Tensor]) -> None:
-        """Gather each matrix out of the flat shards, orthogonalise it, and scatter it back."""
+        """Gather each matrix out of the flat shards for its owner, and scatter the update back."""
         (flat_shard,) = directions
         self._scratch.copy_(flat_shard)
-        for parameter in self._muon_matrices:
-            whole = self.gather(parameter, _DIRECTION)
-            orthogonalise([whole])
-            self.scatter(parameter, _DIRECTION, whole)
+        matrices = largest_first(self._muon_matrices)
+        for first in range(0, len(matrices), self.world_size):
+            turn = list(enumerate(matrices[first : first + self.world_size]))
+            own = []
+            for owner, parameter in turn:
+                whole = self.gather(parameter, _DIRECTION)
+                if owner == self.global_rank:
+                    own.append(whole)
+            orthogonalise(own)
+            for owner, parameter in turn:
+                whole = own[0] if owner == self.global_rank else self._empty_whole(parameter)
+                dist.broadcast(whole, owner)
+                self._scatter(parameter, _DIRECTION, whole)
         flat_shard.copy_(self._scratch)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
