@@ -46,7 +46,7 @@ def test_a_uniform_guess_costs_the_same_at_every_noise_level(min_time):
 @pytest.mark.parametrize("whole", [False, True])
 def test_flops_are_those_of_the_products_that_are_needed(whole, monkeypatch):
     """The counter sees dense attention, and a last MLP that skips slots without a loss."""
-    monkeypatch.setattr("mercury.model.mlp._MIN_WIDTH_TO_RECOMPUTE", 1)  # which adds no product
+    monkeypatch.setattr("mercury.model.mlp.MIN_WIDTH_TO_RECOMPUTE", 1)  # which adds no product
     model, config = random_model(), diffusion_config(whole_sequence=whole)
     rows = [Row([document([1], range(n)), document([1, 2], range(7))], [n]) for n in (12, 12)]
     batch, meter = make_batch(rows, config), StepMeter(model)
