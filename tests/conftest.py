@@ -12,8 +12,8 @@ import speedups
 
 # A worker takes a whole file at a time. These are the longest files of the slow tests and then of
 # the quick ones, which start first so that no worker is left to run one alone at the end.
-LONGEST_FILES = """learning scale manual interruptions install evaluation portability real_weights
-kernels sampling_step cli cache replay import server native""".split()
+LONGEST_FILES = """learning scale simulated_gpu manual interruptions install evaluation portability
+real_weights kernels sampling_step cli cache replay import server native""".split()
 
 # Workers inherit the settings below, so what the user had of the hub's is handed down apart.
 _OF_THE_HUB = "HF_HOME", "HF_HUB_OFFLINE", "XDG_CACHE_HOME"

@@ -21,8 +21,8 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-def assert_logits(expected, name):
-    lm = mercury.load("run/export")
+def assert_logits(expected, name, checkpoint="run/export"):
+    lm = mercury.load(checkpoint)
     assert lm.encode(expected["prompt"]) == expected["ids"]
     found = lm.logits(expected["ids"])[0, -1, :24]
     torch.testing.assert_close(found, torch.tensor(expected[name]), atol=2e-3, rtol=0)
@@ -40,6 +40,18 @@ def test_the_training_checkpoint_gives_its_export_and_resumes(expected):
         shutil.rmtree("run/export")
         mercury_cli("train", *options, f"trainer.max_steps={steps}")
         assert_logits(expected, name)
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_training_checkpoint_is_a_model_and_resumes(expected, version):
+    """Version 2 is the run of `formats/1` again, on two ranks."""
+    shutil.rmtree("run")
+    shutil.copytree(ROOT / f"tests/formats/{version}/run", "run")
+    assert_logits(expected, "logits", "run/checkpoints/last.ckpt")
+    mercury_cli(
+        "train", *Path("options.txt").read_text().split(), "run_dir=run", "trainer.max_steps=4"
+    )
+    assert_logits(expected, "resumed logits")
 
 
 def test_the_results_are_reported_and_extended(expected, capsys):

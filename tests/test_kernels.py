@@ -1,23 +1,26 @@
 """The GPU path without a GPU: Triton's interpreter under the real engine and training step."""
 
+import json
 import os
-import re
-import subprocess
-from pathlib import Path
+import types
 
 import numpy as np
 import pytest
 import torch
 from helpers import ROOT, diffusion_config, document, language_model, python, random_model
+from torch.nn.attention.flex_attention import create_block_mask
 
 from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
 from mercury.engine import graphs
+from mercury.engine.kv_cache import gpu_plan, kernel_attention
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
-from mercury.engine.kv_cache.block_manager import CacheConfig
+from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache
+from mercury.engine.kv_cache.kernel_attention import check_tiling
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
-from mercury.kernels import dispatch
-from mercury.model.attention import block_sparse_attention, uncached_attention
+from mercury.kernels import checks, dispatch, flex, head_loss
+from mercury.kernels.paging import Tiling
+from mercury.model.attention import block_sparse_attention, uncached_attention, visible
 from mercury.model.config import MoEConfig
 
 triton = pytest.importorskip("triton")
@@ -75,6 +78,103 @@ def test_a_recorded_pass_needs_only_its_inputs_whichever_engine_replays_it(both,
         lambda: [lm.generate([n] * size, **options) for n, size in enumerate([2, 5])]
     )
     assert found == wanted and (DEVICE == "cuda" or len(replays) >= 6)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tiling"), [("full", (64, 1)), ("full", (64, 3)), ("adaptive", (16, 4))]
+)
+@torch.no_grad()
+def test_every_tiling_gives_the_reference_attention(use_kernels, precision, tiling):
+    use_kernels("on")
+    model = small().config
+    cache = KVCache(model, CacheConfig(precision), torch.device(DEVICE), torch.float32)
+    check_tiling(cache, model, Tiling(*tiling))  # It raises if they differ.
+
+
+@pytest.mark.parametrize("whole_sequence", [False, True])
+def test_a_long_span_goes_to_flash_attention(both, monkeypatch, whole_sequence):
+    monkeypatch.setattr(gpu_plan, "MIN_FLASH_TOKENS", 20)
+    lengths = []
+
+    def flash(query, *rest, real=kernel_attention.unmasked_attention, **options):
+        lengths.append(query.shape[1])
+        return real(query, *rest, **options)
+
+    monkeypatch.setattr(kernel_attention, "unmasked_attention", flash)
+    lm = language_model(small().half(), diffusion_config(whole_sequence=whole_sequence))
+
+    def first_states():
+        states = []
+        engine = lm.engine(2, lambda _, prediction, __: states.append(prediction.hidden))
+        for size in 3, 28:
+            engine.submit(lm.request([n % 7 for n in range(size)], lm.options(max_tokens=4)))
+        lengths.clear()
+        engine.step()
+        return torch.cat(states), [length for length in lengths if length < 64]  # not the check's
+
+    (found, flashed), (wanted, _) = both(first_states)
+    assert flashed == [32 if whole_sequence else 28]
+    torch.testing.assert_close(found, wanted, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("cache", ["fp8", "int4"])
+def test_a_pass_that_finishes_a_page_quantises_it_through_the_addresses(both, monkeypatch, cache):
+    moves = []
+
+    def quantise(name, pairs, *rest, real=kernel_attention._quantise_pages):
+        moves.append((name, int((pairs[:, 0] >= 0).sum())))
+        real(name, pairs, *rest)
+
+    monkeypatch.setattr(kernel_attention, "_quantise_pages", quantise)
+    lm = language_model(small(), diffusion_config(), cache=CacheConfig(cache))
+    prompts = [[n % size for n in range(62)] for size in (5, 23)]
+    options = {"sampler": "autoregressive", "temperature": 0, "max_tokens": 6}
+    found, wanted = both(lambda: lm.generate(prompts, **options))
+    assert found == wanted and moves == [(cache, 2)]
+
+
+def test_a_block_mask_built_in_pieces_is_that_of_pytorch(monkeypatch):
+    monkeypatch.setattr(flex, "_MAX_PAIRS_AT_ONCE", 1)
+    rows = [Row([document([1] * 9, [2] * 290), document([1], [2] * 30)], [0]), *ROWS]
+    layout = make_batch(rows, diffusion_config()).layout
+    dense = visible(layout, layout)
+
+    def mask_mod(row, head, query, key):
+        return dense[row, query, key]
+
+    found = flex.block_mask(mask_mod, lambda queries: dense[:, queries], *dense.shape[:2])
+    wanted = create_block_mask(mask_mod, len(dense), None, *dense.shape[1:], "cpu")
+    assert found.full_kv_num_blocks.sum() > 0
+    for ours, theirs in zip(found.as_tuple(), wanted.as_tuple(), strict=True):
+        assert ours.equal(theirs) if torch.is_tensor(ours) else ours == theirs
+
+
+def test_a_padded_vocabulary_changes_no_loss_and_no_gradient(both, monkeypatch):
+    config, model = diffusion_config(), small()
+
+    def step():
+        loss = Objective(config, 24).loss(model, make_batch(ROWS, config).to(DEVICE))
+        return loss.total, *torch.autograd.grad(loss.total, list(model.parameters()))
+
+    monkeypatch.setitem(head_loss.VOCAB_MULTIPLE, DEVICE, 1)
+    wanted = step()
+    monkeypatch.setitem(head_loss.VOCAB_MULTIPLE, DEVICE, 64)
+    for found in both(step):
+        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_the_time_of_a_check_is_off_the_steady_clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(checks, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(checks, "_THREAD", types.SimpleNamespace())
+
+    def outer():
+        now[0] += 2
+        checks.passes_check("inner", DEVICE, lambda: now.append(now.pop() + 3))
+
+    assert checks.passes_check("outer", DEVICE, outer)
+    now[0] += 1
+    assert (checks.steady_clock(), now[0]) == (1, 6)
 
 
 def test_buckets_are_few_and_waste_little():
@@ -166,25 +266,42 @@ def test_a_decoding_pass_traces_without_a_graph_break(cache):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernels", "count"), [("sampling", 4), ("loss", 4), ("attention", 4)])
+@pytest.mark.parametrize(
+    ("kernels", "count"), [("sampling", 9), ("loss", 8), ("attention", 36), ("flex", 6)]
+)
 def test_the_kernels_compile_for_a100_and_h100_without_spills(tmp_path, kernels, count):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    environment["TRITON_CACHE_DIR"] = str(tmp_path / "cache")
-    done = python(ROOT / "tests/compile_kernels.py", tmp_path, kernels, env=environment)
+    environment |= {"TRITON_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    done = python(ROOT / "tests/compile_kernels.py", kernels, env=environment, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
-    cubins = sorted(tmp_path.glob("*.cubin"))
-    assert len(cubins) == 2 * count
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    for cubin in cubins:
-        usage = subprocess.check_output([tool, "-res-usage", cubin], text=True)
-        assert re.findall(r"STACK:(\d+)", usage) == ["0"], (cubin.name, usage)
+    usages = json.loads(done.stdout)
+    assert len(usages) == count
+    for name, usage in usages.items():
+        assert usage["spilled"] == 0 and usage["shared"] <= 160 * 1024, name  # an A100's limit
 
 
-def test_the_gpu_script_runs_without_the_training_libraries():
-    absent = "hydra omegaconf datasets pyarrow lightning".split()
-    script = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
-    done = python(
-        "-c", script + "runpy.run_path('benchmarks/gpu_check.py', run_name='__main__')", cwd=ROOT
+def gpu_check(*arguments, first=""):
+    absent = "hydra omegaconf datasets pyarrow".split()
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent})); sys.path[:0] = ['benchmarks']"
     )
+    script += f"\n{first}\nimport gpu_check; sys.exit(gpu_check.main())"
+    return python("-c", script, *arguments, cwd=ROOT, timeout=600)
+
+
+@pytest.mark.slow
+def test_the_gpu_script_runs_without_hydra_and_datasets():
+    done = gpu_check()
     assert done.returncode == 0, done.stdout + done.stderr
     assert "paged attention, the loss kernel, the sampling kernel" in done.stdout
+    assert "trainer=fsdp, experts" in done.stdout and "8B against transformers" in done.stdout
+
+
+def test_the_gpu_script_goes_on_after_a_failure_and_keeps_its_report(tmp_path):
+    planted = "import gpu_check; gpu_check.untrained = None"
+    done = gpu_check("decoding", "sampling", "--report", tmp_path / "report", first=planted)
+    lines = (tmp_path / "report").read_text().splitlines()
+    assert done.returncode == 1 and lines == done.stdout.splitlines()
+    assert lines[1].startswith("FAILED decoding: TypeError") and lines[2].startswith(
+        "sampling step"
+    )

@@ -19,20 +19,26 @@ from torch import Tensor
 from mercury.engine.graphs import CpuGraphs, CudaGraphs, Graphs, Input, bucket
 from mercury.engine.kv_cache.attention_metadata import AttentionMetadata
 from mercury.engine.kv_cache.block_manager import KVCache
-from mercury.engine.kv_cache.kernel_attention import KernelAttention, has_attention_kernel
+from mercury.engine.kv_cache.kernel_attention import (
+    PAGE_MOVES,
+    KernelAttention,
+    has_attention_kernel,
+)
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.kernels import dispatch, native
 from mercury.kernels.dispatch import uses_triton
-from mercury.kernels.paging import Paging
 from mercury.model.attention import Attend, Layout
 from mercury.model.block_drafter import BlockDrafter, LayerOutputs
 from mercury.model.devices import on_device
+from mercury.model.moe import Experts
 from mercury.model.rope import precompute_frequencies, rotation
 from mercury.model.transformer import Transformer
 
 # The list of pages is padded to at least this, so that a growing sequence keeps its recording.
 _MIN_PAGE_LIST_LENGTH = 1024
-_NO_SLOT = -1  # in `slot_mapping`, for a row of padding, whose keys are written nowhere
+_MIN_PAGE_MOVES = 4  # The list of pages to quantise is padded likewise, unless it is empty.
+_NO_SLOT = -1  # This pads the arrays below, so that nothing is written for the padding.
+_SLOT_ARRAYS = ("slot_mapping", *PAGE_MOVES)
 
 # For each model, its recordings and the kernels and weights with which they were made.
 _GRAPHS: weakref.WeakKeyDictionary[Transformer, tuple[object, Graphs]] = weakref.WeakKeyDictionary()
@@ -148,9 +154,8 @@ class ModelRunner:
         def forward(*tensors: Tensor) -> Tensor:
             named = dict(zip(arrays, tensors, strict=True))
             layout = Layout(*(named[field][None] for field in Layout._fields))
-            paging = Paging(*(named[field] for field in Paging._fields))
-            write = functools.partial(attention.write, paging)
-            return self._forward(named, layout, attention.attend(paging), write, drafter)
+            write = functools.partial(attention.write, named)
+            return self._forward(named, layout, attention.attend(named), write, drafter)
 
         graphs, num_rows = self._graphs, rows.stop - rows.start
         if graphs is None or not attention.can_be_replayed or num_rows > graphs.max_tokens:
@@ -168,14 +173,17 @@ class ModelRunner:
             "addresses": len(arrays["addresses"]),
             "select": padded_select,
         }
+        for name in arrays.keys() & PAGE_MOVES:
+            count = len(arrays[name])
+            lengths[name] = count and max(bucket(count), _MIN_PAGE_MOVES)
         padded = [
-            Input(array, lengths.get(name, padded_rows), _NO_SLOT if name == "slot_mapping" else 0)
+            Input(array, lengths.get(name, padded_rows), _NO_SLOT if name in _SLOT_ARRAYS else 0)
             for name, array in arrays.items()
         ]
         # This maps a padded length to the count before padding, so that the kernels skip the rest.
         # If both have one padded length, it gets `num_rows`, which is the greater count.
         real_rows = {padded_select: len(select), padded_rows: num_rows}
-        variant = attention.precision, self._first_layer, drafter, len(inputs)
+        variant = attention.precision, attention.tiling, self._first_layer, drafter, len(inputs)
         return graphs.run(forward, variant, padded, real_rows, len(select))
 
 
@@ -188,7 +196,9 @@ def graphs_of(model: Transformer) -> Graphs | None:
         return None  # a replay would skip the Python of a hook, or of another class of model
     kernels = None
     if uses_triton(model.device):
-        if model.config.moe:  # the experts' products wait for the host on most GPUs
+        experts = (module for module in model.modules() if isinstance(module, Experts))
+        stacks = (projection.weight for x in experts for projection in (x.up, x.out))
+        if not all(map(dispatch.groups_without_waiting, stacks)):
             return None
     elif model.device.type != "cpu" or (kernels := dispatch.c_kernels()) is None:
         return None

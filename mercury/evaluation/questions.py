@@ -7,7 +7,6 @@ caller takes to grade and write the rows is left out.
 
 import dataclasses
 import functools
-import time
 from collections import abc, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.evaluation.costs import PROMPT_TOO_LONG
 from mercury.evaluation.tasks.base import CUT_IN_REASONING, GenerativeTask, Item, ModelInfo, Prompt
+from mercury.kernels.checks import steady_clock
 from mercury.model.devices import cores
 from mercury.model.flops import flop_costs
 from mercury.text.grammar import check_format
@@ -157,8 +157,8 @@ def generate_rows(
 ) -> Iterator[list[Fields]]:
     """Answer `prompts`, and yield the ungraded rows that each pass finishes.
 
-    A request's latency counts from the moment at which the batch has room for it. A prompt that is
-    too long gets an `unanswered_row`.
+    A request's latency counts from the moment at which the batch has room for it. Checking a
+    kernel or recording a pass is not timed. A prompt that is too long gets an `unanswered_row`.
     """
     flops = flop_costs(lm.config.model)
     finished_rows: list[Fields] = []
@@ -178,9 +178,9 @@ def generate_rows(
 
     engine = lm.engine(batch_size)
     clock = 0.0
-    resumed_at = time.perf_counter()
+    resumed_at = steady_clock()
     for step in engine.drain(requests()):
-        elapsed = time.perf_counter() - resumed_at
+        elapsed = steady_clock() - resumed_at
         for sequence in step.submitted:
             timings[sequence] = _Timing(submitted_keys.popleft(), submitted_at=clock)
         clock += elapsed
@@ -206,7 +206,7 @@ def generate_rows(
         if finished_rows:
             yield finished_rows.copy()
             finished_rows.clear()
-        resumed_at = time.perf_counter()
+        resumed_at = steady_clock()
     if finished_rows:  # The last prompts were too long, so no pass followed them.
         yield finished_rows
 

@@ -5,6 +5,8 @@ Each also has a reference in plain PyTorch, and `dispatch` decides which of the 
     matmul, norm       matrix products, embedding lookups and RMSNorm
     quantised          FP8 and int8 codes with a scale for each row
     attention          masked attention for training on a CPU
+    flex               FlexAttention, for training on a GPU
+    fp8_rows           quantising activations to FP8, in Triton
     paging             what a paged attention kernel is told about a pass
     paged_attention    attention over the paged KV cache, in Triton
     sampling/          the output head and the drawing of tokens

@@ -1,18 +1,54 @@
-"""The self-check that a kernel must pass, against its PyTorch reference, before it is used."""
+"""What happens on a kernel's first use: a check against PyTorch, or a timing against a rival."""
 
+import contextlib
+import threading
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from mercury.errors import first_line
 
+_TIMED_RUNS = 3
+_THREAD = threading.local()  # Its `first_use_seconds` add up the time that `steady_clock` omits.
+
+
+def steady_clock() -> float:
+    """Return `time.perf_counter()`, less this thread's time in checks, timings and recordings."""
+    return time.perf_counter() - getattr(_THREAD, "first_use_seconds", 0.0)
+
+
+@contextlib.contextmanager
+def _off_the_clock() -> Iterator[None]:
+    stopped_at = steady_clock()
+    try:
+        yield
+    finally:
+        _THREAD.first_use_seconds = time.perf_counter() - stopped_at
+
+
+def is_faster(first: Callable[[], object], second: Callable[[], object], gpu: torch.device) -> bool:
+    """Return whether `first` takes less time than `second`, by the best of a few runs of each."""
+
+    def seconds(work: Callable[[], object]) -> float:
+        torch.cuda.synchronize(gpu)
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize(gpu)
+        return time.perf_counter() - start
+
+    with _off_the_clock():
+        first_best, second_best = (min(map(seconds, [x] * _TIMED_RUNS)) for x in (first, second))
+    return first_best < second_best
+
 
 def passes_check(name: str, device: torch.device, check: Callable[[], None]) -> bool:
     """Run `check`. If it raises, warn that the kernel `name` is not used, and return False."""
     try:
-        check()
+        with _off_the_clock():
+            check()
     except Exception as error:  # A compiler or a driver can raise nearly anything.
         message = f"{name} failed its check on {device}, and is not used: {first_line(error)}"
         warnings.warn(message, stacklevel=2)

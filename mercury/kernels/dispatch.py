@@ -145,6 +145,21 @@ def multiplies_fp8(weight: Tensor) -> bool:
     return capability >= (8, 9) if weight.ndim == 2 else capability == (9, 0)
 
 
+def groups_without_waiting(experts: Tensor) -> bool:
+    """Return whether a GPU multiplies by this stack without sending the counts to the host."""
+    if experts.dtype != torch.bfloat16:
+        return multiplies_fp8(experts)
+    return experts.is_cuda and _compute_capability(experts.device) == (9, 0)
+
+
+@functools.cache
+def num_processors(device: torch.device) -> int:
+    """Return how many programs of a kernel it takes to occupy a GPU. The interpreter runs one."""
+    if device.type != "cuda":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 @functools.cache
 def _compute_capability(device: torch.device) -> tuple[int, int]:
     """An AMD GPU reports numbers on another scale, so it counts as having no capability."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mercury.kernels.checks import require_close
@@ -16,6 +17,8 @@ from mercury.kernels.dispatch import trusted
 
 # This is the number of logits in a chunk, by device. A GPU needs more to keep it busy.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+# The head is padded to a multiple of this many tokens. cuBLAS's fast kernels need aligned rows.
+VOCAB_MULTIPLE = {"cpu": 1, "cuda": 64}
 _NUM_CHECKED_TOKENS = 16
 
 
@@ -26,7 +29,7 @@ class HeadTerm(NamedTuple):
     weight: Tensor  # [N]
     inputs: tuple[Tensor, ...]  # each has a row for each token, and is cut up with the logits
     # `fused(logits, weight, *inputs)` is a kernel that returns the same as `loss`, and overwrites
-    # `logits` with the weighted gradient.
+    # `logits` with the weighted gradient. The rows of `logits` may have gaps between them.
     fused: Callable[..., Tensor] | None = None
     fused_variant: Hashable = None  # Each variant of the kernel is checked once.
 
@@ -64,10 +67,12 @@ class _HeadLoss(torch.autograd.Function):
         needs_hidden_grad: bool,
         needs_head_grad: bool,
     ) -> tuple[Tensor, ...]:
+        device_type, vocab_size = hidden.device.type, len(head)
+        if padding := -vocab_size % VOCAB_MULTIPLE[device_type]:
+            head = F.pad(head, (0, 0, 0, padding))
         grad_hidden = torch.empty_like(hidden) if needs_hidden_grad else None
         grad_head = torch.zeros_like(head) if needs_head_grad else None
         needs_grad = needs_hidden_grad or needs_head_grad
-        device_type = hidden.device.type
         if torch.is_autocast_enabled(device_type):
             hidden = hidden.to(torch.get_autocast_dtype(device_type))
             head = head.to(hidden.dtype)
@@ -79,10 +84,10 @@ class _HeadLoss(torch.autograd.Function):
             for chunk in term.chunks(chunk_size):
                 rows = slice(start, start + len(chunk.weight))
                 start = rows.stop
-                loss, grad = _loss_and_grad(chunk, hidden[rows] @ head.T, needs_grad)
+                # The logits become their gradient. Those of the padding are zero, and stay so.
+                grad = hidden[rows] @ head.T
+                loss = _loss_and_grad(chunk, grad[:, :vocab_size], needs_grad)
                 chunk_losses.append(loss.double())
-                if grad is None:
-                    continue
                 if grad_hidden is not None:
                     grad_hidden[rows] = grad @ head
                 if grad_head is not None and grad_head.dtype == grad.dtype:
@@ -90,7 +95,7 @@ class _HeadLoss(torch.autograd.Function):
                 elif grad_head is not None:
                     grad_head += grad.T @ hidden[rows]
             losses.append(torch.cat(chunk_losses))
-        ctx.grads = grad_hidden, grad_head
+        ctx.grads = grad_hidden, None if grad_head is None else grad_head[:vocab_size]
         ctx.mark_non_differentiable(*losses)
         sums = [(term.weight * loss).sum() for term, loss in zip(terms, losses, strict=True)]
         return torch.stack(sums).sum(), *losses
@@ -103,14 +108,15 @@ class _HeadLoss(torch.autograd.Function):
         return *scaled, None, None, None
 
 
-def _loss_and_grad(
-    term: HeadTerm, logits: Tensor, needs_grad: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Return the losses, and if it is needed the gradient of their weighted sum by `logits`."""
-    if term.fused is None or not _can_fuse(term, logits):
-        return _by_autograd(term, logits, needs_grad)
-    loss = term.fused(logits, term.weight, *term.inputs)
-    return loss, logits if needs_grad else None
+def _loss_and_grad(term: HeadTerm, logits: Tensor, needs_grad: bool) -> Tensor:
+    """Return the losses. With `needs_grad`, `logits` become the gradient of their weighted sum."""
+    if term.fused is not None and _can_fuse(term, logits):
+        return term.fused(logits, term.weight, *term.inputs)
+    loss, grad = _by_autograd(term, logits, needs_grad)
+    if grad is not None:
+        loss = loss.clone()  # A plugin's loss may be a view of the logits.
+        logits.copy_(grad)
+    return loss
 
 
 def _can_fuse(term: HeadTerm, logits: Tensor) -> bool:
@@ -122,7 +128,7 @@ def _can_fuse(term: HeadTerm, logits: Tensor) -> bool:
 
 
 def _by_autograd(term: HeadTerm, logits: Tensor, needs_grad: bool) -> tuple[Tensor, Tensor | None]:
-    widened = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    widened = logits.detach().to(torch.promote_types(logits.dtype, torch.float32)).contiguous()
     with torch.set_grad_enabled(needs_grad):
         loss = term.loss(widened.requires_grad_(needs_grad), *term.inputs)
     if not needs_grad:
@@ -140,7 +146,8 @@ def _check_kernel(term: HeadTerm, like: Tensor) -> None:
     weight = term.weight[:_NUM_CHECKED_TOKENS].clone()
     inputs = tuple(values[:_NUM_CHECKED_TOKENS].clone() for values in term.inputs)
     generator = torch.Generator().manual_seed(0)
-    logits = (2 * torch.randn(len(weight), like.shape[1], generator=generator)).to(like)
+    logits = (2 * torch.randn(len(weight), like.stride(0), generator=generator)).to(like)
+    logits = logits[:, : like.shape[1]]
     loss, grad = _by_autograd(term._replace(weight=weight, inputs=inputs), logits.clone(), True)
     assert grad is not None
     require_close(term.fused(logits, weight, *inputs), loss, torch.float32)

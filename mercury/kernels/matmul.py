@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mercury.kernels import native
-from mercury.kernels.dispatch import c_kernels_for, multiplies_fp8
+from mercury.kernels.checks import require_close
+from mercury.kernels.dispatch import c_kernels_for, multiplies_fp8, trusted
 from mercury.kernels.quantised import dequantised, to_fp8
 
 _GROUPED_MM_ALIGNMENT = 16  # `F.grouped_mm` needs each row to start at a multiple of this in bytes.
@@ -30,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
         if scale is None:
             return F.linear(x.to(weight.dtype), weight).to(x.dtype)
     if scale is not None and multiplies_fp8(weight):
-        x_codes, x_scale = to_fp8(x.flatten(0, -2))
+        x_codes, x_scale = _activations_in_fp8(x.flatten(0, -2))
         out = torch._scaled_mm(
             x_codes, weight.T, x_scale[:, None], scale[None], out_dtype=torch.bfloat16
         )
@@ -51,7 +52,7 @@ def grouped_linear(x: Tensor, weight: Tensor, scale: Tensor | None, counts: Tens
             return grouped_linear(x.to(weight.dtype), weight, None, counts).to(x.dtype)
     weight = native.unpacked(weight)
     if scale is not None and multiplies_fp8(weight):
-        x_codes, x_scale = to_fp8(x)
+        x_codes, x_scale = _activations_in_fp8(x)
         group_ends = counts.cumsum(0, dtype=torch.int32)
         out = torch._scaled_grouped_mm(
             x_codes, weight.mT, x_scale, scale, group_ends, out_dtype=torch.bfloat16
@@ -66,12 +67,36 @@ def grouped_linear(x: Tensor, weight: Tensor, scale: Tensor | None, counts: Tens
     return _grouped_mm(x, weight, counts)
 
 
+def _activations_in_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    if len(x) and trusted("the FP8 kernel", x.device, (x.dtype, x.shape[1]), lambda: _check_fp8(x)):
+        from mercury.kernels.fp8_rows import fp8_rows
+
+        return fp8_rows(x)
+    return to_fp8(x)
+
+
+def _check_fp8(like: Tensor) -> None:
+    """Raise unless the kernel has the reference's scales, and rounds about as closely."""
+    from mercury.kernels.fp8_rows import fp8_rows
+
+    x = torch.randn(8, like.shape[1], generator=torch.Generator().manual_seed(0)).to(like)
+    actual, expected = fp8_rows(x), to_fp8(x)
+    require_close(actual[1], expected[1], torch.float32)
+    errors = [(dequantised(*pair, torch.float32) - x).norm() for pair in (actual, expected)]
+    if not errors[0] <= 1.01 * errors[1]:
+        raise ArithmeticError("it rounds worse than its reference")
+
+
 def _grouped_mm(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """Call `F.grouped_mm`, which ignores autocast and takes only aligned rows."""
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x = x.to(dtype)
         weight = weight.to(dtype)
+    if weight.is_cuda and weight.requires_grad and torch.is_grad_enabled():
+        # On some GPUs the gradient of an expert without rows is left uninitialised.
+        weight = weight.view_as(weight)
+        weight.register_hook(lambda grad: grad.masked_fill(counts[:, None, None] == 0, 0))
     group_ends = counts.cumsum(0, dtype=torch.int32)
     _, outputs, inputs = weight.shape
     alignment = _GROUPED_MM_ALIGNMENT // x.element_size()

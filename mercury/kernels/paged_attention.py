@@ -1,8 +1,8 @@
 """Paged attention in Triton, which reads the KV cache in place and dequantises it in registers.
 
 `paging.py` describes the tables that the kernels read. One program takes one query tile under one
-KV head through all the pages of its sequence, with an online softmax. The keys are not split among
-programs, so a long context at batch 1 leaves most of a GPU idle.
+KV head through the pages of its sequence, with an online softmax. If that would leave most of a GPU
+idle, a tile's keys are split among several programs, whose results are merged (Flash-Decoding).
 """
 
 import torch
@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mercury.kernels.paging import ROWS, TREE_BITS, Paging
+from mercury.kernels.paging import TREE_BITS, Paging, Tiling
 
-KEYS = 32  # A program reads this many keys at a time, which must divide the page size.
+# A program reads this many keys at a time, by the bytes of a value. It must divide the page size.
+KEYS = {2: 32, 4: 16}
 # Without `maxnreg`, ptxas spills to memory in order to save registers.
-LAUNCH = {"num_warps": 8, "maxnreg": 255}
+LAUNCH = {"num_warps": 8, "maxnreg": 255, "num_stages": 2}
+COPIED_BYTES = 4096  # by one program of `copy_kernel`
 
 _MIN_DOT_WIDTH = 16  # `tl.dot` takes nothing narrower.
 _LOWEST = tl.constexpr(-1e30)  # This stands for -inf, whose differences would be NaN.
@@ -41,6 +43,27 @@ def write_kernel(
     mask = (column < SIZE) & (slot >= 0)
     pool = _pointer(addresses, 0, kv.dtype.element_ty)
     tl.store(pool + slot * SIZE + column, tl.load(kv + token * SIZE + column, mask), mask)
+
+
+@triton.jit
+def copy_kernel(
+    pages: tl.tensor,  # [N, SIZE] bytes
+    address: tl.tensor,  # [1]: that of a pool tensor, whose pages have this size
+    slots: tl.tensor,  # [N], with -1 for padding
+    TO_POOL: tl.constexpr,
+    SIZE: tl.constexpr,
+    COPIED_BYTES: tl.constexpr,
+) -> None:
+    """Copy a piece of one page into a pool, or out of it. The grid is [N, pieces]."""
+    index = tl.program_id(0).to(tl.int64)
+    byte = tl.program_id(1) * COPIED_BYTES + tl.arange(0, COPIED_BYTES)
+    slot = tl.load(slots + index)
+    in_pool = tl.load(address).to(tl.pointer_type(tl.uint8)) + slot * SIZE + byte
+    mask = (byte < SIZE) & (slot >= 0)
+    if TO_POOL:
+        tl.store(in_pool, tl.load(pages + index * SIZE + byte, mask), mask)
+    else:
+        tl.store(pages + index * SIZE + byte, tl.load(in_pool, mask, 0), byte < SIZE)
 
 
 @triton.jit
@@ -99,7 +122,8 @@ def _load_kv(
 @triton.jit(do_not_specialize=["fp8_pages"])
 def attention_kernel(
     query: tl.tensor,  # [T, KV_HEADS * GROUP, WIDTH]
-    out: tl.tensor,  # the same shape
+    out: tl.tensor,  # the same shape, or with SPLIT [T, KV_HEADS * GROUP, key splits, WIDTH]
+    log_sums: tl.tensor,  # With SPLIT, each split's softmax normaliser goes here.
     addresses: tl.tensor,  # These six are fields of `Paging`, with one layer's addresses.
     visible_end: tl.tensor,
     tree_mask: tl.tensor,
@@ -115,14 +139,15 @@ def attention_kernel(
     PADDED_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,  # whether there are several key splits
     UPCAST: tl.constexpr,  # whether to multiply in float32
 ) -> None:
-    """Attend for one query tile under one KV head. The grid is [query tiles, KV_HEADS]."""
+    """Attend for one query tile. The grid is [query tiles, KV_HEADS, key splits]."""
     query_tile = query_tiles + 4 * tl.program_id(0)
     row, column = tl.load(query_tile) + tl.arange(0, ROWS), tl.arange(0, PADDED_WIDTH)[None, :]
     is_row, token = row < tl.load(query_tile + 1), row // GROUP
-    index = ((token * KV_HEADS + tl.program_id(1)) * GROUP + row % GROUP)[:, None] * WIDTH + column
-    q = tl.load(query + index, is_row[:, None] & (column < WIDTH), 0.0)
+    head = (token * KV_HEADS + tl.program_id(1)) * GROUP + row % GROUP
+    q = tl.load(query + head[:, None] * WIDTH + column, is_row[:, None] & (column < WIDTH), 0.0)
     if UPCAST:
         q = q.to(tl.float32)
     prefix_end = tl.load(visible_end + token, is_row, 0).to(tl.int32)
@@ -155,8 +180,12 @@ def attention_kernel(
             tl.min(tl.where(low < high, low, 2**30), 0),
             tl.max(tl.where(low < high, high, 0), 0),
         )
-        while start < end:
-            position, page = start + tl.arange(0, KEYS), tl.load(block_table + start // PAGE)
+        if SPLIT:
+            share = tl.cdiv(tl.maximum(end - start, 0), KEYS * tl.num_programs(2)) * KEYS
+            start += tl.program_id(2) * share
+            end = tl.minimum(start + share, end)
+        for first in range(start, end, KEYS):
+            position, page = first + tl.arange(0, KEYS), tl.load(block_table + first // PAGE)
             key, value = _load_kv(
                 *(addresses, page, (position % PAGE)[:, None], column),
                 *(format, query.dtype.element_ty, PAGE, KV_HEADS, WIDTH),
@@ -180,11 +209,25 @@ def attention_kernel(
                 weighted_values * rescale[:, None],
                 input_precision="ieee",
             )
-            start += KEYS
-    weighted_values = weighted_values / tl.where(is_row, row_sum, 1.0)[:, None]
-    tl.store(
-        out + index, weighted_values.to(out.dtype.element_ty), is_row[:, None] & (column < WIDTH)
-    )
+    row_sum = tl.where(row_sum > 0, row_sum, 1.0)  # Padding sees no key, and a split may see none.
+    if SPLIT:
+        head = head * tl.num_programs(2) + tl.program_id(2)
+        tl.store(log_sums + head, row_max + tl.log(row_sum), is_row)
+    result = (weighted_values / row_sum[:, None]).to(out.dtype.element_ty)
+    tl.store(out + head[:, None] * WIDTH + column, result, is_row[:, None] & (column < WIDTH))
+
+
+def copy_pages(pages: Tensor, address: Tensor, slots: Tensor, to_pool: bool) -> None:
+    """Copy between `pages` [N, ...] and those at `slots` [N] of the pool tensor at `address` [1].
+
+    A slot of -1 is not written, and reads as zeros.
+    """
+    as_bytes = (pages.contiguous() if to_pool else pages).view(len(pages), -1).view(torch.uint8)
+    size = as_bytes.shape[1]
+    with torch.cuda.device_of(pages):
+        copy_kernel[len(pages), triton.cdiv(size, COPIED_BYTES)](
+            as_bytes, address, slots, TO_POOL=to_pool, SIZE=size, COPIED_BYTES=COPIED_BYTES
+        )
 
 
 def write_keys(kv: Tensor, addresses: Tensor, paging: Paging) -> None:
@@ -206,6 +249,7 @@ def paged_attention(
     kv_heads: int,
     page_size: int,
     fp8_pages: int | None,
+    tiling: Tiling,
 ) -> Tensor:
     """Return attention's output [T, heads, D] for `query` [T, heads, D]. Padding gets zeros.
 
@@ -213,12 +257,18 @@ def paged_attention(
     first `fp8_pages` are FP8 and the others are int4. It is None if the cache quantises nothing.
     """
     query = query.contiguous()
-    _, heads, width = query.shape
-    out = torch.zeros_like(query)
+    num_tokens, heads, width = query.shape
+    is_split = tiling.key_splits > 1
+    if is_split:
+        out = query.new_zeros(num_tokens, heads, tiling.key_splits, width, dtype=torch.float32)
+        log_sums = out.new_zeros(out.shape[:3])
+    else:
+        out = log_sums = torch.zeros_like(query)
     with torch.cuda.device_of(query):
-        attention_kernel[len(paging.tiles), kv_heads](
+        attention_kernel[len(paging.tiles), kv_heads, tiling.key_splits](
             query=query,
             out=out,
+            log_sums=log_sums,
             addresses=addresses,
             visible_end=paging.visible_end,
             tree_mask=paging.tree_mask,
@@ -232,9 +282,10 @@ def paged_attention(
             GROUP=heads // kv_heads,
             WIDTH=width,
             PADDED_WIDTH=max(triton.next_power_of_2(width), _MIN_DOT_WIDTH),
-            ROWS=ROWS,
-            KEYS=KEYS,
+            ROWS=tiling.rows,
+            KEYS=KEYS[query.element_size()],
+            SPLIT=is_split,
             UPCAST=query.is_cpu,  # The interpreter's dot is wrong in bfloat16.
             **LAUNCH,
         )
-    return out
+    return (out * log_sums.softmax(2)[..., None]).sum(2).to(query.dtype) if is_split else out

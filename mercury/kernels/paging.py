@@ -15,11 +15,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# The query rows in one query tile of the Triton kernel. The C kernel takes all the rows of a
-# sequence as one query tile.
-ROWS = 16
+# The query rows in one query tile of the Triton kernel: few for single tokens, and many where a
+# sequence has more. The C kernel takes all the rows of a sequence as one query tile.
+FEW_ROWS, MANY_ROWS = 16, 64
 # The bits of a tree mask. The sign bit stays clear.
 TREE_BITS = 63
+
+
+class Tiling(NamedTuple):
+    """How the Triton kernel shares out a pass among its programs."""
+
+    rows: int = FEW_ROWS  # in a query tile
+    key_splits: int = 1  # A tile's keys are divided among this many programs.
 
 
 class Paging(NamedTuple):

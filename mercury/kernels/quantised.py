@@ -12,23 +12,23 @@ FP8 = torch.float8_e4m3fn
 # The dtype of the codes for each value of the option `quantize`.
 CODES = {"fp8": FP8, "int8": torch.int8}
 
-_FP8_MAX = 448.0
+FP8_MAX = 448.0
 _INT8_MAX = 127
-_MIN_SCALE = torch.finfo(torch.float32).tiny  # This keeps a row of zeros from giving 0 / 0.
+MIN_SCALE = torch.finfo(torch.float32).tiny  # This keeps a row of zeros from giving 0 / 0.
 
 
 def quantised(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the codes [..., N] in `dtype` (FP8 or int8) and the scales [...] of `x` [..., N]."""
     if dtype == FP8:
         return to_fp8(x)
-    scale = x.float().abs().amax(-1).div_(_INT8_MAX).clamp_(min=_MIN_SCALE)
+    scale = x.float().abs().amax(-1).div_(_INT8_MAX).clamp_(min=MIN_SCALE)
     return (x / scale[..., None]).round_().to(dtype), scale
 
 
 def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return the FP8 codes [..., N] and the scales [...] of `x` [..., N]."""
     x = x.float()
-    scale = x.abs().amax(-1).div_(_FP8_MAX).clamp_(min=_MIN_SCALE)
+    scale = x.abs().amax(-1).div_(FP8_MAX).clamp_(min=MIN_SCALE)
     return (x / scale[..., None]).to(FP8), scale
 
 

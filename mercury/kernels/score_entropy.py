@@ -66,11 +66,16 @@ def masked_kernel(
     banned: tl.int32,
     FREE_SCORES: tl.constexpr,
     VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,  # from one row of logits to the next
     VOCAB_TILE: tl.constexpr,
 ) -> None:
     """Compute one row of `masked_entropy`. The grid is [N]."""
     index = tl.program_id(0).to(tl.int64)
-    row, target, weight = logits + index * VOCAB, tl.load(targets + index), tl.load(weights + index)
+    row, target, weight = (
+        logits + index * STRIDE,
+        tl.load(targets + index),
+        tl.load(weights + index),
+    )
     log_normaliser = _logsumexp(row, banned, VOCAB, VOCAB_TILE)
     # `grad_normaliser` is the derivative of the loss with respect to `log_normaliser`.
     loss, grad_normaliser = log_normaliser - tl.load(row + target).to(tl.float32), 1.0
@@ -95,11 +100,12 @@ def uniform_kernel(
     losses: tl.tensor,  # [N], written
     FREE_SCORES: tl.constexpr,
     VOCAB: tl.constexpr,
+    STRIDE: tl.constexpr,  # from one row of logits to the next
     VOCAB_TILE: tl.constexpr,
 ) -> None:
     """Compute one row of `uniform_entropy`, which describes the arguments. The grid is [N]."""
     index = tl.program_id(0).to(tl.int64)
-    row, row_factors = logits + index * VOCAB, factors + 4 * index
+    row, row_factors = logits + index * STRIDE, factors + 4 * index
     noisy, clean = tl.load(tokens + 2 * index), tl.load(tokens + 2 * index + 1)
     weight, floor, ratio, excess = (
         tl.load(row_factors),
@@ -165,6 +171,7 @@ def masked_entropy(
             banned=_NO_TOKEN if banned is None else banned,
             FREE_SCORES=free_scores,
             VOCAB=logits.shape[1],
+            STRIDE=logits.stride(0),
             VOCAB_TILE=VOCAB_TILE,
             num_warps=WARPS,
         )
@@ -192,6 +199,7 @@ def uniform_entropy(logits: Tensor, tokens: Tensor, factors: Tensor, free_scores
             losses=losses,
             FREE_SCORES=free_scores,
             VOCAB=logits.shape[1],
+            STRIDE=logits.stride(0),
             VOCAB_TILE=VOCAB_TILE,
             num_warps=WARPS,
         )

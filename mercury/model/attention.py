@@ -10,6 +10,7 @@ the engine makes those for decoding. The engine's attention kernels never build 
 given the range of keys that each query sees, and are checked against the mask that `sees` gives.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,8 +18,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from mercury.kernels import flex
 from mercury.kernels.attention import QUERY_TILE, tiled_attention, tiles_of
 from mercury.kernels.checks import require_close
 from mercury.kernels.dispatch import trusted
@@ -33,7 +35,11 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 PADDING = -1  # This is the `document` of a padding token.
 
-_MIN_LENGTH_FOR_FLEX = 512  # A shorter row has too few tiles for skipping some to pay.
+_GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# A shorter row has too few tiles for skipping some to pay. Without gradients there are fewer
+# passes to repay the compiling, and the reason is rather that a dense mask grows too large.
+_MIN_LENGTH_FOR_FLEX = 512
+_MIN_LENGTH_FOR_FLEX_WITHOUT_GRAD = 2048
 _ROWS_TO_CHECK = 2
 _LENGTH_TO_CHECK = 1024
 
@@ -139,8 +145,24 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor
     if query.is_cuda and queries_per_key > 1:
         key = key.repeat_interleave(queries_per_key, 1)
         value = value.repeat_interleave(queries_per_key, 1)
-    out = F.scaled_dot_product_attention(query, key, value, bias, enable_gqa=not query.is_cuda)
+    with _without_cudnn(query):
+        out = F.scaled_dot_product_attention(query, key, value, bias, enable_gqa=not query.is_cuda)
     return out.transpose(1, 2)
+
+
+def unmasked_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+    """Return full or causal attention, laid out as for `Attend`. It can be flash attention."""
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    with _without_cudnn(query):
+        out = F.scaled_dot_product_attention(
+            query, key, value, is_causal=is_causal, enable_gqa=True
+        )
+    return out.transpose(1, 2)
+
+
+def _without_cudnn(query: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """On an H100 PyTorch prefers cuDNN, which takes about a second to plan for each new shape."""
+    return sdpa_kernel(_GPU_BACKENDS) if query.is_cuda else contextlib.nullcontext()
 
 
 def uncached_attention(
@@ -149,11 +171,12 @@ def uncached_attention(
     """Return the `Attend` for attention among the tokens of a batch, with no KV cache.
 
     Long rows skip the tiles of the mask that are wholly hidden. On a GPU that is FlexAttention,
-    which is used in training once it has passed a check with the heads of `config`.
+    which is used once it has passed a check with the heads of `config`.
     """
     length = layout.is_clean.shape[1]
-    is_gpu_training = layout.is_clean.is_cuda and torch.is_grad_enabled()
-    if config is not None and is_gpu_training and length >= _MIN_LENGTH_FOR_FLEX:
+    is_training = torch.is_grad_enabled()
+    min_length = _MIN_LENGTH_FOR_FLEX if is_training else _MIN_LENGTH_FOR_FLEX_WITHOUT_GRAD
+    if config is not None and layout.is_clean.is_cuda and length >= min_length:
         flex_dtype = dtype
         if torch.is_autocast_enabled("cuda"):
             flex_dtype = torch.get_autocast_dtype("cuda")
@@ -178,21 +201,16 @@ def block_sparse_attention(layout: Layout, dtype: torch.dtype) -> Attend:
     def mask_mod(row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
         return sees(layout.indexed((row, query_index)), layout.indexed((row, key_index)))
 
-    rows, length = layout.is_clean.shape
-    device = layout.is_clean.device
-    block_mask = create_block_mask(mask_mod, rows, None, length, length, device)
-    flex = _flex_attention_for(device.type)
+    def mask_of(queries: slice) -> Tensor:
+        return visible(layout.indexed((slice(None), queries)), layout)
+
+    mask = flex.block_mask(mask_mod, mask_of, *layout.is_clean.shape)
 
     def attend(layer_index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
-        return flex(query, key, value, block_mask=block_mask, enable_gqa=True).transpose(1, 2)
+        return flex.attention(query, key, value, mask).transpose(1, 2)
 
     return attend
-
-
-@functools.cache
-def _flex_attention_for(device_type: str) -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True) if device_type == "cuda" else flex_attention
 
 
 def _flex_is_trusted(layout: Layout, dtype: torch.dtype, spec: LayerSpec) -> bool:
@@ -202,6 +220,8 @@ def _flex_is_trusted(layout: Layout, dtype: torch.dtype, spec: LayerSpec) -> boo
     return trusted("block-sparse attention", layout.is_clean.device, variant, check)
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def _check_flex(layout: Layout, dtype: torch.dtype, spec: LayerSpec) -> None:
     """Raise unless FlexAttention matches `attention` in value and gradient, on random heads."""
     layout = Layout(*(field[:_ROWS_TO_CHECK, :_LENGTH_TO_CHECK].clone() for field in layout))

@@ -111,10 +111,14 @@ class Correction(nn.Module):
 
 
 class CorrectionTables(NamedTuple):
-    """With these, a correction adds `to_logits @ silu(from_hidden(hidden) + by_token[token])`."""
+    """With these, a correction adds `to_logits @ silu(from_hidden(hidden) + by_token[token])`.
+
+    They are in host memory, since a tree grows there, with one correction for each of its nodes.
+    """
 
     by_token: Tensor  # [the target's vocabulary, rank]
     to_logits: Tensor  # [the drafter's vocabulary, rank]
+    scale: Tensor | None  # of `to_logits`, which is int8 if the head is and the C kernels run
 
 
 class BlockDrafter(Transformer):
@@ -161,6 +165,8 @@ class BlockDrafter(Transformer):
         head = target.head
         if self.block.vocabulary is None:
             self.untied_head, self.untied_head_scale = take(head.weight.detach()), head.scale
+            if head.scale is None and head.weight.dtype != self.dtype:  # as in training on a GPU
+                self.untied_head = self.untied_head.to(self.dtype)
             return
         with torch.no_grad():
             ids = torch.tensor(self.block.vocabulary, device=target.device)
@@ -222,10 +228,15 @@ class BlockDrafter(Transformer):
 
         head, up = self.head, correction.up.weight.detach().float()
         with torch.no_grad():
-            return CorrectionTables(
-                by_token=by_rows(self.embedding, self.embedding_scale, correction.token_input),
-                to_logits=by_rows(head.weight, head.scale, lambda x: x[:, :width].float() @ up),
-            )
+            by_token = by_rows(self.embedding, self.embedding_scale, correction.token_input)
+            to_logits = by_rows(head.weight, head.scale, lambda x: x[:, :width].float() @ up)
+        to_logits, scale = to_logits.cpu(), None
+        if kernels := dispatch.c_kernels():
+            if self.config.quantize_head:
+                to_logits, scale = quantised(to_logits, torch.int8)
+            if kernels.multiplies(to_logits):
+                to_logits = kernels.pack(to_logits)
+        return CorrectionTables(by_token.cpu(), to_logits, scale)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Return the target's embeddings [..., width] of `tokens` [...]."""

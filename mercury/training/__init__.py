@@ -2,5 +2,6 @@
 
 `run.train` is the entry point. It gets a model from `start`, rows from a `BatchSource`, and a
 strategy from `strategies`, and hands Lightning the `DiffusionModule`, which takes the steps.
+`sizing` fits the micro-batches to the memory that `memory` estimates.
 `callbacks` log and validate between the steps, and `checkpointing` saves and resumes.
 """

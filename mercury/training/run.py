@@ -54,7 +54,7 @@ _FIRST_RELEASE_WARNING = (
 def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Path:
     """Train, or go on training, in `config.run_dir`. Return the folder of the export."""
     config = cluster.resolve_devices(config)
-    trainer = _make_trainer(config)
+    trainer = make_trainer(config)
     is_rank_zero = trainer.is_global_zero
     if is_rank_zero:
         logger.info(cluster.describe_devices(config))
@@ -100,7 +100,8 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     return folder.export
 
 
-def _make_trainer(config: RunConfig) -> lightning.Trainer:
+def make_trainer(config: RunConfig) -> lightning.Trainer:
+    """Return a trainer for the run's devices and strategy, which has no callback of ours yet."""
     device = choose_device(config.device)
     num_devices = config.trainer.devices or 1
     devices: list[int] | int = num_devices

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mercury.engine.drafting.costs import CostCurve
@@ -20,6 +19,7 @@ from mercury.engine.drafting.tree import Path
 from mercury.engine.kv_cache.attention_metadata import AttentionMetadata, attention_metadata
 from mercury.engine.kv_cache.block_manager import BlockTable, KVCache, PassInput, Span
 from mercury.engine.model_runner import ModelRunner
+from mercury.kernels.matmul import linear
 from mercury.model.block_drafter import BlockDrafter
 
 # It returns the draft model's guess at the token after a path, or None if it has none.
@@ -133,14 +133,21 @@ class _BlockDraftModel(DraftModel):
         if correction is None:
             guesses = _likeliest(logits, vocabulary)
             return lambda row, token_before: guesses[row]
-        by_token, to_logits = self._model.correction_tables
+        tables = self._model.correction_tables
         from_hidden = correction.from_hidden(hidden.to(self._model.dtype)).float()
+        # On a single row, NumPy's operations take much less time than PyTorch's.
+        uncorrected, by_row, by_token = (
+            x.numpy(force=True) for x in (logits, from_hidden, tables.by_token)
+        )
 
         def guess_at(row: int, token_before: int) -> Guess | None:
-            activation = F.silu(from_hidden[row] + by_token[token_before])
-            corrected = torch.addmv(logits[row], to_logits, activation)
+            half = (by_row[row] + by_token[token_before]) / 2
+            activation = torch.from_numpy(half + half * np.tanh(half))  # This is SiLU.
+            change = linear(activation[None], tables.to_logits, tables.scale)
+            corrected = uncorrected[row] + change.numpy()[0]
+            probabilities = np.exp(corrected - corrected.max())
+            probabilities /= probabilities.sum()
             # For one row, a threshold is several times faster than a top-k.
-            probabilities = corrected.softmax(0).numpy(force=True)
             (likely,) = (probabilities >= _MIN_PROBABILITY).nonzero()
             pairs = zip(probabilities[likely].tolist(), likely.tolist(), strict=True)
             return _guess(sorted(pairs, reverse=True)[:_CANDIDATES], vocabulary)

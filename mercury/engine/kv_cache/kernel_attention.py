@@ -5,6 +5,7 @@ A kernel reads each page where it lies, so nothing is gathered and no mask is bu
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -12,16 +13,21 @@ from torch import Tensor
 
 from mercury.engine.kv_cache.attention_metadata import AttentionMetadata, attention_metadata
 from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.gpu_plan import flash_spans, tiling_for, tilings_of
 from mercury.engine.kv_cache.pass_pages import PassPages
-from mercury.engine.kv_cache.quantisation import FP8_PAGES, PAGE
+from mercury.engine.kv_cache.quantisation import FIRST_ADDRESS, FORMATS, FP8_PAGES, PAGE, format_of
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.kernels import dispatch, native
 from mercury.kernels.checks import require_close
 from mercury.kernels.dispatch import trusted, uses_triton
-from mercury.kernels.paging import ROWS, Paging
-from mercury.model.attention import Attend
+from mercury.kernels.paging import Paging, Tiling
+from mercury.model.attention import Attend, unmasked_attention
 from mercury.model.config import ModelConfig
 from mercury.model.devices import on_device
+
+# For each of these formats, an array [pages, 2] has the full-precision slot of each page that the
+# pass finishes, and the slot of its quantised copy.
+PAGE_MOVES = ("fp8", "int4")
 
 
 class KernelAttention:
@@ -34,16 +40,20 @@ class KernelAttention:
         self._metadata = metadata
         self._model = model
         self._uses_triton = uses_triton(cache.device)
-        # No kernel quantises a page, so a pass that finishes one writes its keys in PyTorch. Any
-        # other pass is described in full by `arrays`, and so a recording of it serves again.
-        quantises_now = cache.quantises and any(
-            len(span.finished) > span.start // PAGE for span in metadata.spans
-        )
-        self._pages = PassPages(cache, metadata) if quantises_now else None
-        self.can_be_replayed = not quantises_now
+        self.tiling = tiling_for(cache, metadata, model) if self._uses_triton else Tiling()
+        self._flash_spans = flash_spans(cache, metadata) if self._uses_triton else {}
+        # A page that is computed whole and quantised at once has no slot, so such a pass writes
+        # its keys in PyTorch.
+        is_direct = not cache.quantises or all(all(span.written) for span in metadata.spans)
+        self._pages = None if is_direct else PassPages(cache, metadata)
+        # Any other pass is described in full by `arrays`, and so a recording of it serves again.
+        self.can_be_replayed = is_direct and not self._flash_spans
 
     def arrays(self, rows: slice) -> dict[str, np.ndarray]:
-        """Return the fields of `Layout` and of `Paging` by name, for these rows of the pass."""
+        """Return the fields of `Layout` and of `Paging` by name, for these rows of the pass.
+
+        If the pass finishes pages that are to be quantised, the result also has `PAGE_MOVES`.
+        """
         metadata = self._metadata
         heads_per_kv_head = self._model.heads // self._model.kv_heads
         tiles, pages = [], list[int]()
@@ -57,7 +67,9 @@ class KernelAttention:
             # A kernel counts one query for each row and each head that shares a head of keys.
             first = (max(metadata.query_start[index], rows.start) - rows.start) * heads_per_kv_head
             end = (min(metadata.query_start[index + 1], rows.stop) - rows.start) * heads_per_kv_head
-            starts = range(first, end, ROWS) if self._uses_triton else [first]
+            if index in self._flash_spans:
+                first = self._flash_spans[index].rows.stop * heads_per_kv_head
+            starts = range(first, end, self.tiling.rows) if self._uses_triton else [first]
             tiles += [(start, end, finished_offset, written_offset) for start in starts]
         columns = {
             "document": metadata.sequence_index[rows],
@@ -72,14 +84,23 @@ class KernelAttention:
         return {
             **dict(zip(columns, table, strict=True)),
             "is_clean": np.array(metadata.is_clean[rows], bool),
-            "tiles": np.array(tiles, np.int64),
+            "tiles": np.array(tiles, np.int64).reshape(-1, 4),
             "pages": np.array(pages, np.int64),
             "addresses": self._cache.addresses(),
+            **(self._page_moves() if self._cache.quantises and self._pages is None else {}),
         }
 
-    def attend(self, paging: Paging) -> Attend:
-        """Return the model's `Attend`. `paging` may be padded if the pass can be replayed."""
-        dtype = self._cache.dtype
+    def _page_moves(self) -> dict[str, np.ndarray]:
+        moves: dict[str, list[tuple[int, int]]] = {name: [] for name in PAGE_MOVES}
+        for span, slots in zip(self._metadata.spans, self._metadata.written_slots, strict=True):
+            for index in range(span.start // PAGE, len(span.finished)):
+                source = slots[index - span.start // PAGE]
+                moves[format_of(self.precision, index)].append((source, span.finished[index].slot))
+        return {name: np.array(pairs, np.int64).reshape(-1, 2) for name, pairs in moves.items()}
+
+    def attend(self, tensors: Mapping[str, Tensor]) -> Attend:
+        """Return the model's `Attend`, given `arrays` on the device, padded or not."""
+        dtype, paging = self._cache.dtype, _paging_of(tensors)
         if not self._uses_triton:
             kernels = dispatch.c_kernels()
             assert kernels is not None
@@ -91,22 +112,30 @@ class KernelAttention:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             addresses = paging.addresses[layer]
-            full_precision_pages = self.write(paging, layer, key, value)
+            full_precision_pages = self.write(tensors, layer, key, value)
             if full_precision_pages is not None:
                 addresses = addresses.clone()
                 addresses[:1].fill_(full_precision_pages.data_ptr())
-            out = paged_attention(query[0].to(dtype), addresses, paging, kv_heads, PAGE, fp8_pages)
+            queries = query[0].to(dtype)
+            out = paged_attention(
+                queries, addresses, paging, kv_heads, PAGE, fp8_pages, self.tiling
+            )
+            for rows, is_causal in self._flash_spans.values():
+                heads = (x[:, rows].to(dtype) for x in (query, key, value))
+                out[rows] = unmasked_attention(*heads, is_causal=is_causal)[0]
             return out[None].to(query.dtype)
 
         return attend
 
-    def write(self, paging: Paging, layer: int, key: Tensor, value: Tensor) -> Tensor | None:
+    def write(
+        self, tensors: Mapping[str, Tensor], layer: int, key: Tensor, value: Tensor
+    ) -> Tensor | None:
         """Cache `key` and `value` [1, rows, kv_heads, head_width].
 
-        If the pass quantises a page, the full-precision pages are a tensor of this pass alone,
-        which is returned.
+        If some page of the pass has no slot, the full-precision pages are a tensor of this pass
+        alone, which is returned.
         """
-        dtype = self._cache.dtype
+        dtype, paging = self._cache.dtype, _paging_of(tensors)
         if not self._uses_triton:
             kernels = dispatch.c_kernels()
             assert kernels is not None
@@ -119,12 +148,33 @@ class KernelAttention:
         from mercury.kernels.paged_attention import write_keys
 
         write_keys(keys_and_values, paging.addresses[layer], paging)
+        for name in PAGE_MOVES:
+            if len(tensors.get(name, ())):
+                _quantise_pages(name, tensors[name], paging.addresses[layer], keys_and_values)
         return None
 
     def attend_all(self) -> Attend:
         """Return the `Attend` of the whole pass, with no padding."""
         arrays = self.arrays(slice(0, len(self._metadata.positions)))
-        return self.attend(Paging(*(on_device(arrays[x], self.device) for x in Paging._fields)))
+        return self.attend({name: on_device(x, self.device) for name, x in arrays.items()})
+
+
+def _paging_of(tensors: Mapping[str, Tensor]) -> Paging:
+    return Paging(*(tensors[field] for field in Paging._fields))
+
+
+def _quantise_pages(name: str, moves: Tensor, addresses: Tensor, like: Tensor) -> None:
+    """Quantise one layer's finished pages into the format `name`, in a way that can be recorded.
+
+    `like` is [rows, 2 * kv_heads, head_width], in the dtype of the full-precision pool.
+    """
+    from mercury.kernels.paged_attention import copy_pages
+
+    sources, destinations = moves.T.contiguous()
+    pages = like.new_empty(len(moves), PAGE, *like.shape[1:])
+    copy_pages(pages, addresses[:1], sources, to_pool=False)
+    for index, part in enumerate(FORMATS[name].quantise(pages), FIRST_ADDRESS[name]):
+        copy_pages(part, addresses[index : index + 1], destinations, to_pool=True)
 
 
 def has_attention_kernel(cache: KVCache, model: ModelConfig) -> bool:
@@ -140,6 +190,12 @@ def has_attention_kernel(cache: KVCache, model: ModelConfig) -> bool:
 
 
 def _check(like: KVCache, model: ModelConfig) -> None:
+    """Check each form of the kernel, which on a GPU also compiles it before any pass is timed."""
+    for tiling in tilings_of(like) if like.device.type == "cuda" else [Tiling()]:
+        check_tiling(like, model, tiling)
+
+
+def check_tiling(like: KVCache, model: ModelConfig, tiling: Tiling) -> None:
     """Compare a prompt that fills pages of every format, and then a pass over a draft alone."""
     device, dtype, generator = like.device, like.dtype, torch.Generator().manual_seed(0)
     prompt_length = PAGE * (5 if like.precision == "adaptive" else 1) + 9
@@ -163,6 +219,8 @@ def _check(like: KVCache, model: ModelConfig) -> None:
         x = x.to(device, dtype)
         if not uses_triton(device):
             x = x.float()  # as the activations of the C kernels are
-        kernel = KernelAttention(ours, next_pass(ours), model).attend_all()
+        attention = KernelAttention(ours, next_pass(ours), model)
+        attention.tiling = tiling
+        kernel = attention.attend_all()
         reference = ReferenceAttention(theirs, next_pass(theirs))
         require_close(kernel(0, *x.split(heads, 2)), reference(0, *x.split(heads, 2)), dtype)

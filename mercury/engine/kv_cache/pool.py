@@ -93,11 +93,14 @@ class Pool:
                 self._evictable[page] = None
 
     def wanted_capacity(self) -> int:
-        """Return the number of held pages, with a little slack.
+        """Return the number of held pages, with some slack.
 
-        Little is needed, since a resize copies no more memory than one pass reads.
+        On a CPU little is needed, since a resize copies no more memory than one pass reads. On a
+        GPU every resize is a new allocation for each layer, so a pool doubles and never shrinks.
         """
         needed = len(self.held)
+        if self.device.type == "cuda":
+            return self.capacity if needed <= self.capacity else max(needed, 2 * self.capacity)
         fits = needed <= self.capacity <= needed + needed // 4
         return self.capacity if fits else needed + needed // 64
 

@@ -79,6 +79,7 @@ FORMATS = {
     "fp8": Format(_quantise_fp8, _dequantise_fp8, num_tensors=3),
     "int4": Format(_quantise_int4, _dequantise_int4, num_tensors=5),
 }
+FIRST_ADDRESS = {"full": 0, "fp8": 1, "int4": 4}
 
 # For each precision, how many of a sequence's first pages are FP8. The rest are int4.
 FP8_PAGES = {"fp8": 2**20, "int4": 0, "adaptive": 4}

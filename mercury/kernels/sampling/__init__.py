@@ -8,10 +8,13 @@ It covers the output head, temperature, top-p and the draw.
     reference   the definition, with a sort in float64, against which the tests hold the others
 """
 
+import functools
+from collections.abc import Callable, Hashable
+
 import torch
 from torch import Tensor
 
-from mercury.kernels.checks import require_close
+from mercury.kernels.checks import is_faster, require_close
 from mercury.kernels.dispatch import trusted
 from mercury.kernels.matmul import linear
 from mercury.kernels.native import unpacked
@@ -20,7 +23,11 @@ from mercury.kernels.sampling.dense import sample_logits
 
 __all__ = ["Draw", "SamplingParams", "sample_logits", "sample_tokens"]
 
-_CPU_CHUNK_ROWS = 64  # A CPU stores the logits of this many rows at a time.
+_CHUNK_ROWS = {"cpu": 64, "cuda": 1024}  # A device stores the logits of this many rows at a time.
+# Up to this many rows, reading the head takes most of the time, and the fused kernel is used.
+_FEW_ROWS = 64
+# For more rows, whether it was faster than stored logits, by the head and the kind of batch.
+_FUSED_IS_FASTER: dict[Hashable, bool] = {}
 
 
 def sample_tokens(
@@ -34,14 +41,34 @@ def sample_tokens(
     if scale is None and trusted("the sampling kernel", head.device, variant, lambda: _check(head)):
         from mercury.kernels.sampling.fused import sample_fused
 
-        return sample_fused(hidden.to(head.dtype), unpacked(head), params)
-    if len(hidden) <= _CPU_CHUNK_ROWS or not hidden.is_cpu:
-        return sample_logits(linear(hidden, head, scale), params)
-    draws = []
-    for start in range(0, len(hidden), _CPU_CHUNK_ROWS):
-        rows = slice(start, start + _CPU_CHUNK_ROWS)
-        draws.append(sample_tokens(hidden[rows], head, params.rows(rows), scale))
-    return Draw.concatenate(draws)
+        hidden, head = hidden.to(head.dtype), unpacked(head)
+        fused = functools.partial(sample_fused, hidden, head, params)
+        if len(hidden) <= _FEW_ROWS or not hidden.is_cuda:
+            return fused()
+        # Both ways have float32 logits, so the draws do not depend on which one wins.
+        stored = functools.partial(_sample_stored, hidden, params, _float32_logits(head))
+        kind = head.device, variant, len(hidden).bit_length(), params.least_top_p < 1
+        if kind not in _FUSED_IS_FASTER:
+            _FUSED_IS_FASTER[kind] = is_faster(fused, stored, head.device)
+        return fused() if _FUSED_IS_FASTER[kind] else stored()
+    return _sample_stored(hidden, params, lambda rows: linear(rows, head, scale))
+
+
+def _sample_stored(
+    hidden: Tensor, params: SamplingParams, logits_of: Callable[[Tensor], Tensor]
+) -> Draw:
+    size = _CHUNK_ROWS[hidden.device.type]
+    if len(hidden) <= size:
+        return sample_logits(logits_of(hidden), params)
+    chunks = (slice(start, start + size) for start in range(0, len(hidden), size))
+    return Draw.concatenate([sample_logits(logits_of(hidden[x]), params.rows(x)) for x in chunks])
+
+
+def _float32_logits(head: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return a product by `head` on a GPU, whose sums are not rounded to the head's dtype."""
+    if head.dtype == torch.float32:
+        return lambda hidden: hidden @ head.T
+    return lambda hidden: torch.mm(hidden, head.T, out_dtype=torch.float32)
 
 
 def _check(head: Tensor) -> None:
