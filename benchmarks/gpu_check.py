@@ -40,6 +40,7 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 FULL_SIZE = GPU and not os.environ.get("TRITON_INTERPRET")
 HALF = torch.bfloat16
+BATCHES: tuple[int, ...]
 if FULL_SIZE:
     SHAPE = ModelConfig(49_152, 16_384, 30, 576, 9, 3, 64, 1536, qk_norm=False)  # SmolLM2-135M
     LARGE = ModelConfig(128_256, 16_384, 32, 4096, 32, 8, 128, 14_336, qk_norm=False)  # Llama 3 8B

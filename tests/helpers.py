@@ -30,6 +30,7 @@ from mercury.text.bpe import train_bpe
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests/cases"
+OPENING_LINE = "device: cpu, float32\n"
 SMALL = [
     *["model.layers=1", "model.width=32", "model.head_width=8", "model.mlp_width=32"],
     *["data.batch_size=4", "trainer.val_rows=4", "max_tokens=16", "device=cpu"],

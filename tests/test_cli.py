@@ -7,7 +7,17 @@ import subprocess
 
 import pytest
 import yaml
-from helpers import QUICK, ROOT, interpreter, load_rows, mercury_cli, python, refusal, write_rows
+from helpers import (
+    OPENING_LINE,
+    QUICK,
+    ROOT,
+    interpreter,
+    load_rows,
+    mercury_cli,
+    python,
+    refusal,
+    write_rows,
+)
 
 import mercury
 from mercury.api import LanguageModel
@@ -68,7 +78,7 @@ def test_a_terminal_shows_the_draft_and_a_pipe_gets_plain_text(export):
     command = [ROOT / "sample.py", f"checkpoint={export}", "--prompt", "Ava", "temperature=0"]
     text = mercury.load(export).generate("Ava", temperature=0).text
     piped = python(*command, fresh=False)
-    assert (piped.stdout, piped.stderr) == (text + "\n", "")
+    assert (piped.stdout, piped.stderr) == (text + "\n", OPENING_LINE)
 
     reader, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "PYTHONUTF8": "1"}

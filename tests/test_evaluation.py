@@ -136,7 +136,7 @@ def test_costs_count_reply_tokens_before_the_stop_and_every_pass(monkeypatch):
     vocab = len(tokenizer) + 1
     model = reciting(tokenizer.encode("123456Question: 9999"), vocab, 2)
     lm = language_model(model, diffusion_config(vocab), [tokenizer.end_id], tokenizer)
-    monkeypatch.setattr(questions.time, "perf_counter", lambda: len(model.selected))
+    monkeypatch.setattr(questions, "steady_clock", lambda: len(model.selected))
     options = questions.task_options(lm, GSM8K(), {})
     for batch_size in (1, 2):
         model.selected.clear()

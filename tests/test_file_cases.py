@@ -6,7 +6,7 @@ import json
 import random
 
 import pytest
-from helpers import CASES, evaluate, load_rows, mercury_cli, refusal, write_rows
+from helpers import CASES, OPENING_LINE, evaluate, load_rows, mercury_cli, refusal, write_rows
 
 from mercury import MercuryError
 from mercury.cli.options import with_grouped_options
@@ -201,7 +201,7 @@ def test_sample_says_how_it_split_a_file_and_keeps_every_field(export, tmp_path,
     rows, note = sample(FILES / "one_stray_blank_line.txt")
     assert len(rows) == 2 and "5 lines into 2 documents" in note and "separator='\\n'" in note
     rows, note = sample(FILES / "one_stray_blank_line.txt", "separator=\\n")
-    assert (len(rows), note) == (5, "")
+    assert (len(rows), note) == (5, OPENING_LINE)
     ((row,), _) = sample(FILES / "id_and_text.csv")
     assert (row["id"], row["prompt"]) == ("7", "Mia has 47 stamps.") and "text" in row
     ((row,), _) = sample(write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "text": "earlier"}]))

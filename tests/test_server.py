@@ -9,7 +9,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
-from helpers import evaluate, mercury_cli, python, refusal
+from helpers import OPENING_LINE, evaluate, mercury_cli, python, refusal
 from prometheus_client.parser import text_string_to_metric_families
 from schemas import SCHEMAS, wrapped
 from servers import CHAT, ask, babbler, serving
@@ -44,7 +44,7 @@ def server(folder):
     with serving(folder, key=KEY) as server:
         yield server
         server.settle()
-        assert server.log() == ""
+        assert server.log() == OPENING_LINE
 
 
 @pytest.fixture

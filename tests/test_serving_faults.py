@@ -8,7 +8,7 @@ import threading
 
 import pytest
 import torch
-from helpers import ROOT, Scripted, diffusion_config, language_model, python, refusal
+from helpers import OPENING_LINE, ROOT, Scripted, diffusion_config, language_model, python, refusal
 from servers import CHAT, ask, babbler, eventually, serving
 
 from mercury import MercuryError
@@ -64,7 +64,7 @@ def test_a_small_server_refuses_frees_and_drains(folder, tmp_path):
         server.process.send_signal(signal.SIGTERM)
         for connection in held:
             assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 2000
-        assert server.process.wait(30) == 0 and server.log() == ""
+        assert server.process.wait(30) == 0 and server.log() == OPENING_LINE
         with pytest.raises(ConnectionFailed, match="mercury serve"):
             client.generate("a")
 

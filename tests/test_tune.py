@@ -27,7 +27,7 @@ from mercury.tuning.tune import Tuner
 @pytest.fixture(autouse=True)
 def a_second_for_each_pass(monkeypatch):
     clock = iter(range(10**9))
-    monkeypatch.setattr(questions, "time", type("Clock", (), {"perf_counter": clock.__next__}))
+    monkeypatch.setattr(questions, "steady_clock", clock.__next__)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -57,7 +57,6 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
     trainer = make_trainer(config)
     is_rank_zero = trainer.is_global_zero
     if is_rank_zero:
-        logger.info(cluster.describe_devices(config))
         check_logger(config.logger)
     folder = RunFolder(config.run_dir)
     saved = folder.saved_run()
@@ -142,19 +141,25 @@ def _planned(config: RunConfig, folder: RunFolder, saved: SavedRun | None) -> Ex
 def _sized_run_and_data(
     config: RunConfig, planned: Export | None, saved: SavedRun | None, trainer: lightning.Trainer
 ) -> tuple[RunConfig, Source]:
-    """Choose the accumulation and open the data. A run that cannot fit is refused first."""
+    """Choose the accumulation and find the data. A run that cannot fit is refused first."""
+    sizing = None
     if planned is None:
         config = config.with_trainer(accumulate_grad_batches=accumulations(config)[0])
-        return config, Source(config.data, prompts_only=True)
-    _check_experts(config, planned.config)
-    sizing = Sizing(config, planned, trainer.strategy.root_device)
-    checks = trainer.is_global_zero and (saved is None or saved.step < config.trainer.max_steps)
-    if checks:
-        sizing.check(has_full_rows=False)
-    data = Source(config.data)
-    if checks and not (config.teacher.sampler or data.has_chats):  # Texts are packed into rows.
-        sizing.check(has_full_rows=True)
-    return sizing.config, data
+    else:
+        _check_experts(config, planned.config)
+        sizing = Sizing(config, planned, trainer.strategy.root_device)
+        config = sizing.config
+    if not trainer.is_global_zero or (saved and saved.step >= config.trainer.max_steps):
+        sizing = None
+    if sizing is not None:
+        sizing.check_weights()
+    data = Source(config.data, prompts_only=planned is None)
+    if trainer.is_global_zero:
+        logger.info(cluster.describe_devices(config))
+    if sizing is not None:
+        # Texts are packed into full rows.
+        sizing.check_rows(lambda: not (config.teacher.sampler or data.has_chats))
+    return config, data
 
 
 def _start(

@@ -1,6 +1,7 @@
 """Fit a run to its devices: choose the accumulation, and say early if the memory will not do."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 
@@ -41,18 +42,28 @@ class Sizing:
         """The rows of a micro-batch."""
         return self.config.data.batch_size // self.config.micro_batches_per_step
 
-    def check(self, has_full_rows: bool) -> None:
-        """Refuse a run that cannot fit, and warn of one that fits only if its rows are short."""
-        if self.estimate.peak <= self.memory * _MAX_ERROR:
-            return
+    def check_weights(self) -> None:
+        """Refuse a run that cannot fit however short its rows are."""
         without_rows = estimate(self.config, self._planned, self._device_type, 0)
-        message = (
+        if without_rows.peak > self.memory * _MAX_ERROR:
+            raise MercuryError(self._shortage())
+
+    def check_rows(self, are_full: Callable[[], bool]) -> None:
+        """Warn of a run whose full rows cannot fit, and refuse it if its rows are full.
+
+        The warning comes first, because `are_full` may have to read all the data.
+        """
+        if self.estimate.peak > self.memory * _MAX_ERROR:
+            length = self.config.data.max_length
+            logger.warning(f"warning: with rows of {length} tokens, {self._shortage()}")
+            if are_full():
+                raise MercuryError(self._shortage())
+
+    def _shortage(self) -> str:
+        return (
             f"this run needs about {_readable(self.estimate.peak)} on each device, which has"
             f" {_readable(self.memory)}; {self._advice()}"
         )
-        if has_full_rows or without_rows.peak > self.memory * _MAX_ERROR:
-            raise MercuryError(message)
-        logger.warning(f"warning: with rows of {self.config.data.max_length} tokens, {message}")
 
     def _advice(self) -> str:
         """Name the options that shrink the larger part of the estimate."""

@@ -121,8 +121,8 @@ class KernelAttention:
                 queries, addresses, paging, kv_heads, PAGE, fp8_pages, self.tiling
             )
             for rows, is_causal in self._flash_spans.values():
-                heads = (x[:, rows].to(dtype) for x in (query, key, value))
-                out[rows] = unmasked_attention(*heads, is_causal=is_causal)[0]
+                q, k, v = (x[:, rows].to(dtype) for x in (query, key, value))
+                out[rows] = unmasked_attention(q, k, v, is_causal)[0]
             return out[None].to(query.dtype)
 
         return attend
