@@ -30,7 +30,9 @@ RUNS = [
 # LLaDA-8B's shape, given in full so that nothing is downloaded.
 EIGHT_B = "model=large model.layers=32 model.width=4096 model.heads=32 model.kv_heads=32"
 EIGHT_B += " model.mlp_width=12288 model.tie_embeddings=false data.vocab_size=126463"
-EIGHT_B += " data.path=unread.txt objective=mdlm data.batch_size=64 trainer.gradient_checkpointing=true"
+EIGHT_B += (
+    " data.path=unread.txt objective=mdlm data.batch_size=64 trainer.gradient_checkpointing=true"
+)
 GPT2 = "data.tokenizer=null data.vocab_size=50257"
 RECIPES = {
     "`owt_mdlm`, `trainer=ddp`": f"experiment=owt_mdlm {GPT2} trainer=ddp",

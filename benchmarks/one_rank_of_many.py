@@ -16,12 +16,14 @@ from unittest import mock
 
 import bare_training
 import lightning
+import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from workload import resident_bytes
 
 from mercury.cli.launch import Job, launch
 from mercury.cli.train import run_config
+from mercury.training import optimizer
 from mercury.training.start import planned_model
 from mercury.training.strategies.fsdp import FSDP
 
@@ -79,7 +81,11 @@ def measure(job: Job, takes_step: bool) -> None:
     dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
     gauge = Gauge(parameters, parameters - in_layers, takes_step)
     try:
-        with mock.patch.object(FSDP, "values_of_all_ranks", lambda _, value: [value]):
+        with (
+            mock.patch.object(FSDP, "values_of_all_ranks", lambda _, value: [value]),
+            # Muon's five iterations allocate alike, and each takes minutes on a CPU.
+            mock.patch.object(optimizer, "_NEWTON_SCHULZ_STEPS", 1),
+        ):
             bare_training.fit(config, [gauge])
     finally:
         print(f"the process peaked at {resident_bytes('VmHWM') / 1e9:.2f} GB resident")
@@ -89,6 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int)
     layers = parser.parse_args().layers
+    torch.set_flush_denormal(True)  # What the other ranks "send" is uninitialised memory.
     options = ["experiment=mercury", "device=cpu", "trainer.precision=bf16-mixed"]
     options += ["data.tokenizer=null", f"data.vocab_size={GPT2_TOKENS}", "trainer.max_steps=1"]
     if layers:

@@ -48,7 +48,8 @@ def stock_llama(model: Transformer) -> Any:
 
 def stock_loss(llama: Any, objective: Objective, batch: Batch) -> Tensor:
     """Only the positions that have a loss go through the softmax, as careful code would have it."""
-    noised, mask = objective.add_noise(batch), as_bias(visible(*[batch.layout] * 2), torch.float32)
+    noised = objective.add_noise(batch)
+    mask = as_bias(visible(batch.layout, batch.layout), torch.float32)
     logits = llama(noised.tokens, mask, batch.layout.position, use_cache=False).logits
     scored = noised.scored | (batch.next_token != NO_TARGET)
     target = torch.where(noised.scored, batch.tokens, batch.next_token)[scored]

@@ -12,6 +12,7 @@ kv_cache: null           # how the KV cache is stored: full, fp8, int4 or adapti
 kv_budget: null          # the KV cache's memory, such as 2GB
 draft_model: null        # a block drafter or a smaller causal model, for sampler=verified
 mask_token_id: null      # the mask token, for an imported checkpoint that does not name it
+attention: null          # full or block, for an imported diffusion model that does not say
 
 modes: null              # any of diffusion, verified and autoregressive; null is all that the model supports
 batch_sizes: [1, 8, 32]

@@ -76,7 +76,7 @@ class Scripted:
         self.head, self.logits, self.selected = Head(torch.eye(vocab)), logits, []
         self.device, self.dtype = torch.device("cpu"), torch.float32
 
-    def __call__(self, tokens, layout, sigma, select, attend=None, report=None):
+    def __call__(self, tokens, layout, sigma, select, attend=None, report=None, estimate=None):
         layout = type(layout)(*(field.flatten() for field in layout))
         self.selected.append(layout.position[select].tolist())
         sigma = None if sigma is None else sigma.flatten()

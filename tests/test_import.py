@@ -346,7 +346,7 @@ def test_an_export_opens_by_hub_id_and_has_a_model_card(tmp_path):
         mercury.load("someone/absent")
 
 
-REFUSED_CONFIGS = {"llada22": "expert_capacity=48", "sdar30": "sdar_moe"}
+REFUSED_CONFIGS = {"llada22": "expert_capacity=48"}
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def test_buckets_are_few_and_waste_little():
 
 
 @pytest.mark.parametrize("noise", ["absorbing", "uniform"])
-@pytest.mark.parametrize("scores", ["normalised", "free"])
+@pytest.mark.parametrize("scores", ["normalised", "posterior", "free"])
 def test_a_training_step_has_the_same_loss_and_gradient(both, noise, scores, monkeypatch):
     monkeypatch.setattr("mercury.kernels.score_entropy.VOCAB_TILE", 16)  # so that a row takes two
     config, model = diffusion_config(noise=noise, scores=scores), small(time_conditioning=True)

@@ -71,6 +71,7 @@ def small(dtype=torch.float32, **shape):
         [],
         [*EXPERTS, "trainer.gradient_checkpointing=true", "trainer.micro_batch_tokens=1"],
         ["noise=uniform", "objective=sedd", "optimizer=adamw", "task=word_problems"],
+        ["model.self_conditioning=true", "model.sliding_window=4"],
     ],
 )
 def test_training_is_in_bfloat16_by_default_and_close_to_the_cpu(
@@ -136,6 +137,18 @@ def test_every_sampler_gives_the_replies_of_the_cpu(sampler, pytorch_alone):
     replies = [
         [reply.token_ids for reply in language_model(model, config).generate(PROMPTS, **options)]
         for model in (small(), small().cpu())
+    ]
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("sampler", ["entropy_bound", "verified"])
+def test_windows_and_self_conditioning_give_the_replies_of_the_cpu(sampler, pytorch_alone):
+    config = diffusion_config(noise="uniform", scores="posterior")
+    shape = {"layers": 2, "sliding_window": 5, "global_layers": (1,), "self_conditioning": True}
+    options = {"sampler": sampler, "seed": 0, "max_tokens": 6}
+    replies = [
+        [reply.token_ids for reply in language_model(model, config).generate(PROMPTS, **options)]
+        for model in (small(**shape), small(**shape).cpu())
     ]
     assert replies[0] == replies[1]
 

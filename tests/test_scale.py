@@ -86,7 +86,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scale")
     variants = {
         "plain": [],
-        "split": [*UNIFORM, *SPLIT],
+        "split": [*UNIFORM, *SPLIT, "model.self_conditioning=true"],
         "lora": [f"init_from={folder}/one-plain/export", "lora.rank=3"],
         "streamed": [f"init_from={folder}/one-plain/export", "lora.rank=3", *QUESTIONS],
     }

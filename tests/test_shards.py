@@ -4,6 +4,8 @@ import json
 import pickle
 import shutil
 
+import re
+
 import pytest
 import torch
 from helpers import (
@@ -69,7 +71,7 @@ def test_a_large_model_is_drawn_by_rows_from_the_usual_distributions(monkeypatch
 
 @pytest.mark.parametrize("folder", STAND_INS, ids=lambda folder: folder.name)
 def test_any_family_can_be_read_by_rows(folder):
-    options = {"mask_token_id": 1} if folder.name == "llada2" else {}
+    options = {"mask_token_id": 1} if re.match("llada[2_]|a2d|fast", folder.name) else {}
     read = open_for_training(str(folder), LoadOverrides(**options)).read_weights
     for name, wanted in mercury.load(folder, **options).model.state_dict().items():
         assert in_shares(read, name, len(wanted)).equal(mercury.kernels.native.unpacked(wanted)), (

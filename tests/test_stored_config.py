@@ -8,11 +8,11 @@ import typing
 import pytest
 from helpers import ROOT, diffusion_config
 
-from mercury.checkpoint.config import CheckpointConfig
+from mercury.checkpoint.config import CheckpointConfig, Origin
 from mercury.checkpoint.stored_config import SECTIONS, config_from_dict, config_to_dict
 from mercury.diffusion.schedules import Schedule
 from mercury.model.block_drafter import BlockDrafterConfig
-from mercury.model.config import ModelConfig, MoEConfig, RopeScaling
+from mercury.model.config import GlobalAttention, ModelConfig, MoEConfig, RopeScaling
 from mercury.schema import flatten
 from mercury.text.fill_in import FillIn
 
@@ -20,6 +20,19 @@ from mercury.text.fill_in import FillIn
 LATER_VALUES = {
     "model.quantize_head": True,
     "model.logit_soft_cap": 30.0,
+    "origin": Origin("llama", {}, "owner/name@0a1b", {}, {}),
+    "model.sliding_window": 8,
+    "model.global_layers": (1,),
+    "model.global_attention": GlobalAttention(1, 16, 1e6, 2, True),
+    "model.scales_attention": False,
+    **{f"model.{name}": True for name in ("self_conditioning", "scales_embedding", "value_norm")},
+    **{f"model.{name}": True for name in ("noisy_input_norm", "post_norms", "layer_gains")},
+    "model.moe.normalises_weights": False,
+    "model.moe.other_dense_layers": (1,),
+    "model.moe.shared_width": 8,
+    "model.moe.own_norms": True,
+    "model.rope_scaling.query_growth": 0.1,
+    "diffusion.blocks_follow_prompt": True,
     "diffusion.objective.denoises": True,
     "diffusion.objective.predicts_next_token": False,
 }
@@ -27,7 +40,7 @@ LATER_VALUES = {
 
 def config_with_every_section():
     scaling = RopeScaling("yarn", 4.0, 32, beta_slow=2.0, beta_fast=16.0, attention_factor=1.5)
-    model = ModelConfig(24, 96, moe=MoEConfig(), rope_scaling=scaling, quantize="int8")
+    model = ModelConfig(24, 96, moe=MoEConfig(shared=1), rope_scaling=scaling, quantize="int8")
     return CheckpointConfig(model, diffusion_config(), fill_in=FillIn(1, 2, 3))
 
 
@@ -72,12 +85,15 @@ def test_a_config_that_uses_nothing_new_has_the_keys_of_version_1():
 
 
 @pytest.mark.parametrize(
-    "key", [f"{path}.{key}" for path, section in SECTIONS.items() for key in section.added_later]
+    "key", [f"{path}.{key}".lstrip(".") for path, section in SECTIONS.items() for key in section.added_later]
 )
 def test_a_later_key_is_written_only_when_it_is_not_the_default(key):
     plain = config_with_every_section()
+    if key == "model.global_layers":
+        plain = replaced(plain, "model.sliding_window", 8)
     assert key not in flatten(config_to_dict(plain))
     changed = replaced(plain, key, LATER_VALUES[key])
     stored = config_to_dict(changed)
-    assert flatten(stored).keys() - flatten(config_to_dict(plain)).keys() == {key}
+    added = flatten(stored).keys() - flatten(config_to_dict(plain)).keys()
+    assert added and all(f"{name}.".startswith(f"{key}.") for name in added)
     assert operator.attrgetter(key)(config_from_dict(stored)) == LATER_VALUES[key]

@@ -10,6 +10,9 @@ rope_base: null          # (10000)
 qk_norm: null            # (true)
 tie_embeddings: null     # (true)
 time_conditioning: null  # (true for uniform noise and for free scores, else false)
+self_conditioning: null  # a pass also reads what the pass before it predicted (false)
+sliding_window: null     # a layer attends to this many tokens (all)
+global_layers: null      # the indices of the layers that attend to all tokens nonetheless ([])
 
 moe:                     # setting any of these turns the MLPs into mixtures of experts
   experts: null          # (128)

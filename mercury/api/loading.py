@@ -35,6 +35,7 @@ def load(
     kv_cache: str | None = None,
     kv_budget: int | str | None = None,
     mask_token_id: int | None = None,
+    attention: str | None = None,
     block_size: int | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     chat: bool | None = None,
@@ -51,6 +52,7 @@ def load(
         kv_cache: how the KV cache is stored: "full", "fp8", "int4" or "adaptive".
         kv_budget: the most memory that the KV cache may take, in bytes or as "2GB".
         mask_token_id: the mask token, if neither the config nor the tokenizer names it.
+        attention: "full" or "block", for a diffusion model whose config does not say which.
         block_size: the size of a block-causal model's blocks, if its config does not give it. For
             any other model, it sets the default of the decoding option.
         tokenizer: a tokenizer's folder or hub id, for a checkpoint that has none.
@@ -70,6 +72,7 @@ def load(
         prepack=True,
         quantize=quantize,
         mask_token_id=mask_token_id,
+        attention=attention,
         tokenizer=os.fspath(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer,
         chat=chat,
         family_options=family_options,

@@ -11,6 +11,17 @@ from mercury.text.fill_in import FillIn
 
 
 @dataclasses.dataclass(frozen=True)
+class Origin(Checked):
+    """The other project's checkpoint that a model descends from, and whose layout it can take."""
+
+    family: str
+    options: dict[str, Any]  # those that the family declares
+    location: str  # a hub id with its revision, or an absolute path
+    config: dict[str, Any]  # the contents of its `config.json`
+    generation_config: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
 class CheckpointConfig(Checked):
     """All that an export's `config.json` says. `stored_config` maps fields to keys."""
 
@@ -25,9 +36,12 @@ class CheckpointConfig(Checked):
     fill_in: FillIn | None = None  # It learnt to fill in the middle with these marker tokens.
     # `mercury tune` and `mercury calibrate` found these defaults for exactly these weights.
     tuned: dict[str, Any] = dataclasses.field(default_factory=dict)
+    origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.model.sliding_window and self.diffusion.objective.whole_sequence:
+            raise MercuryError("model.sliding_window cannot go with objective.whole_sequence")
         special_ids = [self.diffusion.mask_token_id or 0, *self.end_token_ids]
         if max(special_ids) >= self.model.vocab_size:
             raise MercuryError(

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -33,6 +34,7 @@ FORMAT_VERSIONS = (1, 2)
 DRAFTER_CONFIG = "drafter.json"
 DRAFTER_WEIGHTS = "drafter.safetensors"
 DRAFTER_FORMAT_VERSION = 1
+ORIGIN_FILE = "origin.json"  # Likewise, and only `format=transformers` needs it.
 
 _WEIGHTS = "model.safetensors"
 _INDEX = f"{_WEIGHTS}.index.json"
@@ -57,7 +59,11 @@ def save_export(export: Export, folder: Path) -> None:
     with replacing(folder) as scratch, write_errors_explained(folder):
         scratch.mkdir()
         _write_config(export.config, scratch / "config.json")
-        written = _write_weights(export, scratch)
+        sizes = {name: tensor.nbytes for name, tensor in export.model.state_dict().items()}
+        written = write_weights(sizes, functools.partial(_tensors_of, export), scratch)
+        if origin := config_to_dict(export.config).get("origin"):
+            (scratch / ORIGIN_FILE).write_text(json.dumps(origin, indent=2) + "\n")
+            written.append(ORIGIN_FILE)
         if export.draft_model is not None:
             stored = draft_config_to_dict(export.draft_model)
             text = json.dumps({"format_version": DRAFTER_FORMAT_VERSION, **stored})
@@ -72,7 +78,8 @@ def save_export(export: Export, folder: Path) -> None:
             (scratch / "README.md").write_text(text, encoding="utf-8")
     # An earlier model's files were kept as if they were the user's.
     shards = [path.name for path in folder.glob("model-*-of-*.safetensors")]
-    for name in {_WEIGHTS, _INDEX, DRAFTER_CONFIG, DRAFTER_WEIGHTS, *shards}.difference(written):
+    own_files = {_WEIGHTS, _INDEX, DRAFTER_CONFIG, DRAFTER_WEIGHTS, ORIGIN_FILE, *shards}
+    for name in own_files.difference(written):
         (folder / name).unlink(missing_ok=True)
 
 
@@ -147,9 +154,15 @@ def _tensors_of(export: Export, names: Iterable[str]) -> Iterator[tuple[str, Ten
         yield name, own[name] if read is None else read(name, ALL_ROWS)
 
 
-def _write_weights(export: Export, folder: Path) -> list[str]:
-    """Write the model as one file, or as several with an index. Return the files' names."""
-    sizes = {name: tensor.nbytes for name, tensor in export.model.state_dict().items()}
+def write_weights(
+    sizes: Mapping[str, int],
+    tensors_of: Callable[[Iterable[str]], Iterable[tuple[str, Tensor]]],
+    folder: Path,
+) -> list[str]:
+    """Write tensors of these `sizes` as one file, or as several with an index. Return their names.
+
+    The folder must hold its `config.json` already.
+    """
     groups: list[list[str]] = []
     room = -1
     for name, size in sizes.items():
@@ -159,12 +172,12 @@ def _write_weights(export: Export, folder: Path) -> list[str]:
         groups[-1].append(name)
         room -= size
     if len(groups) == 1:
-        _write_file(dict(_tensors_of(export, sizes)), folder / _WEIGHTS)
+        _write_file(dict(tensors_of(sizes)), folder / _WEIGHTS)
         return [_WEIGHTS]
     weight_map: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         file_name = f"model-{number:05}-of-{len(groups):05}.safetensors"
-        _write_file(dict(_tensors_of(export, names)), folder / file_name)
+        _write_file(dict(tensors_of(names)), folder / file_name)
         weight_map |= dict.fromkeys(names, file_name)
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
     (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
@@ -181,4 +194,5 @@ def _write_file(tensors: Mapping[str, Tensor], path: Path) -> None:
 def _write_config(config: CheckpointConfig, path: Path) -> None:
     version = 2 if config.model.quantize_head else 1
     stored = {"model_type": MODEL_TYPE, "format_version": version, **config_to_dict(config)}
+    stored.pop("origin", None)
     path.write_text(json.dumps(stored, indent=2) + "\n")

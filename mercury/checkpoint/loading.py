@@ -15,11 +15,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from mercury.checkpoint.config import CheckpointConfig
-from mercury.checkpoint.export import Export, is_export, parse_export_config
+from mercury.checkpoint.config import CheckpointConfig, Origin
+from mercury.checkpoint.export import ORIGIN_FILE, Export, is_export, parse_export_config
 from mercury.checkpoint.families import Family, SourceConfig, check_family_options, family_of
 from mercury.checkpoint.families.dflash import is_dflash
 from mercury.checkpoint.location import Location
+from mercury.checkpoint.peft_adapters import Adapter
 from mercury.checkpoint.tensors import (
     StoredTensors,
     ViewsOf,
@@ -38,7 +39,7 @@ from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
 from mercury.model.prepacking import allocate_for_prepacking, prepack_weights
 from mercury.model.transformer import empty_model, meta_model
-from mercury.schema import Checked, Index
+from mercury.schema import Checked, Index, without_none
 from mercury.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class LoadOverrides(Checked):
 
     quantize: WeightQuantisation | None = None
     mask_token_id: Index | None = None
+    attention: Literal["full", "block"] | None = None
     tokenizer: str | None = None
     chat: bool | None = None
     # These are the options that the checkpoint's family declares, as far as they are set.
@@ -78,7 +80,10 @@ def read_model_config(name: str, family_options: Mapping[str, Any] | None = None
     """Return the architecture of the checkpoint `name`, from its config alone."""
     if is_training_checkpoint(name):
         return _open_training_checkpoint(name, family_options or {}).config.model
-    source = SourceConfig(Location(name).read_json("config.json"))
+    location = Location(name)
+    if location.is_adapter:
+        location = Adapter(location).base
+    source = SourceConfig(location.read_json("config.json"))
     with errors_prefixed(name):
         return _model_config(source, _family_unless_export(source, family_options or {}))
 
@@ -143,14 +148,19 @@ def _open(name: str, overrides: LoadOverrides) -> _Opened:
     if is_training_checkpoint(name):
         return _open_model_of_run(name, overrides)
     location = Location(name)
+    adapter = Adapter(location) if location.is_adapter else None
+    if adapter is not None:
+        location = adapter.base
     source = SourceConfig(location.read_json("config.json"))
+    source.checkpoint_name, source.chosen_attention = location.short_name, overrides.attention
     with errors_prefixed(name):
         family = _family_unless_export(source, overrides.family_options)
         # The files hold this model. The one in memory may be quantised differently.
         stored_model = _model_config(source, family)
 
     location.fetch_small_files()
-    tokenizer = _named_or_own_tokenizer(name, location.folder, overrides)
+    tokenizer_folder = location.folder if adapter is None else adapter.tokenizer_folder()
+    tokenizer = _named_or_own_tokenizer(name, tokenizer_folder, overrides)
     if tokenizer is None and family and (hub_id := family.default_tokenizer(stored_model)):
         # Opening a local folder contacts no service, so then only the hub's local cache is tried.
         with suppress(MercuryError):
@@ -158,14 +168,22 @@ def _open(name: str, overrides: LoadOverrides) -> _Opened:
     generation = SourceConfig(location.read_json("generation_config.json"))
     with errors_prefixed(name):
         if family is None:
-            config = parse_export_config(source)
+            config = parse_export_config(
+                source | {"origin": location.read_json(ORIGIN_FILE) or None}
+            )
             _check_has_template(config, location, tokenizer, overrides)
         else:
             config = _imported_config(family, source, generation, tokenizer, overrides)
+            options = without_none(overrides.family_options)
+            origin = Origin(
+                family.name, options, location.lasting_name, dict(source), dict(generation)
+            )
+            config = dataclasses.replace(config, origin=origin)
         config = _with_overrides(config, location.hub_id, tokenizer, overrides)
 
     def tensors() -> tuple[StoredTensors, ViewsOf]:
-        stored = StoredTensors(location.weight_files())
+        files = location.weight_files()
+        stored = StoredTensors(files) if adapter is None else adapter.merged_into(files)
         with errors_prefixed(name):
             return stored, _match_tensors(stored, stored_model, family)
 
@@ -222,6 +240,7 @@ def _match_tensors(stored: StoredTensors, model: ModelConfig, family: Family | N
         return same_names
     if model.tie_embeddings:
         stored.discard_copy("lm_head.weight", "model.embed_tokens.weight")
+    stored.discard(family.unused_tensors)
     views = family.views(model, tensors)
     check_views_cover(model, tensors, views)
     check_stored_tensors(stored, views)
@@ -298,11 +317,7 @@ def _imported_config(
         *source.token_ids("eos_token_id"),
         *generation.token_ids("eos_token_id"),
     )
-    decoding = dict(config.decoding)
-    if generation.get("do_sample"):
-        for option in ("temperature", "top_p"):
-            if generation.get(option) is not None:
-                decoding[option] = generation[option]
+    decoding = config.decoding | family.generation_defaults(generation)
     config = dataclasses.replace(config, end_token_ids=end_token_ids, decoding=decoding)
     if tokenizer is None:
         return config
@@ -323,6 +338,8 @@ def _with_overrides(
         raise MercuryError(
             f"mask_token_id={overrides.mask_token_id} contradicts the model's, {mask_token_id}"
         )
+    if overrides.attention not in (None, attention := config.diffusion.attention):
+        raise MercuryError(f"attention={overrides.attention} contradicts the model's, {attention}")
     end_token_ids = list(config.end_token_ids)
     if tokenizer is not None:
         if len(tokenizer) > config.model.vocab_size:

@@ -7,6 +7,8 @@ from typing import Any
 
 from mercury.errors import MercuryError, first_line
 
+ADAPTER_CONFIG = "adapter_config.json"  # A PEFT adapter has this in place of `config.json`.
+
 _HUB_ID = re.compile(r"(?P<owner>\w[\w.-]*)/[\w.-]+(@.+)?")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]  # These hold configs and tokenizers.
 _WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin"]  # The first that is there is read.
@@ -27,9 +29,23 @@ class Location:
         is_hub_id = match is not None and not Path(match["owner"]).exists()
         repository, _, self._revision = name.partition("@")
         self.hub_id = repository if is_hub_id else None
-        self._fetch(["config.json"])
-        if not (self.folder / "config.json").is_file():
+        self._fetch(["config.json", ADAPTER_CONFIG])
+        has_config = (self.folder / "config.json").is_file()
+        self.is_adapter = not has_config and (self.folder / ADAPTER_CONFIG).is_file()
+        if not (has_config or self.is_adapter):
             raise self._missing_config_error()
+
+    @property
+    def lasting_name(self) -> str:
+        """A name that finds the same files later, and from any working directory."""
+        return f"{self.hub_id}@{self._revision}" if self.hub_id else str(self.folder.absolute())
+
+    @property
+    def short_name(self) -> str:
+        """The name of its repository or its folder, in lower case."""
+        folder = self.folder.absolute()
+        # The hub's cache keeps a model in `models--OWNER--NAME/snapshots/COMMIT`.
+        return (folder.parents[1] if folder.parent.name == "snapshots" else folder).name.lower()
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """Return the JSON object in one of the checkpoint's files, or {} if it has no such file."""
@@ -50,6 +66,11 @@ class Location:
         """Download one file if the checkpoint has it, and return its path either way."""
         self._fetch([name])
         return self.folder / name
+
+    def code_files(self) -> list[Path]:
+        """Download the authors' Python files, which are only ever copied, and return them."""
+        self._fetch(["*.py"])
+        return sorted(self.folder.glob("*.py"))
 
     def weight_files(self) -> list[Path]:
         """Download the weights and return their files: safetensors if there are any, else pickles.

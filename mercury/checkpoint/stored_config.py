@@ -29,24 +29,37 @@ class Section(NamedTuple):
         return self.field_names.get(key, key)
 
 
+_ADDED_TO_MODEL = """sliding_window global_layers self_conditioning global_attention
+    scales_embedding scales_attention value_norm noisy_input_norm post_norms layer_gains""".split()
+
 # By the dotted path of the object within the file.
 SECTIONS = {
     "": Section(
-        "model diffusion end_token_ids chat decoding start_token base_model fill_in tuned".split()
+        """model diffusion end_token_ids chat decoding start_token base_model fill_in tuned
+        origin""".split(),
+        ("origin",),
     ),
+    # An export keeps this one in a file of its own.
+    "origin": Section("family options location config generation_config".split()),
     "model": Section(
         """vocab_size context_length layers width heads kv_heads head_width mlp_width rope_base
         norm_eps qk_norm tie_embeddings time_conditioning time_width stream_embedding moe quantize
         quantize_head drafter_rank rope_width rope_scaling norm mlp qkv_bias out_bias mlp_bias
-        head_bias output_modulation time_is_zero logit_soft_cap""".split(),
-        ("quantize_head", "logit_soft_cap"),
+        head_bias output_modulation time_is_zero logit_soft_cap""".split()
+        + _ADDED_TO_MODEL,
+        ("quantize_head", "logit_soft_cap", *_ADDED_TO_MODEL),
+    ),
+    "model.global_attention": Section(
+        "kv_heads head_width rope_base turning_pairs keys_are_values".split()
     ),
     "model.moe": Section(
         """experts active expert_width shared dense_layers router groups active_groups
-        routed_scale""".split()
+        routed_scale normalises_weights other_dense_layers shared_width own_norms""".split(),
+        ("normalises_weights", "other_dense_layers", "shared_width", "own_norms"),
     ),
     "model.rope_scaling": Section(
-        "kind factor original_context slow_turns fast_turns gain".split(),
+        "kind factor original_context slow_turns fast_turns gain query_growth".split(),
+        ("query_growth",),
         field_names={
             "slow_turns": "beta_slow",
             "fast_turns": "beta_fast",
@@ -55,7 +68,8 @@ SECTIONS = {
     ),
     "diffusion": Section(
         """noise mask_token_id schedule objective block_size clean_blocks
-        temperature_weights""".split(),
+        temperature_weights blocks_follow_prompt""".split(),
+        ("blocks_follow_prompt",),
         field_names={"clean_blocks": "block_causal"},
     ),
     "diffusion.objective": Section(

@@ -56,9 +56,9 @@ class StoredTensors:
             except Exception as error:  # A damaged file can raise nearly anything.
                 raise MercuryError(f"cannot read {path}: {first_line(error):.160}") from error
             for name, shape in shapes.items():
+                self._files[name] = path
                 if not name.endswith(_ROPE_FREQUENCIES):
                     self.shapes[name] = shape
-                    self._files[name] = path
         total_values = sum(math.prod(shape) for shape in self.shapes.values())
         chunk_values = max(int(_CHUNK_FRACTION * total_values), _MIN_CHUNK_VALUES)
         self._chunk_values = min(chunk_values, _MAX_CHUNK_VALUES)
@@ -68,11 +68,11 @@ class StoredTensors:
         if name in self._column_ranges:
             whole, columns = self._column_ranges[name]
             return self.read(whole, rows)[:, columns]
-        path = self._files[name]
-        if path.suffix != ".safetensors":
-            return self._pickled_tensors(path)[name][rows]
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(name)[rows]
+        return self._mapped(name)[rows]
+
+    def beginning_with(self, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
+        """Return the tensors whose names begin with one of `prefixes`, even if discarded."""
+        return {name: self._mapped(name) for name in self._files if name.startswith(prefixes)}
 
     def chunks(self, shape: Sequence[int]) -> Iterator[slice]:
         """Yield the ranges of rows in which to read a tensor of this shape."""
@@ -90,6 +90,10 @@ class StoredTensors:
             self.shapes[f"{name}.{index}"] = [num_rows, min(width, num_columns - start)]
             self._column_ranges[f"{name}.{index}"] = name, slice(start, start + width)
 
+    def discard(self, prefixes: tuple[str, ...]) -> None:
+        """Forget the tensors whose names begin with one of `prefixes`."""
+        self.shapes = {k: shape for k, shape in self.shapes.items() if not k.startswith(prefixes)}
+
     def discard_copy(self, copy: str, original: str) -> None:
         """Forget the tensor `copy` if it equals `original`, as a tied head stored twice does."""
         if copy not in self.shapes or self.shapes[copy] != self.shapes.get(original):
@@ -97,6 +101,13 @@ class StoredTensors:
         chunks = self.chunks(self.shapes[copy])
         if all(self.read(copy, rows).equal(self.read(original, rows)) for rows in chunks):
             del self.shapes[copy]
+
+    def _mapped(self, name: str) -> Tensor:
+        path = self._files[name]
+        if path.suffix != ".safetensors":
+            return self._pickled_tensors(path)[name]
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
 
     def _read_shapes(self, path: Path) -> dict[str, list[int]]:
         if path.suffix != ".safetensors":

@@ -102,9 +102,13 @@ class TrainingCheckpoint:
         """Return the weights with which training goes on, adapters and frozen ones included."""
         return self._reader([MODEL_PREFIX])[1]
 
+    def averaged_weights(self) -> tuple[dict[str, torch.Size], ReadWeights]:
+        """Return the shapes and the values of the EMA where there is one, adapters included."""
+        return self._reader([MODEL_PREFIX, EMA_PREFIX])
+
     def exported_weights(self) -> tuple[dict[str, torch.Size], ReadWeights]:
-        """Return the shapes and the values of the EMA where there is one, with LoRA merged in."""
-        shapes, read = self._reader([MODEL_PREFIX, EMA_PREFIX])
+        """Return `averaged_weights`, with LoRA merged in."""
+        shapes, read = self.averaged_weights()
         rank, alpha = (self.record["recipe"].get(name) for name in ("lora.rank", "lora.alpha"))
         plain = {name: shape for name, shape in shapes.items() if ".lora." not in name}
         return plain, with_lora_merged(read, shapes, alpha / rank if alpha else 1.0)

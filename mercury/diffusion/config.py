@@ -6,7 +6,7 @@ An export stores these settings, because decoding must follow what the model was
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mercury.diffusion.processes import Absorbing, Process, Uniform
+from mercury.diffusion.processes import Absorbing, Process, Uniform, UniformWithPosterior
 from mercury.diffusion.schedules import LogLinear, Schedule
 from mercury.errors import MercuryError
 from mercury.schema import Checked, Count, Fraction, Index, NonNegative
@@ -22,7 +22,9 @@ class ObjectiveConfig(Checked):
     score_entropy_weight: NonNegative = 1.0
     next_token_weight: NonNegative = 1.0
     # Normalised scores come from a distribution over tokens. Free ones have any scale, as in SEDD.
-    scores: Literal["normalised", "free"] = "normalised"
+    # Under uniform noise, that distribution leaves out the position's own token, unless it is the
+    # "posterior". Under absorbing noise the two are the same.
+    scores: Literal["normalised", "posterior", "free"] = "normalised"
     # If true, each document is one noisy block, which holds the prompt too.
     whole_sequence: bool = False
     # Training draws only times above this. The reported bound covers every time regardless.
@@ -64,7 +66,11 @@ class DiffusionConfig(Checked):
     # In a block-causal model, such as SDAR or LLaDA2, a clean token too sees its whole block, and
     # blocks are counted from the start of the prompt.
     block_causal: bool = False
-    # With shifted logits, as in Dream, a noisy token is predicted by the row before it.
+    # A block-causal model may instead count its blocks from the end of the prompt, in both
+    # directions, as dllm's do. The prompt's first block is then the one that may be short.
+    blocks_follow_prompt: bool = False
+    # With shifted logits, as in Dream, a noisy token is predicted by the row before it. For the
+    # first token of a block, that row is in the clean stream.
     logit_shift: bool = False
     # These are the weights of the learned temperature schedule, which `mercury calibrate` fits.
     temperature_weights: tuple[float, ...] | None = None
@@ -83,18 +89,39 @@ class DiffusionConfig(Checked):
         weights = self.temperature_weights
         if weights is not None and len(weights) != _NUM_TEMPERATURE_FEATURES:
             raise MercuryError("temperature_weights must be four numbers")
-        if self.logit_shift and self.denoises and not objective.whole_sequence:
+        if (
+            self.logit_shift
+            and self.denoises
+            and not (objective.whole_sequence or self.block_causal)
+        ):
             raise MercuryError("a model with shifted logits needs objective.whole_sequence=true")
-        can_distil = self.can_verify and objective.scores == "normalised"
+        can_distil = self.can_verify and objective.scores != "free"
         if objective.targets == "clean_stream" and not can_distil:
             raise MercuryError(
                 "objective.targets=clean_stream needs objective=block with absorbing noise"
             )
 
     @property
+    def attention(self) -> Literal["causal", "block", "full"]:
+        """How the model reads a prompt: causally, block-causally or with full attention."""
+        if self.objective.whole_sequence and self.denoises:
+            return "full"
+        return "block" if self.block_causal else "causal"
+
+    @property
     def clean_block_size(self) -> int:
         """The number of clean tokens that see each other. It is 1 for causal attention."""
         return self.block_size if self.block_causal else 1
+
+    def clean_block_offset(self, prompt_length: int, block_size: int) -> int:
+        """Return where a block of clean tokens starts, as a position modulo `block_size`."""
+        return prompt_length % block_size if self.blocks_follow_prompt else 0
+
+    def first_block_start(self, prompt_length: int, block_size: int) -> int:
+        """Return where a reply's first noisy block starts. It may hold the end of the prompt."""
+        if self.block_causal and not self.blocks_follow_prompt:
+            return prompt_length - prompt_length % block_size
+        return prompt_length
 
     @property
     def denoises(self) -> bool:
@@ -124,5 +151,6 @@ class DiffusionConfig(Checked):
         """
         free_scores = self.objective.scores == "free"
         if self.mask_token_id is None:
-            return Uniform(vocab_size, free_scores)
+            kind = UniformWithPosterior if self.objective.scores == "posterior" else Uniform
+            return kind(vocab_size, free_scores)
         return Absorbing(vocab_size, free_scores, self.mask_token_id)

@@ -134,10 +134,21 @@ def predicting_indices(layout: Layout, indices: Tensor, config: DiffusionConfig)
     """Return the tokens whose hidden states predict the noisy tokens at `indices` [N].
 
     Both index the flattened batch. Under `logit_shift` it is the token before, where there is one.
+    Before a noisy block lies another block with noise of its own, or another document. So a block's
+    first token is predicted by the last token of the previous clean block, which cannot see it.
     """
     if not config.logit_shift:
         return indices
-    return indices - (~layout.is_clean & (layout.position > 0)).take(indices).long()
+    is_shifted = (~layout.is_clean & (layout.position > 0)).take(indices)
+    shifted = indices - is_shifted.long()
+    if not config.block_causal:
+        return shifted
+    keys, clean = position_keys(layout.document, layout.position), flat_indices(layout.is_clean)
+    in_clean_stream = clean[
+        torch.searchsorted(keys.take(clean), keys.take(indices) - 1).clamp(max=len(clean) - 1)
+    ]
+    starts_block = (layout.position == layout.block_start).take(indices)
+    return torch.where(is_shifted & starts_block, in_clean_stream, shifted)
 
 
 # While a row is put together, it is a NumPy array with one of these records for each token.
@@ -213,14 +224,16 @@ def _lay_out(row: Row, config: DiffusionConfig) -> _LaidOutRow:
     pieces = []
     for number, document in enumerate(row.documents):
         streams = []
+        size = config.clean_block_size
+        offset = config.clean_block_offset(int(document.target.argmax()), size)
         if config.has_clean_stream:
-            streams.append(_clean_stream(document, config.clean_block_size))
+            streams.append(_clean_stream(document, size, offset))
         if config.denoises and config.objective.whole_sequence:
             streams.append(_one_noisy_block(document))
         elif config.denoises:
             for start, end in _target_runs(document):
                 # A block-causal model's first noisy block may hold the end of the prompt.
-                aligned_start = start - start % config.clean_block_size
+                aligned_start = start - (start - offset) % size
                 streams.append(_noisy_blocks(document, aligned_start, end, config.block_size))
         for records in streams:
             records["document"] = number
@@ -243,14 +256,14 @@ def _records(shape: int | tuple[int, int], **fields: np.ndarray | int) -> np.nda
     return records
 
 
-def _clean_stream(document: Document, block_size: int) -> np.ndarray:
+def _clean_stream(document: Document, block_size: int, offset: int) -> np.ndarray:
     position = np.arange(len(document.tokens))
     targets = np.where(document.target, document.tokens, NO_TARGET)
     return _records(
         len(position),
         token=document.tokens,
         position=position,
-        block_start=position - position % block_size,
+        block_start=np.maximum(position - (position - offset) % block_size, 0),
         is_clean=True,
         next_token=np.append(targets[1:], NO_TARGET),
     )

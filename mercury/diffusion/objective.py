@@ -44,6 +44,7 @@ from mercury.diffusion.losses.functions import (
 from mercury.diffusion.processes import Absorbing
 from mercury.diffusion.schedules import MIN_TIME
 from mercury.errors import MercuryError
+from mercury.kernels.head_loss import CHUNK_LOGITS
 from mercury.model.attention import Layout
 from mercury.model.head import Head
 from mercury.model.moe import Route
@@ -56,6 +57,7 @@ RouteObserver = Callable[[list[Route], Batch, Tensor], Tensor | None]
 # The logs sort noise into these bins, by the percentage of tokens that it hits.
 NOISE_BINS = ("noise_0-25", "noise_25-50", "noise_50-75", "noise_75-100")
 _TIME_GRID = 4096
+_COIN_SCALE = 2**20  # A late binary digit of the number that chose a block's time is a fair coin.
 
 
 def noise_bin(sigma: Tensor) -> Tensor:
@@ -167,7 +169,7 @@ class Objective:
         )
         span = self.config.schedule.span()
         draw = masks_by_count if isinstance(self.process, Absorbing) else hits_by_importance
-        output = objective._evaluate(model, batch, [draw(batch, *span)], observer)
+        output = objective._evaluate(model, batch, [draw(batch, *span)], observer, is_bound=True)
         end_points = self.process.end_points(*span)
         bound = output.score_entropy + end_points * batch.can_be_hit.sum(1)
         # The levels were not drawn as in training. So each sum is divided by the count of tokens
@@ -196,6 +198,7 @@ class Objective:
         batch: Batch,
         draws: Sequence[Noise | BoundNoise],
         observer: RouteObserver | None,
+        is_bound: bool = False,
     ) -> LossOutput:
         # Each draw of noise gets a copy of the rows.
         copies = batch.repeat(len(draws))
@@ -206,7 +209,13 @@ class Objective:
         noisy_indices = predicting_indices(copies.layout, streams.noisy._index, self.config)
         selected = torch.cat([noisy_indices, streams.clean._index])
         routes: list[Route] = []
-        hidden = model(noised.tokens, copies.layout, noised.sigma, selected, report=routes.append)
+        inputs = noised.tokens, copies.layout, noised.sigma
+        estimate = None
+        if model.config.self_conditioning and self.config.denoises:
+            estimate = self._first_estimate(model, inputs, streams.noisy, noisy_indices)
+            if not is_bound:  # Half of the blocks get none, as in a block's first pass.
+                estimate *= (copies.uniforms.time * _COIN_SCALE % 1 < 0.5)[..., None]
+        hidden = model(*inputs, selected, report=routes.append, estimate=estimate)
 
         # The terms, and any auxiliary loss of the experts' routers.
         head = model.head.banning(self.config.mask_token_id)
@@ -217,6 +226,30 @@ class Objective:
             total = total + auxiliary.sum()
 
         return self._summarise(batch, copies, noised, total / len(draws), terms, losses)
+
+    @torch.no_grad()
+    def _first_estimate(
+        self,
+        model: Transformer,
+        inputs: tuple[Tensor, Layout, Tensor],
+        targets: Targets,
+        predicting: Tensor,
+    ) -> Tensor:
+        """Return [B, T, width]: what a pass without an estimate predicts for the noisy targets.
+
+        It reads nothing that the second pass does not, so the two together still give a bound.
+        """
+        hidden, head = model(*inputs, predicting), model.head
+        estimate = torch.zeros(*inputs[0].shape, model.config.width, device=hidden.device)
+        chunk_rows = max(CHUNK_LOGITS[hidden.device.type] // head.vocab_size, 1)
+        for start in range(0, len(hidden), chunk_rows):
+            rows = slice(start, start + chunk_rows)
+            logits = self.process.posterior_logits(
+                head.logits(hidden[rows]).float(), targets.input_token[rows], targets.sigma[rows]
+            )
+            estimate.flatten(0, 1)[targets._index[rows]] = model.estimate_of(logits)
+        torch.clear_autocast_cache()  # It holds casts of the weights that have no gradient.
+        return estimate
 
     def _draw_noise(self, batch: Batch, min_time: float) -> Noise:
         schedule = self.config.schedule

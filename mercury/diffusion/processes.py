@@ -52,6 +52,10 @@ class Process(ABC):
         """Return log-scores from the head's output. The current token's entry is zero."""
 
     @abstractmethod
+    def posterior_logits(self, logits: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
+        """Return logits of the clean token given all the noisy tokens, this position's too."""
+
+    @abstractmethod
     def score_entropy(self, logits: Tensor, noisy: Tensor, clean: Tensor, sigma: Tensor) -> Tensor:
         """Return the loss at `scored` positions, before the weight d sigma / dt."""
 
@@ -81,6 +85,9 @@ class Absorbing(Process):
     def without_mask(self, logits: Tensor) -> Tensor:
         """Return `logits` with -inf for the mask, which is never a clean token."""
         return logits.index_fill(-1, torch.tensor([self.mask_id], device=logits.device), -torch.inf)
+
+    def posterior_logits(self, logits: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
+        return self.without_mask(logits)
 
     def log_scale(self, log_normaliser: Tensor) -> Tensor:
         """Return log Z, where a masked position's scores are Z softmax(logits) / (e^sigma - 1)."""
@@ -156,7 +163,6 @@ class Uniform(Process):
         return log_noised - _gather(log_noised, noisy)[..., None]
 
     def posterior_logits(self, logits: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
-        """Return logits of the clean token given all the noisy tokens, this position's too."""
         if self.free_scores:  # Undo the noise, and clamp scores that no distribution has.
             noised = self.log_score(logits, noisy, sigma).softmax(-1)
             floor = -torch.expm1(-sigma) / self.vocab_size
@@ -216,3 +222,25 @@ class Uniform(Process):
         else:
             weights = score * step.linear_drop[..., None] / self.vocab_size
         return weights.scatter_add(-1, noisy[..., None], 1 - weights.sum(-1, keepdim=True))
+
+
+@dataclass(frozen=True)
+class UniformWithPosterior(Uniform):
+    """Uniform noise for a model whose logits are the posterior, as DiffusionGemma's are.
+
+    Taking out the evidence of a position's own token leaves the leave-one-out logits.
+    """
+
+    def posterior_logits(self, logits: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
+        return logits
+
+    def log_score(self, logits: Tensor, noisy: Tensor, sigma: Tensor) -> Tensor:
+        evidence = self._log_odds(sigma).expand(noisy.shape).to(logits.dtype)
+        left_out = logits.scatter_add(-1, noisy[..., None], -evidence[..., None])
+        return super().log_score(left_out, noisy, sigma)
+
+    def fused_entropy(
+        self, logits: Tensor, weight: Tensor, noisy: Tensor, clean: Tensor, sigma: Tensor
+    ) -> Tensor:
+        logits.scatter_add_(-1, noisy[:, None], -self._log_odds(sigma).to(logits.dtype)[:, None])
+        return super().fused_entropy(logits, weight, noisy, clean, sigma)

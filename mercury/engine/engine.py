@@ -30,6 +30,7 @@ from mercury.engine.decoding.base import Decoder, DecodingSetup, Query, Result
 from mercury.engine.decoding.rules import Prediction, Refined, Rule
 from mercury.engine.drafting.planner import DraftPlanner
 from mercury.engine.drafting.state import DraftingState
+from mercury.engine.estimates import estimates_of_pass, remember_estimates
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
 from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache
 from mercury.engine.model_runner import ModelRunner
@@ -181,9 +182,15 @@ class Engine:
             predictions = sum(len(query.positions) for query in plan.queries)
             sequence.count_pass(len(tokens[-1]), metadata.attention_pairs(index), predictions)
         inputs = {"tokens": np.concatenate(tokens)}
-        if self.model.config.time_conditioning:
+        config = self.model.config
+        if config.time_conditioning or self.diffusion.noise == "uniform":
             levels = noise_levels([one.plan for one in batch], self.diffusion.schedule)
-            inputs["sigma"] = np.repeat(levels, [len(part) for part in tokens])
+            for scheduled, level in zip(batch, levels.tolist(), strict=True):
+                scheduled.plan.queries[-1].sigma = level
+            if config.time_conditioning:
+                inputs["sigma"] = np.repeat(levels, [len(part) for part in tokens])
+        if config.self_conditioning:
+            inputs["estimate"] = estimates_of_pass(batch, config.width)
         has_draft_model = any(one.plan.input.has_draft_model for one in batch)
         hidden = self._runner.run(self.cache, metadata, inputs, has_draft_model)
         if len(groups) == 1:
@@ -212,6 +219,9 @@ class Engine:
     def _update(self, scheduled: Scheduled, results: dict[Query, Result]) -> None:
         """Hand a decoder its results, and remove its sequence if that has finished or failed."""
         sequence = scheduled.sequence
+        if self.model.config.self_conditioning:
+            result = results[scheduled.plan.queries[-1]]
+            remember_estimates(scheduled, result, self.model, self.diffusion)
         try:
             for query in scheduled.plan.queries:
                 if not math.isfinite(sum(results[query].confidence.tolist())):

@@ -70,9 +70,10 @@ class ModelRunner:
     ) -> Tensor:
         """Return the hidden states [N, width] of `metadata.predicting_rows`.
 
-        Each of `inputs` has an entry for each row of the pass. They are "tokens", and "sigma" for a
-        time-conditioned model, and "place" and "last_hidden" for a block drafter. The pass writes
-        the keys and values of all its rows to `cache`, in the draft model's layers too if asked.
+        Each of `inputs` has an entry for each row of the pass. They are "tokens", "sigma" for a
+        time-conditioned model, "estimate" for a self-conditioned one, and "place" and "last_hidden"
+        for a block drafter. The pass writes the keys and values of all its rows to `cache`, in the
+        draft model's layers too if asked.
         """
         drafter = None
         if has_draft_model and self.draft_runner is not None:
@@ -129,11 +130,12 @@ class ModelRunner:
         if isinstance(model, BlockDrafter):
             offset = model.input_offset(named["place"][None], named["last_hidden"][None])
             return model(*arguments, offset=offset)
+        conditioning = {"estimate": named["estimate"][None]} if "estimate" in named else {}
         if drafter is None:
-            return model(*arguments)
+            return model(*arguments, **conditioning)
 
         features = LayerOutputs(drafter.block.target_layers)
-        hidden = model(*arguments, tap=features)
+        hidden = model(*arguments, tap=features, **conditioning)
         context = drafter.context(features.kept())
         rotate = rotation(layout.position, drafter.config.layer_specs[0].rope, context.dtype)
         for layer in range(drafter.config.layers):

@@ -8,7 +8,17 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 from mercury.registry import plugin_options
-from mercury.schema import Checked, Count, NonNegative, Option, Range, Seed, option, options_of
+from mercury.schema import (
+    Checked,
+    Count,
+    Index,
+    NonNegative,
+    Option,
+    Range,
+    Seed,
+    option,
+    options_of,
+)
 
 TemperatureSchedule = Literal["constant", "linear", "learned"]
 CacheMode = Literal["exact", "none", "prefix", "dual"]
@@ -17,13 +27,22 @@ DraftTokens = Annotated[int, Range(0, 63)]
 TopP = Annotated[float, Range(0, 1, "(]")]
 Probability = Annotated[float, Range(0, 1)]
 
+STOPPING_OPTIONS = "stable_passes", "stop_entropy"
+ENTROPY_BOUND_OPTIONS = "entropy_bound", "final_temperature_ratio", *STOPPING_OPTIONS
+_LATER_OPTIONS = (
+    *ENTROPY_BOUND_OPTIONS,
+    *("chat_template_kwargs", "draft_tokens", "draft_lookup"),
+    *("editing_threshold", "max_post_steps", "sub_block_size", "causal_first_token"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Options(Checked):
     """How one request is decoded, once the checkpoint's defaults have been filled in."""
 
     sampler: str = option(
-        help="threshold, confidence, entropy, euler, analytic, autoregressive or verified"
+        help="threshold, confidence, entropy, entropy_bound, first_hitting, euler, analytic,"
+        " autoregressive or verified"
     )
     refinement_steps: Count = option(4, "the most forward passes that a block may take")
     temperature: NonNegative = option(0.7, "0 is greedy")
@@ -34,6 +53,26 @@ class Options(Checked):
     threshold: Probability = option(0.9, "sampler=threshold unmasks every token this confident")
     revision: Probability = option(
         0.0, "replace a token whose causal probability is below this fraction of the best token's"
+    )
+    entropy_bound: NonNegative = option(
+        0.1, "nats that the tokens of one pass of sampler=entropy_bound may have, beyond the last's"
+    )
+    final_temperature_ratio: Probability = option(
+        1.0, "sampler=entropy_bound cools towards this share of the temperature within a block"
+    )
+    stable_passes: Index = option(
+        1, "under uniform noise, a block may end once its likeliest tokens repeat this often"
+    )
+    stop_entropy: NonNegative = option(0.005, "such a block also needs a mean entropy below this")
+    editing_threshold: Probability | None = option(
+        None, "replace a block's visible token by any other that is more confident than this"
+    )
+    max_post_steps: Index = option(16, "the most passes that edit a block once it has no masks")
+    sub_block_size: Count | None = option(
+        None, "unmask a block in parts of this many tokens, from left to right"
+    )
+    causal_first_token: bool = option(
+        False, "the clean stream predicts a block's first token, in a pass of its own"
     )
     draft_tokens: DraftTokens | None = option(
         None, "tokens that sampler=verified drafts for each pass; null follows the load"
@@ -65,7 +104,7 @@ class Options(Checked):
         values = dataclasses.asdict(self)
         sampler_options = values.pop("sampler_options")
         # The first release's results do not have these names, so they appear only when set.
-        for name in ("chat_template_kwargs", "draft_tokens", "draft_lookup"):
+        for name in _LATER_OPTIONS:
             if values[name] in (BUILT_IN_OPTIONS[name].default, {}):
                 del values[name]
         return values | sampler_options

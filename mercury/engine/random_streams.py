@@ -19,6 +19,7 @@ _FIRST_REVIEW = 2**33
 # These are applied to the seed of one pass at one position. Its low counters draw the token.
 _REVERSE_STEP = 2**32
 _GRAMMAR_REDRAW = 2**34
+_NEW_NOISE = 2**35
 
 
 def position_seeds(request_seed: np.ndarray, length: int) -> np.ndarray:
@@ -49,3 +50,8 @@ def reverse_step_seeds(seeds_of_pass: np.ndarray) -> np.ndarray:
 def grammar_redraw_seeds(seeds_of_pass: np.ndarray) -> np.ndarray:
     """Return the seeds that draw again where the grammar has refused a token."""
     return split_seed(seeds_of_pass, _GRAMMAR_REDRAW)
+
+
+def new_noise(seeds_of_pass: np.ndarray) -> np.ndarray:
+    """Return the numbers in [0, 1) that pick new noise for the positions which a pass rejects."""
+    return uniform(split_seed(seeds_of_pass, _NEW_NOISE), 0)

@@ -13,7 +13,14 @@ from typing import Any
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.decoding import SAMPLERS
 from mercury.engine.decoding.base import Sampler
-from mercury.engine.options import BUILT_IN_OPTIONS, CacheMode, Options, decoding_options
+from mercury.engine.options import (
+    BUILT_IN_OPTIONS,
+    ENTROPY_BOUND_OPTIONS,
+    STOPPING_OPTIONS,
+    CacheMode,
+    Options,
+    decoding_options,
+)
 from mercury.errors import MercuryError, unknown
 from mercury.schema import build, options_of, without_none
 from mercury.text.grammar import check_format
@@ -45,6 +52,7 @@ def resolve_options(
 
     options = _resolve_schedule(options, chosen, sampler, diffusion)
     options = _resolve_revision(options, chosen, sampler, diffusion.can_verify, kv_cache)
+    options = _resolve_block_passes(options, chosen, sampler, diffusion)
     block_size = _block_size(options, chosen, sampler, diffusion, full_attention)
     has_suffix = options.suffix is not None and not (
         isinstance(options.suffix, str) and options.suffix == ""
@@ -105,7 +113,7 @@ def _resolve_schedule(
 ) -> Options:
     """Check the options that shape a sampler's passes, which not every sampler has."""
     ignored = sampler.ignored_options()
-    for name in ("threshold", "draft_tokens", "draft_lookup"):
+    for name in ("threshold", "draft_tokens", "draft_lookup", *ENTROPY_BOUND_OPTIONS):
         if name in chosen and name in ignored:
             raise MercuryError(f"{name} has no effect with sampler={sampler.name}")
     has_no_schedule = "temperature_schedule" in ignored
@@ -143,6 +151,47 @@ def _resolve_revision(
             f" {sampler.min_passes_before_review}"
         )
     return options
+
+
+def _resolve_block_passes(
+    options: Options, chosen: Mapping[str, Any], sampler: type[Sampler], diffusion: DiffusionConfig
+) -> Options:
+    """Check the options with which some families' authors order the passes of a block."""
+    is_uniform = diffusion.noise == "uniform"
+    for name in STOPPING_OPTIONS:
+        options = _kept_if(is_uniform, name, "a model with uniform noise", options, chosen)
+    is_plain = sampler.can_be_revised() and not is_uniform
+    plain_samplers = "a sampler that unmasks blocks, such as threshold or confidence"
+    if diffusion.logit_shift and diffusion.block_causal:
+        # No row of the block predicts its first token.
+        if not is_plain or chosen.get("causal_first_token") is False:
+            raise MercuryError(f"this model needs causal_first_token=true, and {plain_samplers}")
+        options = dataclasses.replace(options, causal_first_token=True)
+    elif options.causal_first_token:
+        can_predict = is_plain and diffusion.can_verify and not options.revision
+        needs = f"a next-token loss, no revision, and {plain_samplers}"
+        options = _kept_if(can_predict, "causal_first_token", needs, options, chosen)
+    options = _kept_if(is_plain, "sub_block_size", plain_samplers, options, chosen)
+    conflicts = options.revision, options.response_format, options.causal_first_token
+    can_edit = is_plain and not diffusion.logit_shift and not any(conflicts)
+    needs = (
+        f"{plain_samplers}, with no logit shift, revision, causal_first_token or response_format"
+    )
+    options = _kept_if(can_edit, "editing_threshold", needs, options, chosen)
+    edits = options.editing_threshold is not None
+    return _kept_if(edits, "max_post_steps", "editing_threshold", options, chosen)
+
+
+def _kept_if(
+    is_possible: bool, name: str, needs: str, options: Options, chosen: Mapping[str, Any]
+) -> Options:
+    """Refuse an option that cannot take effect if the user chose it, and else turn it off."""
+    off = BUILT_IN_OPTIONS[name].default
+    if is_possible or getattr(options, name) == off:
+        return options
+    if name in chosen:
+        raise MercuryError(f"{name} needs {needs}")
+    return dataclasses.replace(options, **{name: off})
 
 
 def _block_size(

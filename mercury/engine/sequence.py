@@ -68,6 +68,8 @@ class Sequence:
         # These two describe the last pass that predicted each position. Passes count from 1.
         self.unmasked_in_pass = np.zeros(self.canvas_end, int)
         self.confidence = np.zeros(self.canvas_end, float)
+        # By position, what a model with self-conditioning reads of the last pass.
+        self.estimates: dict[int, np.ndarray] = {}
 
         self.block_table = BlockTable()
         self.forward_passes = 0

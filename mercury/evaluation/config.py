@@ -8,7 +8,10 @@ from mercury.errors import MercuryError
 from mercury.schema import Checked, Count, Positive, Range, given
 
 # The options of loading and decoding that also affect a likelihood.
-_LIKELIHOOD_OPTIONS = {"seed", "block_size", "quantize", "tokenizer", "chat", "mask_token_id"}
+_LIKELIHOOD_OPTIONS = {
+    *("seed", "block_size", "quantize", "tokenizer"),
+    *("chat", "mask_token_id", "attention"),
+}
 
 
 @dataclasses.dataclass(frozen=True)

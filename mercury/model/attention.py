@@ -26,7 +26,7 @@ from mercury.kernels.checks import require_close
 from mercury.kernels.dispatch import trusted
 from mercury.model.config import LayerSpec, ModelConfig
 from mercury.model.lora import dense_projection
-from mercury.model.norm import Norm
+from mercury.model.norm import Norm, unit_rms
 from mercury.model.rope import Rotate
 
 # attend(layer_index, query, key, value) returns [B, T, heads, head_width]. The query has that shape
@@ -61,7 +61,7 @@ class Layout(NamedTuple):
         return Layout(*(field[index] for field in self))
 
 
-def sees(query: Layout, key: Layout) -> Tensor:
+def sees(query: Layout, key: Layout, window: int | None = None) -> Tensor:
     """Return whether each query token attends to each key token. The fields are broadcast.
 
     A token sees only tokens of its own document, and of those:
@@ -80,18 +80,23 @@ def sees(query: Layout, key: Layout) -> Tensor:
         a noisy block   it sees the clean tokens before it by 1, and itself in both directions by 2
         full attention  the whole document is one noisy block
 
+    A sliding `window` limits 1 to the `window` - 1 tokens before the query's block. Under causal
+    attention that is the usual window, and a noisy block has one window for all its tokens.
+
     Padding is a document of its own, and every token sees itself, so no softmax is empty.
     """
     is_earlier_and_clean = key.is_clean & (key.block_start < query.block_start)
+    if window is not None:
+        is_earlier_and_clean = is_earlier_and_clean & (key.position > query.block_start - window)
     in_same_block = (key.is_clean == query.is_clean) & (key.block_start == query.block_start)
     return (key.document == query.document) & (is_earlier_and_clean | in_same_block)
 
 
-def visible(query: Layout, key: Layout) -> Tensor:
+def visible(query: Layout, key: Layout, window: int | None = None) -> Tensor:
     """Return the boolean mask [B, Tq, Tk] of `sees`, for layouts of [B, Tq] and [B, Tk] tokens."""
     queries = Layout(*(field[:, :, None] for field in query))
     keys = Layout(*(field[:, None, :] for field in key))
-    return sees(queries, keys)
+    return sees(queries, keys, window)
 
 
 def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -108,8 +113,11 @@ class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig, spec: LayerSpec, layer_index: int) -> None:
         super().__init__()
         self.layer_index = layer_index
-        self.qkv_heads = spec.qkv_heads
-        qkv_width = sum(spec.qkv_heads) * spec.head_width
+        self.projected_heads = spec.projected_heads
+        self.value_eps = config.norm_eps if config.value_norm else None
+        # Every `Attend` divides by sqrt(head_width), which this factor undoes.
+        self.query_gain = None if config.scales_attention else spec.head_width**0.5
+        qkv_width = sum(spec.projected_heads) * spec.head_width
         query_width = spec.heads * spec.head_width
         self.qkv = dense_projection(config, config.width, qkv_width, config.qkv_bias)
         self.out = dense_projection(config, query_width, config.width, config.out_bias)
@@ -119,19 +127,23 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor, rotate: Rotate, attend: Attend, noisy: Tensor | None) -> Tensor:
         """Return [B, T, width] for `x`. A drafter adapter acts where `noisy` [B, T, 1] holds."""
         query, key, value = self._heads(x, noisy)
-        query = rotate(self.query_norm(query))
-        key = rotate(self.key_norm(key))
+        query = rotate.query(self.query_norm(query))
+        if self.query_gain is not None:
+            query = query * self.query_gain
+        key = rotate.key(self.key_norm(key))
         attended = attend(self.layer_index, query, key, value)
         return self.out(attended.flatten(-2), noisy=noisy)
 
     def key_and_value(self, x: Tensor, rotate: Rotate) -> tuple[Tensor, Tensor]:
         """Return them as `Attend` takes them, for rows `x` that are attended to and ask nothing."""
         _, key, value = self._heads(x, None)
-        return rotate(self.key_norm(key)), value
+        return rotate.key(self.key_norm(key)), value
 
-    def _heads(self, x: Tensor, noisy: Tensor | None) -> tuple[Tensor, ...]:
-        heads = self.qkv(x, noisy=noisy).unflatten(-1, (sum(self.qkv_heads), -1))
-        return heads.split(self.qkv_heads, -2)
+    def _heads(self, x: Tensor, noisy: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        heads = self.qkv(x, noisy=noisy).unflatten(-1, (sum(self.projected_heads), -1))
+        query, *others = heads.split(self.projected_heads, -2)
+        key, value = others[0], others[-1]
+        return query, key, value if self.value_eps is None else unit_rms(value, self.value_eps)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
@@ -173,6 +185,21 @@ def uncached_attention(
     Long rows skip the tiles of the mask that are wholly hidden. On a GPU that is FlexAttention,
     which is used once it has passed a check with the heads of `config`.
     """
+    if config is None or config.sliding_window is None:
+        return _attention_within(None, layout, dtype, config)
+    windows = [spec.window for spec in config.layer_specs]
+    attends = {x: _attention_within(x, layout, dtype, config) for x in dict.fromkeys(windows)}
+
+    def attend(layer_index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return attends[windows[layer_index]](layer_index, query, key, value)
+
+    return attend
+
+
+def _attention_within(
+    window: int | None, layout: Layout, dtype: torch.dtype, config: ModelConfig | None
+) -> Attend:
+    """Return `uncached_attention` for the layers that have this `window`."""
     length = layout.is_clean.shape[1]
     is_training = torch.is_grad_enabled()
     min_length = _MIN_LENGTH_FOR_FLEX if is_training else _MIN_LENGTH_FOR_FLEX_WITHOUT_GRAD
@@ -180,10 +207,11 @@ def uncached_attention(
         flex_dtype = dtype
         if torch.is_autocast_enabled("cuda"):
             flex_dtype = torch.get_autocast_dtype("cuda")
-        if all(_flex_is_trusted(layout, flex_dtype, spec) for spec in config.layer_specs):
-            return block_sparse_attention(layout, flex_dtype)
+        specs = [spec for spec in config.layer_specs if spec.window == window]
+        if all(_flex_is_trusted(layout, flex_dtype, spec) for spec in specs):
+            return block_sparse_attention(layout, flex_dtype, window)
 
-    bias = as_bias(visible(layout, layout), dtype)
+    bias = as_bias(visible(layout, layout, window), dtype)
     use_tiles = bias.is_cpu and length > 2 * QUERY_TILE and not torch.is_autocast_enabled("cpu")
     tiles = tiles_of(bias) if use_tiles else None
 
@@ -195,14 +223,14 @@ def uncached_attention(
     return attend
 
 
-def block_sparse_attention(layout: Layout, dtype: torch.dtype) -> Attend:
+def block_sparse_attention(layout: Layout, dtype: torch.dtype, window: int | None = None) -> Attend:
     """Return an `Attend` that uses FlexAttention, which skips the tiles that `sees` hides."""
 
     def mask_mod(row: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
-        return sees(layout.indexed((row, query_index)), layout.indexed((row, key_index)))
+        return sees(layout.indexed((row, query_index)), layout.indexed((row, key_index)), window)
 
     def mask_of(queries: slice) -> Tensor:
-        return visible(layout.indexed((slice(None), queries)), layout)
+        return visible(layout.indexed((slice(None), queries)), layout, window)
 
     mask = flex.block_mask(mask_mod, mask_of, *layout.is_clean.shape)
 
@@ -215,7 +243,7 @@ def block_sparse_attention(layout: Layout, dtype: torch.dtype) -> Attend:
 
 def _flex_is_trusted(layout: Layout, dtype: torch.dtype, spec: LayerSpec) -> bool:
     # Each shape of heads is compiled into a kernel of its own, so each is checked once.
-    variant = dtype, spec.heads, spec.kv_heads, spec.head_width
+    variant = dtype, spec.heads, spec.kv_heads, spec.head_width, spec.window
     check = functools.partial(_check_flex, layout, dtype, spec)
     return trusted("block-sparse attention", layout.is_clean.device, variant, check)
 
@@ -229,8 +257,8 @@ def _check_flex(layout: Layout, dtype: torch.dtype, spec: LayerSpec) -> None:
     heads = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     heads = heads.to(layout.is_clean.device, dtype).requires_grad_()
     query, key, value = heads.split(spec.qkv_heads, 2)
-    actual = block_sparse_attention(layout, dtype)(0, query, key, value)
-    expected = attention(query, key, value, as_bias(visible(layout, layout), dtype))
+    actual = block_sparse_attention(layout, dtype, spec.window)(0, query, key, value)
+    expected = attention(query, key, value, as_bias(visible(layout, layout, spec.window), dtype))
     require_close(actual, expected, dtype)
     (actual_grad,) = torch.autograd.grad(actual.square().sum(), heads)
     (expected_grad,) = torch.autograd.grad(expected.square().sum(), heads)

@@ -7,12 +7,13 @@ width, needs only another way to derive the specs, in `ModelConfig._layer_spec`.
 A new field also needs its key in `mercury.checkpoint.stored_config`.
 """
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Literal
 
 from mercury.errors import MercuryError
-from mercury.schema import Checked, Count, Index, Positive
+from mercury.schema import Checked, Count, Index, NonNegative, Positive
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,18 @@ class MoEConfig(Checked):
     active_groups: Count = 1
     routed_scale: Positive = 1.0  # It multiplies the output of the routed experts.
 
+    # The remaining fields are the ways in which imported families differ.
+    # Whether the weights of a token's experts are divided by their sum. None does so if there are
+    # several: a single weight would become one, which would leave the router no gradient.
+    normalises_weights: bool | None = None
+    other_dense_layers: tuple[
+        Index, ...
+    ] = ()  # The layers with these indices keep a dense MLP too.
+    shared_width: Count | None = None  # of a shared expert, if it is not `expert_width`
+    # As in Gemma 4, the router, the routed experts and the shared ones each normalise their own
+    # input, the last two also their output, and each routed expert has a learnt gain.
+    own_norms: bool = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.experts % self.groups:
@@ -39,12 +52,26 @@ class MoEConfig(Checked):
             )
         if self.active_groups > self.groups:
             raise MercuryError(f"model.moe.active_groups exceeds model.moe.groups ({self.groups})")
+        if self.own_norms and not self.shared:
+            raise MercuryError("model.moe.own_norms needs a shared expert")
         reachable = self.experts // self.groups * self.active_groups
         if self.active > reachable:
             raise MercuryError(
                 f"model.moe.active ({self.active}) exceeds the {reachable} experts"
                 " a token can reach"
             )
+
+    @property
+    def normalises(self) -> bool:
+        return self.active > 1 if self.normalises_weights is None else self.normalises_weights
+
+    @property
+    def fused_shared_width(self) -> int:
+        """The hidden width of the one MLP that holds all shared experts."""
+        return self.shared * (self.shared_width or self.expert_width)
+
+    def is_in_layer(self, index: int) -> bool:
+        return index >= self.dense_layers and index not in self.other_dense_layers
 
 
 @dataclass(frozen=True)
@@ -62,6 +89,20 @@ class RopeScaling(Checked):
     beta_slow: Positive
     beta_fast: Positive
     attention_factor: Positive = 1.0  # It multiplies the rotated queries and keys.
+    # As in Llama 4, the query at position p is multiplied by
+    # 1 + query_growth * ln(1 + floor(p / original_context)).
+    query_growth: NonNegative = 0.0
+
+
+@dataclass(frozen=True)
+class GlobalAttention(Checked):
+    """The attention of `ModelConfig.global_layers`, where it has another shape than the others'."""
+
+    kv_heads: Count
+    head_width: Count
+    rope_base: Positive
+    turning_pairs: Index  # RoPE turns only this many of a head's pairs, which are the fastest.
+    keys_are_values: bool  # One projection gives both.
 
 
 @dataclass(frozen=True)
@@ -72,6 +113,7 @@ class RopeSpec:
     rotated_width: int  # This many leading dimensions of a head are rotated.
     base: float
     scaling: RopeScaling | None
+    turning_pairs: int | None = None  # The pairs after these have a frequency of zero.
 
 
 @dataclass(frozen=True)
@@ -84,11 +126,18 @@ class LayerSpec:
     rope: RopeSpec
     mlp_width: int  # This is the hidden width of the dense MLP, which a layer of experts lacks.
     moe: MoEConfig | None  # It is None in a layer that has a dense MLP.
+    window: int | None = None  # This is the length of its sliding window, if it has one.
+    keys_are_values: bool = False
 
     @property
     def qkv_heads(self) -> list[int]:
-        """The numbers of query, key and value heads, in the order of the fused projection."""
+        """The numbers of query, key and value heads."""
         return [self.heads, self.kv_heads, self.kv_heads]
+
+    @property
+    def projected_heads(self) -> list[int]:
+        """Those of `qkv_heads` that the fused projection computes, in its order."""
+        return self.qkv_heads[:2] if self.keys_are_values else self.qkv_heads
 
 
 @dataclass(frozen=True)
@@ -117,12 +166,16 @@ class ModelConfig(Checked):
     quantize_head: bool = False  # The embedding and the head are stored as int8 too.
     # Each dense matrix has a low-rank change of this rank, which applies to noisy tokens alone.
     drafter_rank: Count | None = None
+    # A token attends to its own block, and to the `sliding_window` - 1 tokens before that block.
+    sliding_window: Count | None = None
+    global_layers: tuple[Index, ...] = ()  # The layers with these indices have no window.
+    self_conditioning: bool = False  # A noisy token also reads the previous pass's prediction.
 
     # The remaining fields are the ways in which imported families differ.
     rope_width: Count | None = None  # RoPE rotates this many dimensions of a head; None is all.
     rope_scaling: RopeScaling | None = None
     norm: Literal["rms", "layer"] = "rms"
-    mlp: Literal["swiglu", "gelu"] = "swiglu"
+    mlp: Literal["swiglu", "geglu", "gelu"] = "swiglu"
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -130,6 +183,13 @@ class ModelConfig(Checked):
     output_modulation: bool = False  # The noise level also modulates the last norm.
     time_is_zero: bool = False  # The time conditioning is there, but always reads a level of zero.
     logit_soft_cap: Positive | None = None  # Logits become cap * tanh(logits / cap).
+    global_attention: GlobalAttention | None = None
+    scales_embedding: bool = False  # Embeddings are multiplied by sqrt(width).
+    scales_attention: bool = True  # Attention's logits are divided by sqrt(head_width).
+    value_norm: bool = False  # Each head's values are normalised, with no gain.
+    noisy_input_norm: bool = False  # So is a noisy token's embedding, after self-conditioning.
+    post_norms: bool = False  # Each residual branch also normalises its output.
+    layer_gains: bool = False  # A layer's output is multiplied by a learnt number for each stream.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -137,13 +197,19 @@ class ModelConfig(Checked):
             raise MercuryError(
                 f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})"
             )
-        if self.moe is not None and self.moe.dense_layers >= self.layers:
+        if self.moe is not None and not any(map(self.moe.is_in_layer, range(self.layers))):
             raise MercuryError(f"model.moe.dense_layers leaves no experts in {self.layers} layers")
         rotated_width = self.rope_width or self.head_width
         if rotated_width % 2 or rotated_width > self.head_width:
             raise MercuryError(
                 f"RoPE needs an even width within model.head_width, got {rotated_width}"
             )
+        if self.global_layers and max(self.global_layers) >= self.layers:
+            raise MercuryError(f"model.global_layers must be below model.layers ({self.layers})")
+        if self.global_layers and not (self.sliding_window or self.global_attention):
+            raise MercuryError("model.global_layers has no effect without model.sliding_window")
+        if self.global_attention and self.heads % self.global_attention.kv_heads:
+            raise MercuryError("model.heads must be a multiple of the global layers' kv_heads")
         if self.quantize_head and (self.quantize != "int8" or self.head_bias):
             raise MercuryError("model.quantize_head needs quantize=int8 and a head with no bias")
         if self.head_bias and self.tie_embeddings:
@@ -159,9 +225,14 @@ class ModelConfig(Checked):
         """The distinct rotary embeddings of the layers."""
         return tuple(dict.fromkeys(spec.rope for spec in self.layer_specs))
 
+    @property
+    def num_expert_layers(self) -> int:
+        return sum(spec.moe is not None for spec in self.layer_specs)
+
     def _layer_spec(self, index: int) -> LayerSpec:
-        has_experts = self.moe is not None and index >= self.moe.dense_layers
-        return LayerSpec(
+        has_experts = self.moe is not None and self.moe.is_in_layer(index)
+        is_global = index in self.global_layers
+        spec = LayerSpec(
             heads=self.heads,
             kv_heads=self.kv_heads,
             head_width=self.head_width,
@@ -173,4 +244,15 @@ class ModelConfig(Checked):
             ),
             mlp_width=self.mlp_width,
             moe=self.moe if has_experts else None,
+            window=None if is_global else self.sliding_window,
+        )
+        own = self.global_attention
+        if own is None or not is_global:
+            return spec
+        return dataclasses.replace(
+            spec,
+            kv_heads=own.kv_heads,
+            head_width=own.head_width,
+            rope=RopeSpec(own.head_width, own.head_width, own.rope_base, None, own.turning_pairs),
+            keys_are_values=own.keys_are_values,
         )

@@ -1,6 +1,7 @@
 """The dense feed-forward network.
 
 SwiGLU:  out(silu(gate) * value),  where [gate, value] = up(x)
+GeGLU:   out(gelu(gate) * value)
 GELU:    out(gelu(up(x)))
 """
 
@@ -53,15 +54,15 @@ class MLP(nn.Module):
 
 
 def up_width(activation: str, hidden_width: int) -> int:
-    """Return the outputs of the first projection, which for SwiGLU holds the gate as well."""
-    return 2 * hidden_width if activation == "swiglu" else hidden_width
+    """Return the outputs of the first projection, which holds any gate as well."""
+    return hidden_width if activation == "gelu" else 2 * hidden_width
 
 
 def activate(activation: str, hidden: Tensor) -> Tensor:
     """Return [..., hidden_width] for the first projection's output `hidden`."""
     if activation == "gelu":
         return F.gelu(hidden, approximate="tanh")
-    if kernels := dispatch.c_kernels_for(hidden):
+    if activation == "swiglu" and (kernels := dispatch.c_kernels_for(hidden)):
         return kernels.swiglu(hidden)
     gate, value = hidden.chunk(2, -1)
-    return F.silu(gate) * value
+    return (F.silu(gate) if activation == "swiglu" else F.gelu(gate, approximate="tanh")) * value

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mercury.kernels.matmul import linear
 from mercury.model.config import ModelConfig, MoEConfig
 from mercury.model.mlp import MLP, activate, up_width
+from mercury.model.norm import Norm
 from mercury.model.projection import Projection
 
 _EPSILON = 1e-20  # Sigmoid scores can all underflow to zero, and their sum is a divisor.
@@ -65,8 +66,7 @@ class Router(nn.Module):
             selection_scores = scores.detach() + self.bias
         chosen = self._within_best_groups(selection_scores).topk(self.config.active).indices
         weights = scores.gather(1, chosen)
-        # A single weight would be normalised to one, which would leave the router no gradient.
-        if self.config.active > 1:
+        if self.config.normalises:
             weights = _normalised(weights)
         return Route(logits, scores, chosen), weights * self.config.routed_scale
 
@@ -106,7 +106,7 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.router = Router(config.width, moe)
         self.experts = Experts(config, moe)
-        self.shared = MLP(config, moe.shared * moe.expert_width) if moe.shared else None
+        self.shared = MLP(config, moe.fused_shared_width) if moe.shared else None
 
     def forward(self, x: Tensor, noisy: Tensor | None = None) -> tuple[Tensor, Route]:
         """Return the output for `x` [..., width], and the route that its tokens took.
@@ -115,7 +115,14 @@ class MixtureOfExperts(nn.Module):
         """
         tokens = x.flatten(0, -2)
         route, weights = self.router(tokens)
+        out = self._routed(tokens, route, weights).view_as(x)
+        if self.shared is not None:
+            shared_out, _ = self.shared(x, noisy)
+            out = out + shared_out
+        return out, route
 
+    def _routed(self, tokens: Tensor, route: Route, weights: Tensor) -> Tensor:
+        """Return [N, width]: the sum of each token's experts, under its `weights` [N, active]."""
         # Each pair of a token and one of its experts becomes a row, and rows are sorted by expert.
         expert_of_row, order = route.chosen.flatten().sort(stable=True)
         counts = expert_of_row.new_zeros(self.router.config.experts)
@@ -125,11 +132,29 @@ class MixtureOfExperts(nn.Module):
 
         # Rows are gathered and then summed. A scatter would add them in no fixed order on a GPU.
         out = out.index_select(0, order.argsort()).unflatten(0, weights.shape)
-        out = (out * weights[..., None]).sum(1).to(x.dtype).view_as(x)
-        if self.shared is not None:
-            shared_out, _ = self.shared(x, noisy)
-            out = out + shared_out
-        return out, route
+        return (out * weights[..., None]).sum(1).to(tokens.dtype)
+
+
+class NormedMixture(MixtureOfExperts):
+    """The mixture of `MoEConfig.own_norms`. Its input is the residual stream, with no norm."""
+
+    def __init__(self, config: ModelConfig, moe: MoEConfig) -> None:
+        super().__init__(config, moe)
+        self.router_norm = Norm(config, config.width)
+        self.experts_norm = Norm(config, config.width)
+        self.experts_post_norm = Norm(config, config.width)
+        self.shared_norm = Norm(config, config.width)
+        self.shared_post_norm = Norm(config, config.width)
+        self.expert_gains = nn.Parameter(torch.ones(moe.experts))
+
+    def forward(self, x: Tensor, noisy: Tensor | None = None) -> tuple[Tensor, Route]:
+        assert self.shared is not None
+        tokens = x.flatten(0, -2)
+        route, weights = self.router(self.router_norm(tokens) * x.shape[-1] ** -0.5)
+        weights = weights * self.expert_gains[route.chosen]
+        routed = self._routed(self.experts_norm(tokens), route, weights).view_as(x)
+        shared, _ = self.shared(self.shared_norm(x), noisy)
+        return self.experts_post_norm(routed) + self.shared_post_norm(shared), route
 
 
 def _normalised(scores: Tensor) -> Tensor:

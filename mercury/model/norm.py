@@ -21,3 +21,8 @@ class Norm(nn.Module):
         if self.subtracts_mean:
             return F.layer_norm(x, self.weight.shape, self.weight.to(x.dtype), eps=self.eps)
         return rms_norm(x, self.weight, self.eps)
+
+
+def unit_rms(x: Tensor, eps: float) -> Tensor:
+    """Return RMSNorm of `x` over its last dimension, with no gain."""
+    return F.rms_norm(x, x.shape[-1:], eps=eps)

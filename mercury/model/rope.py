@@ -9,6 +9,7 @@ p, pair i is rotated by the angle
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +17,28 @@ from torch import Tensor
 from mercury.kernels import dispatch
 from mercury.model.config import ModelConfig, RopeScaling, RopeSpec
 
-# It rotates queries or keys [B, T, heads, head_width] by their positions.
-Rotate = Callable[[Tensor], Tensor]
+# It takes queries or keys [B, T, heads, head_width], and encodes their positions.
+_Encode = Callable[[Tensor], Tensor]
+
+
+class Rotate(NamedTuple):
+    """What RoPE does to the queries and to the keys of one pass."""
+
+    query: _Encode
+    key: _Encode
 
 
 def rotation(positions: Tensor, spec: RopeSpec, dtype: torch.dtype) -> Rotate:
     """Return the rotation for `positions` [B, T]. Angles are float32, whatever `dtype` is."""
+    rotate, scaling = _rotation(positions, spec, dtype), spec.scaling
+    if scaling is None or not scaling.query_growth:
+        return Rotate(rotate, rotate)
+    contexts_passed = (positions // scaling.original_context)[..., None, None]
+    gain = (1 + scaling.query_growth * contexts_passed.float().log1p()).to(dtype)
+    return Rotate(lambda query: rotate(query) * gain, rotate)
+
+
+def _rotation(positions: Tensor, spec: RopeSpec, dtype: torch.dtype) -> _Encode:
     pair_frequencies = _frequencies(spec, positions.device)
     factor = 1.0 if spec.scaling is None else spec.scaling.attention_factor
     if dtype == torch.float32 and (kernels := dispatch.c_kernels_for(pair_frequencies)):
@@ -56,6 +73,8 @@ def _frequencies(spec: RopeSpec, device: torch.device) -> Tensor:
     """Return [rotated_width / 2]: the angle by which each pair turns at each position."""
     pairs = torch.arange(spec.rotated_width // 2, device="cpu")
     unscaled = 1 / spec.base ** (2 * pairs / spec.rotated_width)
+    if spec.turning_pairs is not None:
+        unscaled[spec.turning_pairs :] = 0
     scaling = spec.scaling
     if scaling is None:
         return unscaled.to(device)

@@ -20,6 +20,7 @@ from mercury.model.moe import Route, Router
 from mercury.model.norm import Norm
 from mercury.model.projection import Projection
 from mercury.model.rope import rotation
+from mercury.model.self_conditioning import SelfConditioning, mean_embedding
 from mercury.model.time_conditioning import Modulation, TimeEmbedding
 
 _INIT_STD = 0.02
@@ -48,6 +49,7 @@ class Transformer(nn.Module):
         )
         self.norm = Norm(config, config.width)
         self.modulation = Modulation(config, gated=False) if config.output_modulation else None
+        self.self_conditioning = SelfConditioning(config) if config.self_conditioning else None
         if not self.norm.weight.is_meta:
             self._initialise()
 
@@ -76,7 +78,10 @@ class Transformer(nn.Module):
         """
         deviations = {name: _INIT_STD for name, _ in self.named_parameters(recurse=False)}
         num_branches = 2 * self.config.layers
-        for name, module in self.layers.named_modules(prefix="layers"):
+        modules = list(self.layers.named_modules(prefix="layers"))
+        if self.self_conditioning is not None:
+            modules += self.self_conditioning.named_modules(prefix="self_conditioning")
+        for name, module in modules:
             if isinstance(module, Router):
                 # Logits of about unit variance send tokens to different experts from the start.
                 deviations[f"{name}.weight"] = self.config.width**-0.5
@@ -117,6 +122,7 @@ class Transformer(nn.Module):
         report: Callable[[Route], None] | None = None,
         tap: Callable[[Tensor], None] | None = None,
         offset: Tensor | None = None,
+        estimate: Tensor | None = None,
     ) -> Tensor:
         """Return the hidden states [B, T, width] of `tokens` [B, T], after the last norm.
 
@@ -131,8 +137,13 @@ class Transformer(nn.Module):
             report: is called with the route of each layer of experts, in order.
             tap: is called with the output [B, T, width] of each layer, in order.
             offset: [B, T, width], which is added to the tokens' embeddings.
+            estimate: [B, T, width], from `estimate_of`, for a model with self-conditioning.
         """
         x = lookup(self.embedding, self.embedding_scale, tokens, self.dtype)
+        if self.config.scales_embedding:
+            x = x * self.config.width**0.5
+        if self.self_conditioning is not None:
+            x = torch.where(layout.is_clean[..., None], x, self.self_conditioning(x, estimate))
         if offset is not None:
             x = x + offset
         if self.noisy_offset is not None:
@@ -143,7 +154,8 @@ class Transformer(nn.Module):
         }
         if attend is None:
             attend = uncached_attention(layout, x.dtype, self.config)
-        noisy = ~layout.is_clean[..., None] if self.config.drafter_rank else None
+        streams_differ = self.config.drafter_rank or self.config.layer_gains
+        noisy = ~layout.is_clean[..., None] if streams_differ else None
 
         for index, layer in enumerate(self.layers):
             selects = index == self.config.layers - 1 and tap is None
@@ -167,6 +179,11 @@ class Transformer(nn.Module):
         if self.modulation is not None and time is not None:
             x, _ = self.modulation(x, time if select is None else select_rows(time, select))
         return x
+
+    def estimate_of(self, logits: Tensor) -> Tensor:
+        """Return [N, width]: what self-conditioning reads of the clean token's `logits`."""
+        estimate = mean_embedding(logits, self.embedding, self.embedding_scale)
+        return estimate * self.config.width**0.5 if self.config.scales_embedding else estimate
 
     def _time_embedding(self, layout: Layout, sigma: Tensor | None) -> Tensor | None:
         if self.time is None:

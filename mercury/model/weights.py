@@ -87,7 +87,7 @@ class _ChunkedDraws:
         config = self._model.config
         owner, _, own_name = name.rpartition(".")
         module = self._model.get_submodule(owner)
-        if isinstance(module, Norm):
+        if isinstance(module, Norm) or own_name.endswith("_gains"):
             return torch.ones(self._shapes[name])
         if isinstance(module, Modulation):
             return Modulation(config, module.gated).state_dict()[own_name]

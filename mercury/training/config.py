@@ -222,6 +222,7 @@ class RunConfig(Checked):
     device: str = "auto"
     init_from: str | None = None
     mask_token_id: Index | None = None
+    attention: Literal["full", "block"] | None = None
     # These are the options of a plugin model family, with which `init_from` is loaded.
     family_options: dict[str, Any] = field(default_factory=dict)
     # Whatever is None or absent below comes from `init_from`, or else has its usual default.
@@ -262,6 +263,8 @@ class RunConfig(Checked):
             )
         if self.mask_token_id is not None and not self.init_from:
             raise MercuryError("mask_token_id is for init_from; a new model adds its own mask")
+        if self.attention and not self.init_from:
+            raise MercuryError("attention is for init_from; a new model's follows its objective")
         if self.family_options and not self.init_from:
             raise MercuryError(f"{min(self.family_options)} is for loading init_from; give one")
         if self.block_drafter.layers:

@@ -168,7 +168,7 @@ def _layer_bytes(model: ModelConfig, spec: LayerSpec, compute: int, dropout: flo
         return total + compute * _mlp_values(model, spec.mlp_width, may_recompute=True)
     moe = spec.moe
     per_expert = 2 * model.width + _mlp_values(model, moe.expert_width, may_recompute=False)
-    shared = _mlp_values(model, moe.shared * moe.expert_width, may_recompute=True)
+    shared = _mlp_values(model, moe.fused_shared_width, may_recompute=True)
     routing = _FLOAT32 * (model.width + 3 * moe.experts)
     return total + compute * (moe.active * per_expert + shared) + routing
 

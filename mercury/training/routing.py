@@ -26,7 +26,7 @@ class RoutingStats:
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
         assert config.moe is not None
-        shape = config.layers - config.moe.dense_layers, len(LEVELS)
+        shape = config.num_expert_layers, len(LEVELS)
         # [layers of experts, levels, experts]
         self.load = torch.zeros(*shape, config.moe.experts, dtype=torch.float64, device=device)
         self._entropy = self.load.new_zeros(shape)  # of the routing, summed over the tokens
@@ -73,7 +73,7 @@ class Balancer(nn.Module):
         self._model = model
         self._config = config
         self._stats: RoutingStats | None = None  # of the step so far
-        self.load = nn.Buffer(torch.ones(model.layers - model.moe.dense_layers, model.moe.experts))
+        self.load = nn.Buffer(torch.ones(model.num_expert_layers, model.moe.experts))
 
     def forward(self, routes: list[Route], batch: Batch, sigma: Tensor) -> Tensor:
         """Return the routers' loss for each row, [B].

@@ -287,7 +287,7 @@ def _keep_tuning(
         return new
     changed = {name for name, value in new.decoding.items() if trained.decoding.get(name) != value}
     tuned = {name: value for name, value in stored.tuned.items() if name not in changed}
-    return dataclasses.replace(stored, decoding=new.decoding, tuned=tuned)
+    return dataclasses.replace(stored, decoding=new.decoding, tuned=tuned, origin=new.origin)
 
 
 def _log_data(config: RunConfig, corpus: Corpus, held_out: Corpus) -> None:

@@ -139,6 +139,7 @@ def _trained_tokenizer(config: RunConfig, data: Source) -> Tokenizer:
 def _inherited_model(config: RunConfig, name: str) -> Export:
     overrides = LoadOverrides(
         mask_token_id=config.mask_token_id,
+        attention=config.attention,
         tokenizer=config.data.tokenizer,
         family_options=config.family_options,
     )

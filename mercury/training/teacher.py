@@ -88,6 +88,7 @@ def load_teacher(config: RunConfig) -> LanguageModel:
         "bfloat16" if device.type == "cuda" and config.trainer.is_mixed else "float32",
         quantize=config.block_drafter.quantize,
         mask_token_id=config.mask_token_id,
+        attention=config.attention,
         tokenizer=config.data.tokenizer,
         **config.family_options,
     )

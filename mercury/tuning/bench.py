@@ -84,8 +84,9 @@ class BenchConfig(LoadOptions):
         refuse_preset_with_checkpoint(self.checkpoint, self.model, self.vocab_size)
         if not self.checkpoint and self.mask_token_id is not None:
             raise MercuryError("mask_token_id is for a checkpoint; a preset has its own")
-        if not self.checkpoint and self.draft_model:
-            raise MercuryError("draft_model is for a checkpoint, and not for a preset")
+        for name in ("draft_model", "attention"):
+            if not self.checkpoint and getattr(self, name):
+                raise MercuryError(f"{name} is for a checkpoint, and not for a preset")
         for name in ("modes", "batch_sizes", "lengths"):
             if getattr(self, name) == ():
                 raise MercuryError(f"{name} must not be empty")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mercury.checkpoint.families import dit, llada, llama  # noqa: F401 (they register themselves)
+from mercury.checkpoint.families import converted, dit, gemma, llada, llama  # noqa: F401 (registered)
 from mercury.checkpoint.families.family import FAMILIES, Family
 from mercury.checkpoint.families.source_config import SourceConfig
 from mercury.errors import MercuryError, unknown

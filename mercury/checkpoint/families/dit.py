@@ -1,10 +1,11 @@
-"""MDLM and SEDD, which share a diffusion transformer (DiT): LayerNorm, GELU and time modulation."""
+"""MDLM, BD3-LM and SEDD, which are diffusion transformers (DiT): LayerNorm, GELU, modulation."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.families.family import (
+    Attention,
     Family,
     TensorMap,
     Tensors,
@@ -23,10 +24,11 @@ _DECODING = {"refinement_steps": 1024}  # Both papers sample in about a thousand
 
 
 class _DiT(Family):
-    """The tensors and the tokenizer that the two families share."""
+    """The tensors and the tokenizer that these families share."""
 
-    attention = "full"
+    attention: ClassVar[Attention] = "full"
     tensor_prefix: ClassVar[str] = ""
+    unused_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.", "backbone.rotary_emb.")
 
     def default_tokenizer(self, model: ModelConfig) -> str | None:
         return "openai-community/gpt2" if _has_gpt2_vocabulary(model) else None
@@ -87,6 +89,30 @@ class MDLM(_DiT):
 
 @register_class
 @dataclass(frozen=True)
+class BD3LM(MDLM):
+    """MDLM with block-causal attention."""
+
+    name = "bd3lm"
+    attention = "block"
+    # Training narrows its range of noise levels, and keeps the two ends beside the weights.
+    unused_tensors = (*MDLM.unused_tensors, "sampling_eps_min", "sampling_eps_max")
+
+    def model_config(self, source: SourceConfig) -> ModelConfig:
+        source.require(adaln=True, cross_attn=True, causal=False, time_conditioning=False)
+        return super().model_config(source)
+
+    def checkpoint_config(
+        self, source: SourceConfig, mask_token_id: int | None
+    ) -> CheckpointConfig:
+        model, block_size = self.model_config(source), source.positive_int("block_size")
+        diffusion = masked_diffusion(model.vocab_size - 1, block_size)
+        decoding = {"sampler": "first_hitting", "temperature": 1.0, "top_p": 0.9}
+        decoding["refinement_steps"] = block_size
+        return CheckpointConfig(model, diffusion, _end_token_ids(model), decoding=decoding)
+
+
+@register_class
+@dataclass(frozen=True)
 class SEDD(_DiT):
     """A model of free scores, with absorbing or uniform noise. Its config calls that the graph."""
 
@@ -132,7 +158,7 @@ class SEDD(_DiT):
 def _dit_config(
     source: SourceConfig, *, vocab_size: int, context_length: int, width: int, time_is_zero: bool
 ) -> ModelConfig:
-    """Return the architecture. The keywords are what the two families store under other keys."""
+    """Return the architecture. The keywords are what the families store under other keys."""
     heads = source.positive_int("n_heads")
     return ModelConfig(
         vocab_size=vocab_size,

@@ -7,7 +7,7 @@ A family is never a second implementation of a model. It says how to read its `c
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from torch import Tensor
 
@@ -19,13 +19,15 @@ from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
 from mercury.errors import MercuryError, unknown
 from mercury.model.config import LayerSpec, ModelConfig
 from mercury.registry import Registered, Registry
+from mercury.schema import without_none
 
 Tensors = Mapping[str, Tensor]
 TensorMap = dict[str, Tensor | Sequence[Tensor]]
 
 FAMILIES = Registry[type["Family"]]("family")
 
-_ATTENTION_PATTERNS = ("causal", "block", "full")
+Attention = Literal["causal", "block", "full", "two_streams"]
+_ATTENTION_PATTERNS = get_args(Attention)
 
 
 class Family(Registered):
@@ -38,18 +40,24 @@ class Family(Registered):
     registry = FAMILIES
 
     architectures: ClassVar[tuple[str, ...]] = ()
-    # How the model was trained to attend. "causal" is an autoregressive model. The other two are
-    # masked diffusion, with block-causal attention or with full attention over the sequence.
-    attention: ClassVar[Literal["causal", "block", "full"]] = "causal"
-    # With block-causal attention, this is the size of a block unless the config has a `block_size`.
-    # With full attention, it is the default of the decoding option `block_size`.
+    # How the model was trained to attend. "causal" is an autoregressive model. "block" and "full"
+    # are masked diffusion, with block-causal attention or with full attention over the sequence.
+    # "two_streams" has both a causal stream and masked blocks, as the models trained here do.
+    attention: ClassVar[Attention] = "causal"
+    # With full attention, this is the default of the decoding option `block_size`. Otherwise it is
+    # the size of a block, unless the config has one under `block_size_key`.
     default_block_size: ClassVar[int] = 32
-    # With full attention, whether a masked token is predicted by the row before its own.
+    block_size_key: ClassVar[str] = "block_size"
+    # Whether a masked token is predicted by the row before its own.
     logit_shift: ClassVar[bool] = False
     # Whether a plain text begins with the start token, even though the tokenizer does not add it.
     start_token: ClassVar[bool] = False
+    # This is the mask in the authors' code, for when neither config nor tokenizer names one.
+    default_mask_token_id: ClassVar[int | None] = None
     # The decoding options that its authors use. A block gets up to a pass for each token.
     decoding_defaults: ClassVar[Mapping[str, Any]] = {}
+    # The names of stored tensors that the model does not need begin with one of these.
+    unused_tensors: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def model_config(self, source: SourceConfig) -> ModelConfig:
@@ -71,20 +79,34 @@ class Family(Registered):
         self, source: SourceConfig, mask_token_id: int | None
     ) -> CheckpointConfig:
         """Return the config, apart from what the tokenizer and the generation config add."""
+        model, attention = self.model_config(source), self.attention_of(source)
+        if mask_token_id is None and (self.default_mask_token_id or 0) < model.vocab_size:
+            mask_token_id = self.default_mask_token_id
         decoding: dict[str, Any] = dict(self.decoding_defaults)
-        if self.attention == "causal":
+        if attention == "causal":
             diffusion = DiffusionConfig(objective=ObjectiveConfig(score_entropy_weight=0))
-        elif self.attention == "block":
-            block_size = source.positive_int("block_size", self.default_block_size)
-            diffusion = masked_diffusion(mask_token_id, block_size)
-            decoding.setdefault("refinement_steps", block_size)
-        else:
+        elif attention == "full":
             diffusion = masked_diffusion(mask_token_id)
             decoding["block_size"] = self.default_block_size
             decoding.setdefault("refinement_steps", self.default_block_size)
+        else:
+            block_size = source.positive_int(self.block_size_key, self.default_block_size)
+            diffusion = masked_diffusion(mask_token_id, block_size)
+            decoding.setdefault("refinement_steps", block_size)
+        if attention == "two_streams":
+            diffusion = DiffusionConfig(mask_token_id=mask_token_id, block_size=block_size)
         diffusion = dataclasses.replace(diffusion, logit_shift=self.logit_shift)
-        model = self.model_config(source)
         return CheckpointConfig(model, diffusion, decoding=decoding, start_token=self.start_token)
+
+    def attention_of(self, source: SourceConfig) -> Attention:
+        """Return how this checkpoint attends. A family whose checkpoints differ overrides it."""
+        return self.attention
+
+    def generation_defaults(self, generation: SourceConfig) -> dict[str, Any]:
+        """Return the decoding options that the checkpoint's `generation_config.json` sets."""
+        if not generation.get("do_sample"):
+            return {}
+        return without_none({name: generation.get(name) for name in ("temperature", "top_p")})
 
     def default_tokenizer(self, model: ModelConfig) -> str | None:
         """Return the hub id of a tokenizer that the family's checkpoints use but do not include."""
@@ -103,8 +125,8 @@ class Family(Registered):
             raise MercuryError(f"a family cannot be named '{cls.name}', as Mercury's exports are")
         if cls.attention not in _ATTENTION_PATTERNS:
             raise unknown(f"{cls.__name__}.attention", cls.attention, _ATTENTION_PATTERNS)
-        if cls.logit_shift and cls.attention != "full":
-            raise MercuryError(f"{cls.__name__}.logit_shift needs attention = 'full'")
+        if cls.logit_shift and cls.attention not in ("full", "block"):
+            raise MercuryError(f"{cls.__name__}.logit_shift needs attention = 'full' or 'block'")
         if isinstance(cls.architectures, str):
             raise MercuryError(f"{cls.__name__}.architectures must be a tuple of names")
         super().add_to_registry()
@@ -142,4 +164,4 @@ def map_module(
 
 def qkv_rows(spec: LayerSpec) -> list[int]:
     """Return the rows of a layer's fused projection that hold queries, keys and values."""
-    return [heads * spec.head_width for heads in spec.qkv_heads]
+    return [heads * spec.head_width for heads in spec.projected_heads]

@@ -1,8 +1,11 @@
-"""LLaDA, whose tensors have OLMo's names, and LLaDA2, a mixture of experts with mostly Llama's."""
+"""LLaDA, whose tensors have OLMo's names, and its two mixtures of experts, with mostly Llama's."""
 
+import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.families.family import Family, TensorMap, Tensors, map_module, qkv_rows
 from mercury.checkpoint.families.llama import Llama, map_swiglu, rope_parameters
 from mercury.checkpoint.families.source_config import SourceConfig
@@ -10,6 +13,10 @@ from mercury.errors import MercuryError
 from mercury.model.config import LayerSpec, ModelConfig, MoEConfig
 from mercury.registry import register_class
 from mercury.schema import Index, Positive, check
+
+# LLaDA2.1 has the config of 2.0, so only its name says that it was trained to edit.
+_NAME_OF_EDITING_MODEL = re.compile(r"llada[-_]?2[._]?1(?![\db])")
+_EDITING_THRESHOLD = 0.9
 
 
 @register_class
@@ -22,8 +29,6 @@ class LLaDA(Family):
     decoding_defaults: ClassVar = {"temperature": 0.0}
 
     def model_config(self, source: SourceConfig) -> ModelConfig:
-        if "LLaDAMoEModel" in (source.get("architectures") or ()):
-            raise MercuryError("LLaDA-MoE (LLaDAMoEModel) is not implemented")
         source.require(
             block_type="llama",
             activation_type="silu",
@@ -80,13 +85,59 @@ class LLaDA(Family):
 
 @register_class
 @dataclass(frozen=True)
+class LLaDAMoE(Llama):
+    """LLaDA with softmax-routed experts. Its `model_type` is LLaDA's, and its keys are not."""
+
+    name = "llada_moe"
+    architectures = ("LLaDAMoEModel", "LLaDAMoEModelLM")
+    attention = "full"
+    mlp_width_key = "dense_intermediate_size"
+    default_mask_token_id = 156_895
+    decoding_defaults: ClassVar = {"temperature": 0.0, "sampler": "confidence"}
+
+    def variant_fields(self, source: SourceConfig, head_width: int) -> dict[str, Any]:
+        source.require(clip_qkv=None, moe_router_enable_expert_bias=False)
+        has_experts = check("moe_layer_freq", source["moe_layer_freq"], list[Index])
+        if len(has_experts) != source["num_hidden_layers"]:
+            raise MercuryError("moe_layer_freq must have an entry for each layer")
+        shared_width = source.get("shared_expert_intermediate_size")
+        moe = MoEConfig(
+            experts=source.positive_int("num_experts"),
+            active=source.positive_int("num_experts_per_tok"),
+            expert_width=source.positive_int("expert_intermediate_size"),
+            shared=int(shared_width is not None),
+            shared_width=shared_width,
+            normalises_weights=False,  # Its code ignores `norm_topk_prob`.
+            other_dense_layers=tuple(index for index, x in enumerate(has_experts) if not x),
+        )
+        return super().variant_fields(source, head_width) | {
+            "moe": moe if any(has_experts) else None,
+            "qk_norm": source.get("qk_layernorm") or False,
+        }
+
+    def map_feed_forward(self, spec: LayerSpec, ours: Tensors, our: str, their: str) -> TensorMap:
+        shared = map_swiglu(ours, f"{our}.shared", f"{their.removesuffix('mlp')}shared_expert")
+        return super().map_feed_forward(spec, ours, our, their) | shared
+
+
+@register_class
+@dataclass(frozen=True)
 class LLaDA2(Llama):
     """A block diffusion model with sigmoid-routed experts, which rotates part of each head."""
 
     name = "llada2_moe"
     attention = "block"
-    embedding_name = "model.word_embeddings"
+    embedding_name = "word_embeddings"
     decoding_defaults: ClassVar = {"temperature": 0.0, "threshold": 0.95}
+
+    def checkpoint_config(
+        self, source: SourceConfig, mask_token_id: int | None
+    ) -> CheckpointConfig:
+        config = super().checkpoint_config(source, mask_token_id)
+        if not _NAME_OF_EDITING_MODEL.search(source.checkpoint_name):
+            return config
+        decoding = config.decoding | {"editing_threshold": _EDITING_THRESHOLD}
+        return dataclasses.replace(config, decoding=decoding)
 
     def variant_fields(self, source: SourceConfig, head_width: int) -> dict[str, Any]:
         source.require(
@@ -123,18 +174,10 @@ class LLaDA2(Llama):
         )
 
     def map_feed_forward(self, spec: LayerSpec, ours: Tensors, our: str, their: str) -> TensorMap:
-        if spec.moe is None:
-            return map_swiglu(ours, our, their)
-        mapping = map_swiglu(ours, f"{our}.shared", f"{their}.shared_experts")
-        mapping[f"{their}.gate.weight"] = ours[f"{our}.router.weight"]
-        mapping[f"{their}.gate.expert_bias"] = ours[f"{our}.router.bias"]
-        # Each expert is stored apart, and is one slice of our stacked matrices.
-        for index in range(spec.moe.experts):
-            expert = f"{their}.experts.{index}"
-            gate, up = ours[f"{our}.experts.up.weight"][index].chunk(2)
-            mapping[f"{expert}.gate_proj.weight"] = gate
-            mapping[f"{expert}.up_proj.weight"] = up
-            mapping[f"{expert}.down_proj.weight"] = ours[f"{our}.experts.out.weight"][index]
+        mapping = super().map_feed_forward(spec, ours, our, their)
+        if spec.moe is not None:
+            mapping |= map_swiglu(ours, f"{our}.shared", f"{their}.shared_experts")
+            mapping[f"{their}.gate.expert_bias"] = ours[f"{our}.router.bias"]
         return mapping
 
 

@@ -1,4 +1,4 @@
-"""Llama, and the families whose tensors have its names: Qwen2, Qwen3, Dream and SDAR."""
+"""Llama, and the families whose tensors have its names: Qwen2, Qwen3 and Qwen3-MoE."""
 
 import math
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from mercury.checkpoint.families.family import Family, TensorMap, Tensors, map_module, qkv_rows
 from mercury.checkpoint.families.source_config import SourceConfig
 from mercury.errors import MercuryError
-from mercury.model.config import LayerSpec, ModelConfig, RopeScaling
+from mercury.model.config import LayerSpec, ModelConfig, MoEConfig, RopeScaling
 from mercury.registry import register_class
-from mercury.schema import Positive, check
+from mercury.schema import Index, NonNegative, Positive, check
 
 # These are YaRN's defaults. Linear scaling stores them too, and does not read them.
 _BETA_SLOW = 1.0
@@ -22,7 +22,10 @@ class Llama(Family):
     """An autoregressive transformer with RMSNorm, SwiGLU, RoPE and grouped-query attention."""
 
     name = "llama"
-    embedding_name: ClassVar[str] = "model.embed_tokens"
+    body_name: ClassVar[str] = "model"
+    embedding_name: ClassVar[str] = "embed_tokens"
+    head_name: ClassVar[str] = "lm_head"
+    mlp_width_key: ClassVar[str] = "intermediate_size"
 
     def model_config(self, source: SourceConfig) -> ModelConfig:
         layers = source.positive_int("num_hidden_layers")
@@ -50,7 +53,7 @@ class Llama(Family):
             heads=heads,
             kv_heads=source.positive_int("num_key_value_heads", heads),
             head_width=head_width,
-            mlp_width=source.positive_int("intermediate_size"),
+            mlp_width=source.positive_int(self.mlp_width_key),
             rope_base=rope.get("rope_theta", 10_000),
             rope_scaling=scaling,
             norm_eps=source.get("rms_norm_eps", 1e-6),
@@ -70,13 +73,13 @@ class Llama(Family):
         }
 
     def map_tensors(self, model: ModelConfig, ours: Tensors) -> TensorMap:
-        mapping = map_module(ours, "norm", "model.norm")
-        mapping[f"{self.embedding_name}.weight"] = ours["embedding"]
+        mapping = map_module(ours, "norm", f"{self.body_name}.norm")
+        mapping[f"{self.body_name}.{self.embedding_name}.weight"] = ours["embedding"]
         if not model.tie_embeddings:
-            mapping["lm_head.weight"] = ours["untied_head"]
+            mapping[f"{self.head_name}.weight"] = ours["untied_head"]
         for index, spec in enumerate(model.layer_specs):
             our = f"layers.{index}"
-            their = f"model.layers.{index}"
+            their = f"{self.body_name}.layers.{index}"
             mapping |= map_module(ours, f"{our}.attention.norm", f"{their}.input_layernorm")
             mapping |= map_module(ours, f"{our}.mlp.norm", f"{their}.post_attention_layernorm")
             mapping |= self.map_attention(spec, ours, f"{our}.attention.body", their)
@@ -98,7 +101,17 @@ class Llama(Family):
 
     def map_feed_forward(self, spec: LayerSpec, ours: Tensors, our: str, their: str) -> TensorMap:
         """Map the stored feed-forward network `their` to the module named `our`."""
-        return map_swiglu(ours, our, their)
+        if spec.moe is None:
+            return map_swiglu(ours, our, their)
+        mapping: TensorMap = {f"{their}.gate.weight": ours[f"{our}.router.weight"]}
+        # Each expert is stored apart, and is one slice of our stacked matrices.
+        for index in range(spec.moe.experts):
+            expert = f"{their}.experts.{index}"
+            gate, up = ours[f"{our}.experts.up.weight"][index].chunk(2)
+            mapping[f"{expert}.gate_proj.weight"] = gate
+            mapping[f"{expert}.up_proj.weight"] = up
+            mapping[f"{expert}.down_proj.weight"] = ours[f"{our}.experts.out.weight"][index]
+        return mapping
 
 
 @register_class
@@ -125,24 +138,27 @@ class Qwen3(Llama):
 
 @register_class
 @dataclass(frozen=True)
-class Dream(Qwen2):
-    """Qwen2 as a masked diffusion model, in which a row still predicts the token after it."""
+class Qwen3MoE(Qwen3):
+    """Qwen3 with softmax-routed experts."""
 
-    name = "dream"
-    attention = "full"
-    logit_shift = True
-    start_token = True
-    decoding_defaults: ClassVar = {"temperature": 0.2}
+    name = "qwen3_moe"
 
-
-@register_class
-@dataclass(frozen=True)
-class SDAR(Qwen3):
-    """Qwen3 as a block diffusion model."""
-
-    name = "sdar"
-    attention = "block"
-    default_block_size = 4
+    def variant_fields(self, source: SourceConfig, head_width: int) -> dict[str, Any]:
+        layers = range(source.positive_int("num_hidden_layers"))
+        step = source.positive_int("decoder_sparse_step", 1)
+        listed = check("mlp_only_layers", source.get("mlp_only_layers") or (), tuple[Index, ...])
+        dense = tuple(index for index in layers if index in listed or (index + 1) % step)
+        # transformers 5 writes the count under another key than it had in 4.
+        experts = "num_experts" if "num_experts" in source else "num_local_experts"
+        moe = MoEConfig(
+            experts=source.positive_int(experts),
+            active=source.positive_int("num_experts_per_tok"),
+            expert_width=source.positive_int("moe_intermediate_size"),
+            normalises_weights=source.get("norm_topk_prob") or False,
+            other_dense_layers=dense,
+        )
+        fields = super().variant_fields(source, head_width)
+        return fields | {"moe": moe if len(dense) < len(layers) else None}
 
 
 def map_swiglu(ours: Tensors, our: str, their: str) -> TensorMap:
@@ -178,12 +194,21 @@ def _rope_scaling(rope: SourceConfig, context_length: int) -> RopeScaling | None
             beta_slow=rope["low_freq_factor"],
             beta_fast=rope["high_freq_factor"],
         )
-    rope.require(mscale=None, mscale_all_dim=None, truncate=True)
+    rope.require(truncate=True)
     return RopeScaling(
         "yarn",
         factor,
         original_context,
         beta_slow=rope.get("beta_slow") or _BETA_SLOW,
         beta_fast=rope.get("beta_fast") or _BETA_FAST,
-        attention_factor=rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1)),
+        attention_factor=rope.get("attention_factor") or _yarn_attention_factor(rope, factor),
     )
+
+
+def _yarn_attention_factor(rope: SourceConfig, factor: float) -> float:
+    """Return YaRN's default, or the ratio of two such factors if the config weighs both."""
+    slope = 0.1 * math.log(max(factor, 1))
+    own, shared = (
+        check(key, rope.get(key) or 0, NonNegative) for key in ("mscale", "mscale_all_dim")
+    )
+    return (1 + own * slope) / (1 + shared * slope) if own and shared else 1 + slope

@@ -12,8 +12,13 @@ class SourceConfig(dict[str, Any]):
     `config[key]` raises a `MercuryError` that names a missing key.
     """
 
+    file_name = "config.json"  # for the errors
+    # These two tell apart the checkpoints whose configs are alike.
+    checkpoint_name = ""  # the name of its repository or folder, in lower case
+    chosen_attention: str | None = None  # the user's option `attention`
+
     def __missing__(self, key: str) -> Any:
-        raise MercuryError(f"config.json has no '{key}'")
+        raise MercuryError(f"{self.file_name} has no '{key}'")
 
     def positive_int(self, key: str, default: int | None = None) -> int:
         """Return a size or a count. A `default` stands in for a key that is absent or null."""
@@ -38,4 +43,4 @@ class SourceConfig(dict[str, Any]):
             allowed = values if isinstance(values, tuple) else (values,)
             value = self.get(key)
             if value is not None and value not in allowed:
-                raise MercuryError(f"{key}={value!r:.80} in config.json is not implemented")
+                raise MercuryError(f"{key}={value!r:.80} in {self.file_name} is not implemented")

@@ -3,6 +3,7 @@
 from mercury.engine.decoding import samplers as samplers  # importing it registers them
 from mercury.engine.decoding.base import SAMPLERS, Decoder
 from mercury.engine.decoding.block import BlockDecoder
+from mercury.engine.decoding.editing import EditingDecoder
 from mercury.engine.decoding.revision import RevisionDecoder
 from mercury.engine.options import Options
 from mercury.schema import options_of
@@ -16,7 +17,7 @@ def new_decoder(options: Options) -> Decoder:
     declared = options_of(sampler)
     values = {name: value for name, value in options.sampler_options.items() if name in declared}
     decoder = sampler(**values).decoder()
-    if not options.revision:
+    if not options.revision and options.editing_threshold is None:
         return decoder
     assert isinstance(decoder, BlockDecoder)
-    return RevisionDecoder(decoder)
+    return RevisionDecoder(decoder) if options.revision else EditingDecoder(decoder)

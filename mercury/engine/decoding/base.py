@@ -10,18 +10,21 @@ import dataclasses
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
+from mercury.diffusion.processes import Process
 from mercury.engine import random_streams
 from mercury.engine.decoding.rules import Prediction, Rule, draw_everywhere
 from mercury.engine.drafting.state import DraftingState
 from mercury.engine.kv_cache.block_manager import PassInput
-from mercury.engine.options import BUILT_IN_OPTIONS
+from mercury.engine.options import BUILT_IN_OPTIONS, ENTROPY_BOUND_OPTIONS
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.model.config import ModelConfig
+from mercury.model.devices import on_device
 from mercury.registry import Registered, Registry
 from mercury.schema import options_of
 
@@ -50,6 +53,10 @@ class Query:
     ancestral: bool = False  # whether the rule needs a step of the noise schedule
     # What the temperature schedule read, if there is one, for `mercury calibrate`.
     temperature_features: tuple[float, ...] | None = None
+    # The fields below serve `Result.posterior`. The engine sets the noise level of the pass.
+    posterior_temperature: float = 1.0
+    sigma: float = 0.0
+    cached_posterior: Tensor | None = None
 
 
 class Plan(NamedTuple):
@@ -80,6 +87,20 @@ class Result(NamedTuple):
         """Return [N, vocabulary] in float32. This costs a further product with the head."""
         return self.prediction().logits()
 
+    def posterior(self, process: Process) -> Tensor:
+        """Return [N, vocabulary]: the logits of the clean tokens, given the noisy ones.
+
+        The first call must come before this pass's tokens are written to the sequence.
+        """
+        query = self.query
+        if query.cached_posterior is None:
+            logits = self.logits()
+            noisy = on_device(query.sequence.tokens[query.positions], logits.device)
+            sigma = logits.new_full((len(logits),), query.sigma, dtype=torch.float64)
+            posterior = process.posterior_logits(logits, noisy, sigma).float()
+            query.cached_posterior = posterior / query.posterior_temperature
+        return query.cached_posterior
+
 
 class DecodingSetup(NamedTuple):
     """What a decoder needs to know of the engine that runs it."""
@@ -104,6 +125,8 @@ class Sampler(Registered):
     uses_noisy_stream: ClassVar[bool] = True
     # It simulates the reverse process, in equal steps of time.
     ancestral: ClassVar[bool] = False
+    # Under uniform noise, it puts new noise in place of the tokens that it does not accept.
+    renoises: ClassVar[bool] = False
     uses_threshold: ClassVar[bool] = False
     follows_grammar: ClassVar[bool] = False
     # `revision` is refused unless `refinement_steps` is above this.
@@ -121,10 +144,10 @@ class Sampler(Registered):
                 f"sampler={cls.name} needs a model trained with score entropy; use"
                 " sampler=autoregressive, or train one from this with experiment=convert"
             )
-        if diffusion.noise == "uniform" and not cls.ancestral:
+        if diffusion.noise == "uniform" and not (cls.ancestral or cls.renoises):
             raise MercuryError(
                 f"sampler={cls.name} unmasks tokens, and uniform noise has no mask;"
-                " use euler or analytic"
+                " use euler or analytic, or entropy_bound"
             )
         if diffusion.objective.whole_sequence and not cls.decodes_whole_sequences():
             raise MercuryError(f"sampler={cls.name} needs a model trained on blocks")
@@ -136,13 +159,13 @@ class Sampler(Registered):
 
     @classmethod
     def can_be_revised(cls) -> bool:
-        """Return whether the option `revision` can review what it unmasks."""
+        """Return whether the options that change a block's passes, such as `revision`, apply."""
         return False
 
     @classmethod
     def ignored_options(cls) -> set[str]:
         """Return the built-in options that have no effect under this sampler."""
-        ignored = {"draft_tokens", "draft_lookup"}
+        ignored = {"draft_tokens", "draft_lookup", *ENTROPY_BOUND_OPTIONS}
         if not cls.uses_threshold:
             ignored.add("threshold")
         if cls.matches_autoregressive:
@@ -220,10 +243,8 @@ class Decoder(Sampler):
     def _canvas_length(self, request: Request, max_new_tokens: int) -> int:
         """Round the reply up to whole blocks, so a lower `max_tokens` gives a prefix of it."""
         block_size = request.options.block_size or max_new_tokens
-        # A block-causal model counts its blocks from the start of the prompt.
-        in_first_block = (
-            len(request.prompt) % block_size if self.setup.diffusion.block_causal else 0
-        )
+        length = len(request.prompt)
+        in_first_block = length - self.setup.diffusion.first_block_start(length, block_size)
         return max_new_tokens + -(in_first_block + max_new_tokens) % block_size
 
     def _initialise(self, sequence: Sequence) -> None:

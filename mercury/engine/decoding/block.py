@@ -4,6 +4,10 @@ A block starts as pure noise. Each pass predicts all of its masked positions, an
 unmasked. After at most `refinement_steps` passes none is left, and the next block begins. That
 block's first pass also feeds the finished block to the clean stream, which writes its keys and
 values to the KV cache, so caching costs no pass of its own.
+
+Two options change that order. Under `causal_first_token`, the clean stream reads the finished block
+in a pass of its own, and predicts the next block's first token. Under `sub_block_size`, a pass
+still reads the whole block, and predicts only its leftmost part that has masks.
 """
 
 import abc
@@ -65,22 +69,43 @@ class BlockDecoder(Decoder):
         return self.block_start + sequence.is_masked[self.block_start : end].nonzero()[0]
 
     def plan(self, sequence: Sequence) -> Plan:
+        if not self._needs_first_token(sequence):
+            return Plan(self.block_input(sequence), [self.block_query(sequence)])
+        query = self.query(sequence, np.array([self.block_start]), from_clean_stream=True)
+        pass_input = self.block_input(sequence)
+        return Plan(pass_input._replace(tokens=sequence.tokens[: self.block_start]), [query])
+
+    def update(self, sequence: Sequence, result: Result) -> None:
+        self.take_result(sequence, result)
+        self.commit_block(sequence)
+
+    def block_input(self, sequence: Sequence) -> PassInput:
+        """Return the input of a pass that denoises the block."""
         diffusion, block_end = self.setup.diffusion, self.block_end(sequence)
         if diffusion.objective.whole_sequence:
             first_needed = self.block_start - 1 if diffusion.logit_shift else self.block_start
-            pass_input = full_attention_input(sequence, first_needed, block_end, self.block_passes)
-        else:
-            pass_input = PassInput(
-                sequence.tokens[:block_end],
-                num_final_tokens=self.block_start,
-                use_cache=sequence.options.cache == "exact",
-                clean_block_size=self.block_size if diffusion.block_causal else 1,
-            )
-        return Plan(pass_input, [self.block_query(sequence)])
+            return full_attention_input(sequence, first_needed, block_end, self.block_passes)
+        size = self.block_size if diffusion.block_causal else 1
+        return PassInput(
+            sequence.tokens[:block_end],
+            num_final_tokens=self.block_start,
+            use_cache=sequence.options.cache == "exact",
+            clean_block_size=size,
+            clean_block_offset=diffusion.clean_block_offset(sequence.num_prompt_tokens, size),
+        )
 
-    def update(self, sequence: Sequence, result: Result) -> None:
-        self.unmask(sequence, result)
-        self.block_passes += 1
+    def take_result(self, sequence: Sequence, result: Result) -> None:
+        """Write the result of the query that `plan` made, and count the pass."""
+        if not self._needs_first_token(sequence):
+            self.unmask(sequence, result)
+            self.block_passes += 1
+            return
+        if self._constraint is not None:
+            result = self._constraint.apply(sequence, result)
+        sequence.write(result.positions, result.tokens, result.unmasked, result.confidence)
+
+    def commit_block(self, sequence: Sequence) -> None:
+        """Commit what is unmasked from the left, and begin the next block if this one is full."""
         block_end = self.block_end(sequence)
         sequence.commit(block_end)
         if sequence.num_committed == block_end:
@@ -93,14 +118,17 @@ class BlockDecoder(Decoder):
     def block_query(self, sequence: Sequence) -> Query:
         """Return the query for the block's masked positions, at this pass's temperature."""
         options, positions = sequence.options, self.masked_positions(sequence)
+        passes_left = self.passes_left
+        if options.sub_block_size:
+            positions, passes_left = self._leftmost_part(positions, options.sub_block_size)
         query = self.query(sequence, positions, pass_index=self.block_passes)
-        query.passes_left = self.passes_left
+        query.passes_left = passes_left
         if options.temperature and options.temperature_schedule != "constant":
             features = Features(
                 constant=1,
                 progress=self.block_passes / options.refinement_steps,
                 uncertainty=1 - sequence.confidence[positions].mean(),
-                log_tokens_per_pass=math.log(max(len(positions) / self.passes_left, 1)),
+                log_tokens_per_pass=math.log(max(len(positions) / passes_left, 1)),
             )
             weights = self.setup.diffusion.temperature_weights
             query.temperature *= temperature_factor(options.temperature_schedule, features, weights)
@@ -112,8 +140,9 @@ class BlockDecoder(Decoder):
         result = self._apply_choice(sequence, result)
         if self._constraint is not None:
             # Under uniform noise every position is free to change until the last pass.
-            can_unmask = sequence.mask_token_id is not None or self.passes_left == 1
-            at_least = max(len(result.positions) // self.passes_left, 1) if can_unmask else None
+            passes_left = self._passes_for(result)
+            can_unmask = sequence.mask_token_id is not None or passes_left == 1
+            at_least = max(len(result.positions) // passes_left, 1) if can_unmask else None
             result = self._constraint.apply(sequence, result, at_least)
         sequence.write(result.positions, result.tokens, result.unmasked, result.confidence)
 
@@ -122,6 +151,26 @@ class BlockDecoder(Decoder):
             return len(sequence.tokens)
         return 2 * self.block_size  # the finished block and the next
 
+    def _passes_for(self, result: Result) -> int:
+        """Return the passes that are left for these positions, which may be one sub-block."""
+        query = result.query
+        return query.passes_left if query.sequence.options.sub_block_size else self.passes_left
+
+    def _needs_first_token(self, sequence: Sequence) -> bool:
+        return sequence.options.causal_first_token and bool(sequence.is_masked[self.block_start])
+
+    def _leftmost_part(self, masked: np.ndarray, sub_block_size: int) -> tuple[np.ndarray, int]:
+        """Return the masked positions of the first sub-block that has any, and its passes.
+
+        Sub-blocks share the block's passes in proportion to their masks. If there are fewer passes
+        than sub-blocks, a pass takes several.
+        """
+        sub_block = (masked - self.block_start) // min(sub_block_size, self.block_size)
+        unfinished = np.unique(sub_block)
+        last_taken = unfinished[math.ceil(len(unfinished) / self.passes_left) - 1]
+        taken = masked[sub_block <= last_taken]
+        return taken, max(self.passes_left * len(taken) // len(masked), 1)
+
     def _apply_choice(self, sequence: Sequence, result: Result) -> Result:
         """Return `result` with the positions that `choose` leaves out masked again."""
         unmasked = np.asarray(self.choose(sequence, result))
@@ -129,7 +178,7 @@ class BlockDecoder(Decoder):
             raise MercuryError(
                 f"sampler={self.name}: choose must return a boolean for each of result.positions"
             )
-        unmasked = unmasked | (self.passes_left == 1)
+        unmasked = unmasked | (self._passes_for(result) == 1)
         tokens = np.where(unmasked, result.tokens, sequence.tokens[result.positions])
         return result._replace(tokens=tokens, unmasked=unmasked)
 
@@ -141,9 +190,7 @@ class BlockDecoder(Decoder):
     def _initialise(self, sequence: Sequence) -> None:
         start = sequence.num_prompt_tokens
         self.block_size = sequence.options.block_size or sequence.max_length - start
-        if self.setup.diffusion.block_causal:  # the first block includes the end of the prompt
-            start -= start % self.block_size
-        self.begin_block(start)
+        self.begin_block(self.setup.diffusion.first_block_start(start, self.block_size))
         self.max_block_passes = sequence.options.refinement_steps
         self._constraint = GrammarConstraint.of(sequence)
 

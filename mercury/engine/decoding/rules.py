@@ -114,6 +114,46 @@ def lowest_entropy(draft: Draft, prediction: Prediction) -> Refined:
     return _equal_share(draft, draw, -draw.entropy)
 
 
+def within_entropy_bound(draft: Draft, prediction: Prediction) -> Refined:
+    """Unmask the positions that `below_entropy_bound` accepts, with `threshold` as the bound.
+
+    The pace is at least that which finishes the block in its passes, as in `above_threshold`.
+    """
+    draw = prediction.draw()
+    rank, num_masked = draft.rank(-draw.entropy)
+    accepted = below_entropy_bound(draw.entropy, draft.block, rank, draft.threshold)
+    return draft.reveal(draw, accepted | (rank < num_masked // draft.passes_left))
+
+
+def below_entropy_bound(
+    entropy: Tensor, block: Tensor, rank: Tensor, bound: Tensor | float
+) -> Tensor:
+    """Return where the positions of lower `rank` in the block have an entropy of at most `bound`.
+
+    That sum bounds the error of drawing the accepted positions independently. Each tensor is [N],
+    and `block` rises.
+    """
+    block_first = torch.searchsorted(block, block)
+    place = block_first + rank
+    ranked = torch.empty_like(entropy, dtype=torch.float64).scatter_(0, place, entropy.double())
+    before = ranked.cumsum(0) - ranked
+    return before[place] - before[block_first] <= bound
+
+
+def leave_undrawn(draft: Draft, prediction: Prediction) -> Refined:
+    """Draw nothing. This is for a decoder that needs all the logits, and so draws for itself."""
+    nothing = torch.zeros_like(draft.threshold)
+    return Refined(draft.tokens, nothing.bool(), nothing)
+
+
+def in_random_order(draft: Draft, prediction: Prediction) -> Refined:
+    """Unmask an equal share in each pass, chosen at random.
+
+    With a pass for each token this is the first-hitting sampler, which BD3-LM uses.
+    """
+    return _equal_share(draft, prediction.draw(), _unmasking_numbers(prediction.sampling_params))
+
+
 def euler_step(draft: Draft, prediction: Prediction) -> Refined:
     """Take one step of the reverse process by Euler's method."""
     return _reverse_step(draft, prediction, analytic=False)
@@ -147,15 +187,19 @@ def _equal_share(draft: Draft, draw: Draw, score: Tensor) -> Refined:
     return draft.reveal(draw, rank * draft.passes_left < num_masked)
 
 
+def _unmasking_numbers(params: SamplingParams) -> Tensor:
+    """Return [N] numbers in [0, 1), which are independent of those that draw the tokens."""
+    seeds = random_streams.reverse_step_seeds(params.seed.cpu().numpy())
+    return torch.from_numpy(uniform(seeds, 0)).to(params.seed.device)
+
+
 def _reverse_step(draft: Draft, prediction: Prediction, analytic: bool) -> Refined:
     assert draft.step is not None
     params = prediction.sampling_params
-    seeds = random_streams.reverse_step_seeds(params.seed.cpu().numpy())
     if isinstance(draft.process, Absorbing):
         draw = prediction.draw()
         probability = draft.process.unmask_probability(draw.log_normaliser, draft.step, analytic)
-        random_numbers = torch.from_numpy(uniform(seeds, 0)).to(probability.device)
-        return draft.reveal(draw, random_numbers < probability)
+        return draft.reveal(draw, _unmasking_numbers(params) < probability)
 
     assert isinstance(draft.process, Uniform)
     process, noisy, sigma = draft.process, draft.tokens, draft.step.sigma
@@ -170,6 +214,7 @@ def _reverse_step(draft: Draft, prediction: Prediction, analytic: bool) -> Refin
         process.log_score_given(clean_draw.token, noisy, sigma),
     )
     weights = process.step_weights(log_score, noisy, draft.step, analytic).clamp(min=0)
+    seeds = random_streams.reverse_step_seeds(params.seed.cpu().numpy())
     next_noisy, _ = draw_tiled(weights[:, None], seeds, 0)
     is_last_pass = draft.passes_left == 1
     tokens = torch.where(is_last_pass, clean_draw.token, next_noisy)

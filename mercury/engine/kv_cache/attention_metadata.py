@@ -122,9 +122,11 @@ def _add_rows(metadata: AttentionMetadata, index: int, slots: list[int], quantis
     size, clean_end, first_page = span.clean_block_size, span.clean_end, span.start // PAGE
     branches_start = span.stop - len(span.branch_parents)
     positions = list(range(span.start, branches_start))
-    clean_blocks = [p - p % size for p in range(span.start, min(span.stop, clean_end))]
+    clean_positions = range(span.start, min(span.stop, clean_end))
+    # Under an offset, the first block is short, and so seems to start before position 0.
+    clean_blocks = [p - (p - span.clean_block_offset) % size for p in clean_positions]
     num_noisy = len(positions) - len(clean_blocks)
-    block_start = clean_blocks + [clean_end] * num_noisy
+    block_start = [max(start, 0) for start in clean_blocks] + [clean_end] * num_noisy
     visible_end = [min(start + size, clean_end) for start in clean_blocks]
     visible_end += [span.num_visible_tokens - len(span.branch_parents)] * num_noisy
     tree_mask = [0] * len(positions)

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from mercury.engine.kv_cache.pool import Page, Pool
 from mercury.engine.kv_cache.quantisation import FORMATS, PAGE, Precision, format_of, pages_for
+from mercury.engine.kv_cache.windows import WindowPages, Windows, WindowTable
 from mercury.model.config import LayerSpec, ModelConfig
 from mercury.schema import ByteSize, Checked
 
@@ -60,6 +61,7 @@ class PassInput(NamedTuple):
     # branches. This holds, for each of those, the index in `tokens` of the token that it follows.
     branch_parents: tuple[int, ...] = ()
     has_draft_model: bool = False  # whether the draft model's layers need these tokens' keys too
+    clean_block_offset: int = 0  # clean blocks start at this position, modulo their size
 
     @property
     def clean_end(self) -> int:
@@ -81,6 +83,8 @@ class Span(NamedTuple):
     # computed whole and quantised at once, and so needs no room in the full-precision pool.
     written: list[Page | None]
     branch_parents: tuple[int, ...] = ()  # for the last of the positions, as in `PassInput`
+    clean_block_offset: int = 0
+    window_pages: WindowPages = {}  # noqa: RUF012 (It is never changed.)
 
 
 @dataclass
@@ -95,6 +99,7 @@ class BlockTable:
     num_host_pages: int = 0
     # Pairs of the position at which an accepted branch's key is, and the one where it belongs.
     key_moves: list[tuple[int, int]] = field(default_factory=list)
+    window: WindowTable = field(default_factory=WindowTable)
 
     def keep_draft_keys(self, num_tokens: int, branches: Sequence[int] = ()) -> None:
         """Keep the keys that the last pass wrote for a draft, up to position `num_tokens`.
@@ -114,7 +119,8 @@ class KVCache:
 
     Before each pass, `reserve` is called for every sequence in it, and then `allocate` once. A page
     holds the model's layers and then any `draft_layers`, so a draft model's keys are shared,
-    swapped out and counted together with the model's.
+    swapped out and counted together with the model's. Layers with a sliding window are left out
+    of those pages, and are in `windows`.
     """
 
     def __init__(
@@ -135,8 +141,17 @@ class KVCache:
         pages = range(pages_for(model.context_length))
         names = dict.fromkeys(["full", *(format_of(self.precision, page) for page in pages)])
         layers = [*model.layer_specs, *draft_layers]
-        self.pools = {name: Pool(FORMATS[name], layers, device, dtype) for name in names}
+        # For each layer that has no window, this is its index among the pools' layers.
+        unlimited = [index for index, spec in enumerate(layers) if spec.window is None]
+        self.pool_layer = {layer: index for index, layer in enumerate(unlimited)}
+        specs = [layers[index] for index in unlimited]
+        self.pools = {name: Pool(FORMATS[name], specs, device, dtype) for name in names}
         self.full = self.pools["full"]
+        self.windows: Windows | None = None
+        if sizes := {index: spec.window for index, spec in enumerate(layers) if spec.window}:
+            specs = [layers[index] for index in sizes]
+            self.pools["window"] = Pool(FORMATS["full"], specs, device, dtype)
+            self.windows = Windows(self.pools["window"], sizes)
         self._addresses: np.ndarray | None = None
         self._to_free: list[Page] = []  # needed by the coming pass and by no later one
         self._to_swap_in: list[tuple[Pool, list[Page], list[Tensor]]] = []
@@ -145,16 +160,16 @@ class KVCache:
     def bytes_in_use(self) -> int:
         return sum(len(pool.held) * pool.page_bytes for pool in self.pools.values())
 
-    def bytes_for(self, length: int) -> int:
+    def bytes_for(self, length: int, recent_tokens: int = 1) -> int:
         """Return what a sequence of `length` tokens holds while its last page is unfinished."""
-        finished = range(pages_for(length) - 1)
-        return sum(self._pool_of(index).page_bytes for index in finished) + self.full.page_bytes
+        finished = sum(self._pool_of(index).page_bytes for index in range(pages_for(length) - 1))
+        in_windows = self.windows.bytes_for(length, recent_tokens) if self.windows else 0
+        return finished + self.full.page_bytes + in_windows
 
     def peak_bytes(self, length: int, unquantised_tokens: int) -> int:
         """Return a bound for any pass of such a sequence. A page being quantised is held twice."""
-        if not self.quantises:
-            return self.bytes_for(length)
-        return self.bytes_for(length) + pages_for(unquantised_tokens) * self.full.page_bytes
+        held_twice = pages_for(unquantised_tokens) if self.quantises else 0
+        return self.bytes_for(length, unquantised_tokens) + held_twice * self.full.page_bytes
 
     def reserve(self, table: BlockTable, pass_input: PassInput) -> Span | None:
         """Hold the pages for a sequence's next pass. Return None if they do not fit the budget."""
@@ -167,6 +182,11 @@ class KVCache:
 
         held = set(table.pages)
         to_hold = [page for page in pages + superseded if page not in held]
+        window_pages: WindowPages = {}
+        if self.windows and pass_input.use_cache:
+            num_final_tokens = pass_input.num_final_tokens
+            window_pages = self.windows.pages_of_pass(table.window, num_final_tokens, length)
+            to_hold += [page for page in window_pages.values() if not page.ref_count]
         extra_bytes = sum(page.pool.page_bytes for page in to_hold if not page.ref_count)
         if extra_bytes and self.bytes_in_use + extra_bytes > self.budget:
             return None
@@ -181,6 +201,8 @@ class KVCache:
             in_pool = [page for page in cached_pages if page.pool is pool]
             self._to_swap_in.append((pool, in_pool, copies))
         self._to_free += superseded
+        if window_pages:
+            self._move_window(table, window_pages, pass_input.num_final_tokens)
         if pass_input.use_cache:
             table.pages = pages
             table.num_cached_tokens = pass_input.num_final_tokens
@@ -196,7 +218,19 @@ class KVCache:
             finished=finished,
             written=written,
             branch_parents=pass_input.branch_parents,
+            clean_block_offset=pass_input.clean_block_offset,
+            window_pages=window_pages,
         )
+
+    def _move_window(self, table: BlockTable, pages: WindowPages, num_final_tokens: int) -> None:
+        """Swap in what a pass needs of its window's `pages`, and free those that it reads last."""
+        assert self.windows is not None
+        if indices := table.window.swapped_indices:
+            swapped = [pages[index] for index in indices]
+            self._to_swap_in.append((self.windows.pool, swapped, table.window.host_copies))
+        first_kept = self.windows.first_kept(num_final_tokens)
+        self._to_free += [page for index, page in pages.items() if index < first_kept]
+        table.window = WindowTable({i: page for i, page in pages.items() if i >= first_kept})
 
     def _pages_for(
         self, pass_input: PassInput, first_page: int, cached_pages: list[Page]
@@ -238,16 +272,14 @@ class KVCache:
 
     def move_keys(self, tables: Iterable[BlockTable]) -> None:
         """Move the keys of accepted branches into place. This must precede the next `reserve`."""
-        sources, destinations = [], []
-        for table in tables:
-            for source, destination in table.key_moves:
-                sources.append(table.pages[source // PAGE].slot * PAGE + source % PAGE)
-                destinations.append(
-                    table.pages[destination // PAGE].slot * PAGE + destination % PAGE
-                )
+        moving = [table for table in tables if table.key_moves]
+        if not moving:
+            return
+        self.full.move(*_move_slots((table.pages, table.key_moves) for table in moving))
+        if self.windows:
+            self.windows.pool.move(*_move_slots((x.window.pages, x.key_moves) for x in moving))
+        for table in moving:
             table.key_moves = []
-        if sources:
-            self.full.move(np.array(sources), np.array(destinations))
 
     def addresses(self) -> np.ndarray:
         """Return [layers, 9]: the address of each tensor of each format, or 0 if it has no pool.
@@ -273,7 +305,11 @@ class KVCache:
             pool: pool.to_host([page for page in pages if page.pool is pool])
             for pool in dict.fromkeys(page.pool for page in pages)
         }
+        window = WindowTable(swapped_indices=list(table.window.pages))
+        if self.windows:
+            window.host_copies = self.windows.pool.to_host(list(table.window.pages.values()))
         self.release(table)
+        table.window = window
         table.host_copies = copies
         table.num_host_pages = len(pages)
 
@@ -281,7 +317,10 @@ class KVCache:
         """Give up a sequence's pages. Finished ones can still be shared until they are evicted."""
         for page in reversed(table.pages):  # so that the start of a prefix is evicted last
             page.pool.drop(page)
+        for page in table.window.pages.values():
+            page.pool.drop(page)
         table.pages = []
+        table.window = WindowTable()
         table.key_moves = []
         table.host_copies = {}
 
@@ -297,8 +336,9 @@ class KVCache:
         if pass_input.refresh_cache:
             self.release(table)
         # A page can be shared only if its keys depend on no token beyond it.
-        blocks_fit = not pass_input.full_attention and PAGE % pass_input.clean_block_size == 0
-        if pass_input.use_cache and blocks_fit:
+        blocks_fit = PAGE % pass_input.clean_block_size == 0 and not pass_input.clean_block_offset
+        can_share = blocks_fit and not pass_input.full_attention and not self.windows
+        if pass_input.use_cache and can_share:
             _extend_hashes(table.prefix_hashes, pass_input)
         if table.pages:
             return table.num_cached_tokens, table.pages
@@ -316,6 +356,18 @@ class KVCache:
         usable = shared[: (pass_input.num_final_tokens - 1) // PAGE]
         pages = [page for page in itertools.takewhile(bool, usable) if page]
         return len(pages) * PAGE, pages
+
+
+def _move_slots(
+    moves_by_sequence: Iterable[tuple[list[Page] | WindowPages, list[tuple[int, int]]]],
+) -> np.ndarray:
+    """Return [2, N]: the slots of the sources and of the destinations, given as positions."""
+    slots = [
+        [pages[position // PAGE].slot * PAGE + position % PAGE for position in move]
+        for pages, moves in moves_by_sequence
+        for move in moves
+    ]
+    return np.array(slots).T
 
 
 def _extend_hashes(hashes: list[bytes], pass_input: PassInput) -> None:

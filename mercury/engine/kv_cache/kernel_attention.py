@@ -179,6 +179,8 @@ def _quantise_pages(name: str, moves: Tensor, addresses: Tensor, like: Tensor) -
 
 def has_attention_kernel(cache: KVCache, model: ModelConfig) -> bool:
     """Return whether a kernel serves this cache. On first use it is checked against PyTorch."""
+    if cache.windows or model.global_attention:  # The kernels know one kind of layer.
+        return False
     variant = model.heads, model.kv_heads, model.head_width, cache.dtype, cache.precision
     in_c = (
         not cache.quantises
@@ -203,7 +205,9 @@ def check_tiling(like: KVCache, model: ModelConfig, tiling: Tiling) -> None:
     length = prompt_length + 7
     parents = prompt_length, prompt_length, prompt_length + 4
     pass_input = PassInput(np.arange(length), prompt_length, 2, branch_parents=parents)
-    model = dataclasses.replace(model, layers=1, moe=None, context_length=length)
+    model = dataclasses.replace(
+        model, layers=1, moe=None, context_length=length, sliding_window=None, global_layers=()
+    )
     ours, theirs = (KVCache(model, CacheConfig(like.precision), device, dtype) for _ in range(2))
     tables = {ours: BlockTable(), theirs: BlockTable()}
 

@@ -15,6 +15,7 @@ from mercury.engine.kv_cache.attention_metadata import AttentionMetadata
 from mercury.engine.kv_cache.block_manager import KVCache
 from mercury.engine.kv_cache.pass_pages import PassPages
 from mercury.engine.kv_cache.quantisation import PAGE
+from mercury.engine.kv_cache.window_attention import WindowAttention
 from mercury.kernels.paging import TREE_BITS
 from mercury.model.attention import Layout, as_bias, attention
 from mercury.model.devices import on_device
@@ -35,6 +36,7 @@ class ReferenceAttention:
         self._cache = cache
         self._metadata = metadata
         self._pages = PassPages(cache, metadata)
+        self._windows = WindowAttention(cache.windows, metadata) if cache.windows else None
         self.layout = Layout(
             document=self._tensor(np.array([metadata.sequence_index])),
             position=self._tensor(np.array([metadata.positions])),
@@ -60,7 +62,11 @@ class ReferenceAttention:
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Cache `key` and `value`, and attend. Each tensor is [1, rows, heads, head_width]."""
-        pages = self._pages.write_and_read(layer, torch.cat([key, value], 2)[0])
+        pool_layer = self._cache.pool_layer.get(layer)
+        if pool_layer is None:
+            assert self._windows is not None
+            return self._windows(layer, query, key, value)
+        pages = self._pages.write_and_read(pool_layer, torch.cat([key, value], 2)[0])
         if self._padded_rows is None:
             (group,) = self._groups
             queries = query[0].unflatten(0, group.query_rows.shape)
@@ -70,7 +76,7 @@ class ReferenceAttention:
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
         """Cache `key` and `value`, and attend to nothing."""
-        self._pages.write(layer, torch.cat([key, value], 2)[0])
+        self._pages.write(self._cache.pool_layer[layer], torch.cat([key, value], 2)[0])
 
     def _group(self, sequences: np.ndarray, query_rows: np.ndarray) -> _Group:
         """Return the pages and the mask of some sequences.

@@ -61,6 +61,8 @@ class ZeRO(DDP):
         # The loss uses the head after the backbone has returned. A drafter's is its target's.
         if isinstance(head := self.backbone.head.weight, torch.nn.Parameter):
             self._deepspeed.zero.register_external_parameter(self.module, head)
+        if self.backbone.config.self_conditioning:  # It uses the embedding between its passes.
+            self._deepspeed.zero.register_external_parameter(self.module, self.backbone.embedding)
 
     def configure_ddp(self) -> None:
         """Leave the module unwrapped, since DeepSpeed's engine reduces the gradients."""
