@@ -13,6 +13,7 @@ from mercury import MercuryError
 from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.objective import Objective
 from mercury.diffusion.processes import Uniform, UniformWithPosterior
+from mercury.engine.decoding.base import Result
 from mercury.engine.decoding.rules import below_entropy_bound
 from mercury.engine.kv_cache import window_attention
 from mercury.engine.kv_cache.block_manager import CacheConfig
@@ -73,6 +74,10 @@ def test_the_samplers_steps_are_transformers_given_our_draws(
     options = lm.options(max_tokens=24, seed=0, ignore_eos=True)
     reply = engine.submit(lm.request(prompt[0].tolist(), options))
     passes = []  # Each has its canvas before and after, and what it accepted unless it was a last.
+    our_logits, posterior = {}, Result.posterior
+    monkeypatch.setattr(
+        Result, "posterior", lambda *inputs: our_logits.setdefault(len(passes), posterior(*inputs))
+    )
     while not reply.finish_reason:
         block = slice(reply.num_committed, reply.num_committed + 8)
         before = torch.tensor(reply.tokens[block])[None]
@@ -83,6 +88,14 @@ def test_the_samplers_steps_are_transformers_given_our_draws(
         passes.append((before, torch.tensor(reply.tokens[block])[None], accepted))
 
     done, renoise = [], reference.EntropyBoundSampler.renoise_canvas
+
+    accept = reference.EntropyBoundSampler.accept_canvas
+
+    def checked_accept(sampler, canvas, draws, logits, step):
+        torch.testing.assert_close(logits[0], our_logits[len(done)], atol=5e-3, rtol=0)
+        # A random model's self-conditioning multiplies a rounding error by about 5 in every pass,
+        # so both samplers go on from the same logits.
+        return accept(sampler, canvas, draws, logits.copy_(our_logits[len(done)]), step)
 
     def our_noise(sampler, batch_size, device):
         is_first_pass = not done or passes[len(done) - 1][2] is None
@@ -99,6 +112,7 @@ def test_the_samplers_steps_are_transformers_given_our_draws(
     monkeypatch.setattr(reference.EntropyBoundSampler, "is_renoising", False, raising=False)
     monkeypatch.setattr(reference.EntropyBoundSampler, "initialize_canvas", our_noise)
     monkeypatch.setattr(reference.EntropyBoundSampler, "renoise_canvas", checked_renoise)
+    monkeypatch.setattr(reference.EntropyBoundSampler, "accept_canvas", checked_accept)
     monkeypatch.setattr(torch, "multinomial", lambda *_, **__: passes[len(done)][1].T)
     wanted = theirs.generate(prompt, max_new_tokens=24).sequences[0, 125:]
     assert reply.token_ids == wanted.tolist() and len(done) == len(passes)

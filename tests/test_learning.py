@@ -6,6 +6,7 @@ import re
 
 import pytest
 from helpers import ROOT, load_rows, mercury_cli, python
+from test_other_formats import assert_opens_in_transformers
 
 import mercury
 
@@ -37,6 +38,10 @@ def test_four_steps_match_autoregressive_decoding(quickstart, tmp_path):
     assert score(quickstart, tmp_path / "c", "sampler=verified")["tokens_per_forward"] > 4
     checked, plain = (load_rows(tmp_path / name / "samples.jsonl") for name in "ca")
     assert [row["text"] for row in checked] == [row["text"] for row in plain]
+
+
+def test_the_demos_model_opens_in_transformers(quickstart, tmp_path):
+    assert_opens_in_transformers(quickstart, tmp_path / "theirs", "Tom has 3 apples. He buys 4.")
 
 
 @pytest.mark.parametrize("option", ["kv_cache=int4", "quantize=fp8"])

@@ -44,6 +44,19 @@ def assert_close(found, wanted):
     torch.testing.assert_close(found, wanted, atol=2e-4, rtol=0)
 
 
+def assert_opens_in_transformers(checkpoint, output, text):
+    """transformers reads the text as we do, and gives the same logits for it."""
+    from transformers import AutoTokenizer
+
+    lm, theirs = mercury.load(checkpoint), in_transformers(exported(checkpoint, output))
+    ids = AutoTokenizer.from_pretrained(output)(text, add_special_tokens=False)["input_ids"]
+    assert ids == lm.tokenizer.encode(text)
+    ours = lm.logits(ids)
+    found = theirs.float()(torch.tensor([ids])).logits
+    torch.testing.assert_close(found, ours, atol=1e-3, rtol=0)
+    return ours
+
+
 def tensors_in(folder):
     if (folder / "pytorch_model.bin").exists():
         return torch.load(folder / "pytorch_model.bin")

@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 from conftest import USERS_ENVIRONMENT
-from helpers import ROOT, evaluate, python
+from helpers import ROOT, evaluate, mercury_cli, python, write_rows
+from test_other_formats import assert_opens_in_transformers
 
 import mercury
 
@@ -51,6 +52,20 @@ def test_logits_and_greedy_chats_are_transformers(folder):
         assert out.text == tokenizer.decode(reply, skip_special_tokens=True)
         torch.testing.assert_close(lm.logits(ids), theirs(ids).logits, atol=1e-3, rtol=0)
     assert "Paris" in ours[0].text and ours[0].finish_reason == "stop"
+
+
+@pytest.mark.long
+def test_it_opens_in_transformers_after_a_lora_run(folder, tmp_path):
+    rows = [{"prompt": f"What is {x} + 1?", "response": f"It is {x + 1}."} for x in range(8)]
+    mercury_cli(
+        *("train", "experiment=finetune", f"init_from={folder}", "lora.rank=4"),
+        *(f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", "data.max_length=64"),
+        *("data.batch_size=1", "trainer.max_steps=2", "trainer.val_samples=0"),
+        *("trainer.val_monte_carlo_error=9", f"run_dir={tmp_path / 'run'}"),
+    )
+    text, base = "What is 2 + 1? It is 3.", mercury.load(folder)
+    tuned = assert_opens_in_transformers(tmp_path / "run/export", tmp_path / "theirs", text)
+    assert not torch.allclose(tuned, base.logits(base.tokenizer.encode(text)), atol=0.01)
 
 
 @pytest.mark.long

@@ -2,9 +2,8 @@
 
 import json
 import pickle
-import shutil
-
 import re
+import shutil
 
 import pytest
 import torch

@@ -85,7 +85,12 @@ def test_a_config_that_uses_nothing_new_has_the_keys_of_version_1():
 
 
 @pytest.mark.parametrize(
-    "key", [f"{path}.{key}".lstrip(".") for path, section in SECTIONS.items() for key in section.added_later]
+    "key",
+    [
+        f"{path}.{key}".lstrip(".")
+        for path, section in SECTIONS.items()
+        for key in section.added_later
+    ],
 )
 def test_a_later_key_is_written_only_when_it_is_not_the_default(key):
     plain = config_with_every_section()
