@@ -16,6 +16,7 @@ that many tokens with their own prompt lookup, and without a suffix they draft n
 import argparse
 import functools
 import os
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -36,6 +37,7 @@ from mercury.evaluation.tasks import task_from_dict
 
 BASELINE = "autoregressive"
 MAX_CHARACTERS = 2400  # of a prompt of Spec-Bench
+_PROMPTS_BETWEEN_TABLES = 20  # A run is long, so it shows its figures so far.
 
 Ids = list[int]
 # Each prompt's costs, and the reply's ids if they must equal the baseline's.
@@ -127,13 +129,14 @@ def prompts_of(lm: LanguageModel, arguments: argparse.Namespace) -> list[Ids]:
     return [lm.encode(prompt_of(item)) for item in chosen]
 
 
-def print_table(results: dict[str, Answers]) -> None:
+def table(results: dict[str, Answers]) -> str:
     totals = {
         name: Reply(*map(sum, zip(*(cost for cost, _ in replies), strict=True)))
         for name, replies in results.items()
     }
     speeds = {name: total.tokens / total.seconds for name, total in totals.items()}
     wanted = [ids for _, ids in results[BASELINE]]
+    lines = []
     for name, total in totals.items():
         cells = [f"{total.tokens:6} tokens", f"{total.tokens / total.passes:.2f} a pass"]
         cells.append(f"{speeds[name]:6.1f} a second")
@@ -144,7 +147,8 @@ def print_table(results: dict[str, Answers]) -> None:
         if None not in found and name != BASELINE:
             equal = sum(x == y for x, y in zip(found, wanted, strict=True))
             cells.append(f"{equal} of {len(wanted)} replies equal")
-        print(f"{name:16}", *cells, sep="  ")
+        lines.append("  ".join([f"{name:16}", *cells]))
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -179,10 +183,13 @@ def main() -> None:
         for first in range(0, len(prompts), at_once):
             for name, contender in contenders.items():
                 results[name] += contender(prompts[first : first + at_once])
+            if (first + at_once) % _PROMPTS_BETWEEN_TABLES == 0:
+                print(f"After {first + at_once} of {len(prompts)} prompts:", file=sys.stderr)
+                print(table(results), file=sys.stderr, flush=True)
     prompt_tokens = sum(map(len, prompts))
     print(f"{arguments.checkpoint} on {machine()}")
     print(f"{len(prompts)} prompts of {arguments.task}, with {prompt_tokens} tokens in all")
-    print_table(results)
+    print(table(results))
 
 
 if __name__ == "__main__":
