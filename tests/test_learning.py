@@ -55,9 +55,8 @@ def test_compression_keeps_the_accuracy(quickstart, tmp_path, option):
     [
         ("objective=block", 200, 0.3),
         ("objective=sedd data.max_length=64 data.batch_size=24", 300, 0.2),
-        pytest.param(
-            "objective=sedd noise=uniform schedule=geometric", 200, -0.3, marks=pytest.mark.long
-        ),
+        pytest.param("noise=uniform", 200, 0.15, marks=pytest.mark.long),
+        pytest.param("model.self_conditioning=true", 200, 0.6, marks=pytest.mark.long),
     ],
 )
 def test_the_bound_on_stories_against_a_unigram_model(public_data, tmp_path, choice, steps, margin):
