@@ -3,12 +3,14 @@
 python benchmarks/serving.py load runs/quickstart/export
 python benchmarks/serving.py latency runs/quickstart/export
 python benchmarks/serving.py throughput
+python benchmarks/serving.py stall HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
 import collections
 import contextlib
 import http.client
+import itertools
 import json
 import re
 import statistics
@@ -46,9 +48,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(checkpoint: object) -> Iterator[Server]:
-    command = [sys.executable, "-m", "mercury", "serve"]
-    with subprocess.Popen([*command, str(checkpoint), "port=0"], stdout=subprocess.PIPE) as process:
+def serving(checkpoint: object, *options: str) -> Iterator[Server]:
+    command = [sys.executable, "-m", "mercury", "serve", str(checkpoint), "port=0", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout is not None
             yield Server(int(process.stdout.readline().rpartition(b":")[2]))
@@ -156,8 +158,28 @@ def throughput(arguments: argparse.Namespace) -> dict[str, Any]:
     return found
 
 
+def stall(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Time the gaps in one stream while another call's prompt of 4,000 tokens is read, in int8."""
+    body = question(0, 2000) | {"stream": True, "ignore_eos": True}
+    document = {"prompt": list(range(1000, 5000)), "max_tokens": 1}
+    with (
+        serving(arguments.checkpoint, "quantize=int8") as server,
+        contextlib.closing(server.send(_CHAT, body)) as connection,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        stream = connection.getresponse()
+        stream.readline()
+        times = [time.perf_counter()]
+        reading = pool.submit(server.call, "/v1/completions", document)
+        while not reading.done() and stream.readline():
+            times.append(time.perf_counter())
+        assert reading.result()[0] == 200
+    longest, total = max(y - x for x, y in itertools.pairwise(times)), times[-1] - times[0]
+    return {"longest gap": f"{longest:.2f} s of {total:.2f} s ({longest / total:.1%})"}
+
+
 def main() -> None:
-    modes = {work.__name__: work for work in (load, latency, throughput)}
+    modes = {work.__name__: work for work in (load, latency, throughput, stall)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("checkpoint", nargs="?", default="runs/quickstart/export")

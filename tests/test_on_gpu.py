@@ -230,6 +230,7 @@ def test_sampling_json_from_the_command_line(export, capsys, options, pytorch_al
 
 
 def test_the_server(export):
+    from mercury.serving.access import Access
     from mercury.serving.app import make_app
     from mercury.serving.async_engine import AsyncEngine
     from mercury.serving.server import ServeConfig
@@ -237,7 +238,7 @@ def test_the_server(export):
     config = ServeConfig(checkpoint=str(export), decoding={})
     lm = config.load(config.checkpoint)
     request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "temperature": 0}
-    with TestClient(make_app(AsyncEngine(lm, config), "model", None)) as client:
+    with TestClient(make_app(AsyncEngine(lm, config), "model", Access())) as client:
         answer = client.post("/v1/chat/completions", json={"model": "model", **request}).json()
     wanted = lm.generate(request["messages"], max_tokens=4, temperature=0)
     assert lm.model.device.type == "cuda"

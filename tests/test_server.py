@@ -252,6 +252,58 @@ def test_the_guards_before_a_route(server):
         assert (found[0], found[1]["error"]["message"]) == (status, f"there is no GET {route}")
 
 
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "other.example"}, 403),
+        ({"host": "127.0.0.1.other.example:80"}, 403),
+        ({"host": "other.example", "sec-fetch-site": "same-origin"}, 403),
+        ({"origin": "https://other.example"}, 403),
+        ({"origin": "http://127.0.0.1:1"}, 403),
+        ({"origin": "null"}, 403),
+        ({"host": "LocalHost:9", "origin": "http://localhost:9"}, 200),
+        ({"host": "[::1]:9"}, 200),
+    ],
+)
+def test_a_call_that_names_another_site_is_refused(server, headers, status):
+    found, answer = server.call(CHAT, ask(max_tokens=1), server.headers | headers)
+    assert found == status and (status == 200 or "allowed_origins" in answer["error"]["message"])
+
+
+def test_labels_and_hints_change_nothing(server):
+    call = ask(seed=0, max_tokens=8, reasoning_effort="instant")
+    hints = {"metadata": {"chat": "7"}, "verbosity": "medium", "service_tier": "flex", "min_p": 0}
+    hints |= {"nextEdit": False, "prediction": {"type": "content", "content": "a"}}
+    hints |= {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"}
+    hints |= {"reasoning_effort": "minimal"}
+    assert server.call(CHAT, call | hints)[1]["choices"] == server.call(CHAT, call)[1]["choices"]
+
+
+def test_a_chat_with_no_limit_runs_to_the_end_of_the_context(server):
+    options = {"ignore_eos": True, "refinement_steps": 1}
+    assert server.call(CHAT, ask(**options))[1]["usage"]["total_tokens"] == 512
+    usage = server.call("/v1/completions", {"prompt": "a", **options})[1]["usage"]
+    assert usage["completion_tokens"] == 256
+
+
+def test_a_rendered_prompt_is_its_chat(server, lm):
+    options, end = {"seed": 0, "max_tokens": 8}, lm.tokenizer.spelling(lm.tokenizer.end_id)
+    rendered = lm.tokenizer.render_chat(ask()["messages"])
+    chat = server.call(CHAT, ask(**options))[1]
+    completion = server.call("/v1/completions", {"prompt": rendered, **options})[1]
+    assert end in rendered and completion["usage"] == chat["usage"]
+    assert completion["choices"][0]["text"] == chat["choices"][0]["message"]["content"]
+    for route, body in ((CHAT, ask(end * 9)), ("/v1/fim/completions", {"prompt": end * 9})):
+        assert server.call(route, body | options)[1]["usage"]["prompt_tokens"] > 50
+
+
+def test_a_long_prompt_gets_the_reply_that_it_gets_offline(ours, lm):
+    prompt, options = "x y " * 90, {"seed": 0, "max_tokens": 16}
+    found, wanted = list(ours.stream(prompt, **options))[-1].result, lm.generate(prompt, **options)
+    assert found.prompt_tokens > 256
+    assert (found.text, found.forward_passes) == (wanted.text, wanted.forward_passes)
+
+
 def test_200_replies_over_ten_schemas_are_valid_whenever_they_stop(theirs):
     def reply(seed):
         call = ask(seed=seed, max_tokens=200, response_format=wrapped(SCHEMAS[seed % 10]))

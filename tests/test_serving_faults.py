@@ -12,6 +12,7 @@ from helpers import OPENING_LINE, ROOT, Scripted, diffusion_config, language_mod
 from servers import CHAT, ask, babbler, eventually, serving
 
 from mercury import MercuryError
+from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.serving.async_engine import AsyncEngine, RequestGroup
 from mercury.serving.limits import Limits
 from mercury_client import ClientError, ConnectionFailed, MercuryClient, TimedOut
@@ -78,6 +79,33 @@ def test_a_drain_has_an_end(folder):
         assert server.process.wait(30) == 0 and "Traceback" not in server.log()
 
 
+def test_allowed_origins_and_idle_connections(folder):
+    with serving(folder, "allowed_origins=[https://Chat.example/]", "idle_seconds=0.3") as server:
+        headers = {"origin": "https://chat.example", "sec-fetch-site": "cross-site"}
+        response = server.send(CHAT, ask(max_tokens=1), headers).getresponse()
+        assert response.status == 200
+        assert response.getheader("access-control-allow-origin") == "https://chat.example"
+        assert server.call(CHAT, ask(max_tokens=1), {"host": "chat.example"})[0] == 200
+        assert server.call(CHAT, ask(), headers | {"origin": "https://other.example"})[0] == 403
+
+        busy = server.send(CHAT, ask(**ENDLESS))
+        for sent in (b"", b"GET /health HTTP/1.1\r\n"):
+            with socket.create_connection(("127.0.0.1", server.port), timeout=30) as idle:
+                idle.sendall(sent)
+                assert idle.recv(1) == b""
+        assert server.metric("mercury_requests_running") == 1
+        busy.close()
+
+
+def test_a_chat_with_no_limit_gets_what_the_cache_can_hold():
+    lm = babbler(4096)
+    lm.cache = CacheConfig(kv_budget=lm.engine(1).cache.bytes_for(1000))
+    engine = AsyncEngine(lm, Limits())
+    (request,) = engine.prepare([ask()["messages"]], {}, is_chat=True)
+    engine.close()
+    assert 700 < request.options.max_tokens < 1024
+
+
 def test_bad_settings_are_one_line(folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -87,6 +115,7 @@ def test_bad_settings_are_one_line(folder):
         ([folder, "--prot", "1"], "did you mean 'port'"),
         ([folder, "--port"], "--port needs a value"),
         ([folder, "port=0", "--api-key", ""], "api_key must be"),
+        ([folder, "port=0", "allowed_origins=[chat.example]"], "origins such as https://"),
         ([folder, "port=0", "sampler=verified", "threshold=0.5"], "threshold has no effect"),
     ]:
         assert message in refusal("serve", *arguments)

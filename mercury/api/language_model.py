@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mercury.api.logits import logits_of
 from mercury.api.loss import loss_of
-from mercury.api.outputs import Generation, Update, generation_of, update_of
+from mercury.api.outputs import Generation, Update, generation_of, updates_of
 from mercury.api.prompts import Encoder, Prompt, is_many
 from mercury.checkpoint.export import Export, new_folder, save_export
 from mercury.diffusion.losses import DefaultLoss, Loss
@@ -84,15 +84,7 @@ class LanguageModel:
             raise MercuryError("stream takes one prompt, not a list of prompts")
         engine = self.engine(1)
         sequence = engine.submit(self.request(prompt, self.options(**options)))
-
-        def updates() -> Iterator[Update]:
-            shown = ""
-            for _ in engine.drain():
-                update = update_of(sequence, shown)
-                shown = update.text
-                yield update
-
-        return sequence, updates()
+        return sequence, updates_of(sequence, engine)
 
     def logits(self, token_ids: Any, sigma: float | Tensor | None = None) -> Tensor:
         """Return [B, T, vocabulary] for `token_ids` [B, T] or [T].
@@ -159,10 +151,23 @@ class LanguageModel:
         self.options(**chosen)
         self.config = dataclasses.replace(self.config, tuned={**self.config.tuned, **chosen})
 
-    def engine(self, batch_size: int, observer: Observer | None = None) -> Engine:
+    def limits_replies(self, chosen: Mapping[str, Any]) -> bool:
+        """Return whether a chat's reply ends at `max_tokens`, and not only with the context.
+
+        It does if anyone has set that option. A whole-sequence model always needs a limit, since
+        each of its passes reads all the positions that the reply may fill.
+        """
+        is_set = any(x.get("max_tokens") is not None for x in (chosen, self.config.defaults))
+        return is_set or self.config.diffusion.objective.whole_sequence
+
+    def engine(
+        self, batch_size: int, observer: Observer | None = None, prefill_tokens: int | None = None
+    ) -> Engine:
         """Return a new engine, with an empty KV cache of its own."""
-        size = check("batch_size", batch_size, Count)
-        return Engine(self.model, self.config.diffusion, self.cache, size, observer, self.drafting)
+        size, diffusion = check("batch_size", batch_size, Count), self.config.diffusion
+        return Engine(
+            self.model, diffusion, self.cache, size, observer, self.drafting, prefill_tokens
+        )
 
     def fingerprint(self) -> str:
         """Return a SHA-256 of the model's tensors."""

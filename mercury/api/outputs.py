@@ -1,8 +1,10 @@
 """What a caller sees of a sequence, during its passes and at the end."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mercury.engine.engine import Engine
 from mercury.engine.sequence import Sequence
 
 UNDECIDED = "░"
@@ -34,6 +36,15 @@ def generation_of(sequence: Sequence) -> Generation:
     return Generation(
         sequence.text(), sequence.token_ids, sequence.finish_reason, sequence.forward_passes
     )
+
+
+def updates_of(sequence: Sequence, engine: Engine) -> Iterator[Update]:
+    """Run `engine`, whose only sequence this is, and yield an update after each pass."""
+    shown = ""
+    for _ in engine.drain():
+        update = update_of(sequence, shown)
+        shown = update.text
+        yield update
 
 
 def update_of(sequence: Sequence, shown: str = "", drafts: bool = True) -> Update:

@@ -20,6 +20,10 @@ _USUAL_CHARACTERS_PER_TOKEN = 8
 _CUT_MARGIN = 64  # Cutting a text changes at most a few of the tokens before the cut.
 
 
+class RenderedText(str):
+    """A prompt to which the caller has applied any template, so that special tokens are special."""
+
+
 class Encoder(NamedTuple):
     """Tokenises prompts as one checkpoint expects them."""
 
@@ -33,6 +37,12 @@ class Encoder(NamedTuple):
 
         A chat model takes text for a user's turn, unless `plain` asks it to continue the text.
         """
+        if isinstance(prompt, RenderedText):
+            tokenizer = self.require_tokenizer()
+            ids = self._encode(tokenizer.encode_rendered, str(prompt))
+            needs_start = self.config.start_token or not ids
+            has_start = ids[:1] == [tokenizer.start_id]
+            return [tokenizer.start_id, *ids] if needs_start and not has_start else ids
         if isinstance(prompt, str):
             if self.config.chat and not plain:
                 return self._chat(Chat([{"role": "user", "content": prompt}]))

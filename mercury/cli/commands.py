@@ -67,6 +67,11 @@ COMMANDS = {
         ),
     ),
     "sample": Command("generate text from an export", text_options=("prompt", *TEXT_OPTIONS)),
+    "chat": Command(
+        "talk with a model in the terminal",
+        text_options=("system", *TEXT_OPTIONS),
+        positional=("checkpoint",),
+    ),
     "evaluate": Command("score an export or saved predictions on a task", has_main=True),
     "serve": Command(
         "answer OpenAI's and Inception's API, with a playground",

@@ -24,7 +24,7 @@ _USAGE = """usage: mercury COMMAND [name=value ...]   (mercury COMMAND --help ha
   mercury serve runs/a/export"""
 
 _HELP_FLAGS = ("-h", "--help")
-_TEXT_FLAG = re.compile("--(prompt|suffix|stop|api.key)")
+_TEXT_FLAG = re.compile("--(prompt|system|suffix|stop|api.key)")
 # A shell reports 128 plus the number of the signal that ended a process. Windows has no SIGPIPE.
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _EXIT_BROKEN_PIPE = 141

@@ -115,7 +115,7 @@ def _read_response_format(text: str) -> dict[str, Any]:
         return {"type": text}
     is_inline = text.lstrip().startswith("{")
     path = Path(text).expanduser()
-    if not is_inline and not path.exists():
+    if not is_inline and (not path.exists() or path.is_dir()):
         raise MercuryError(
             f"response_format={text} is no file; give json_object, a schema or a schema's file"
         )

@@ -9,24 +9,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
-from mercury.api import Generation, LanguageModel, Update
+from mercury.api import Generation, LanguageModel
 from mercury.api.loading import LoadOptions
 from mercury.atomic import replacing
 from mercury.cli.launch import Job
 from mercury.cli.options import with_grouped_options
 from mercury.cli.resumable import write_resumably
+from mercury.cli.screen import show_passes, show_reply
 from mercury.cli.trace import trace_page
 from mercury.data.columns import Columns
 from mercury.data.examples import prompt_of
-from mercury.data.files import find_files
+from mercury.data.files import find_files, read_standard_input
 from mercury.data.rows import Fields, field, json_line, key_of, read_rows
 from mercury.engine.request import Request
 from mercury.errors import MercuryError
-from mercury.schema import Count, build
+from mercury.schema import Count, build, check
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +47,7 @@ class SampleConfig(LoadOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.prompt is None) == (self.prompts is None):
-            raise MercuryError('give either --prompt "text" or prompts=FILE')
+            raise MercuryError('give either --prompt "text" or prompts=FILE, or pipe a prompt in')
         if self.show == "passes" and (self.prompts or self.output):
             raise MercuryError("show=passes is for one prompt with no output file")
         if self.trace and (self.prompts or self.output):
@@ -71,7 +68,7 @@ class _PromptRow(NamedTuple):
 
 
 def run_job(job: Job) -> None:
-    config = build(SampleConfig, with_grouped_options(job.values))
+    config = build(SampleConfig, _with_piped_prompt(with_grouped_options(job.values)))
     lm = config.load(config.checkpoint)
     lm.warn_of_unread_variables(lm.options(**config.decoding))
     if config.prompt is not None and config.output is None:
@@ -90,6 +87,16 @@ def run_job(job: Job) -> None:
         lambda num_done: _reply_lines(lm, rows[num_done:], config.batch_size),
     )
     logger.info("wrote %d rows to %s", len(rows), config.output)
+
+
+def _with_piped_prompt(values: dict[str, Any]) -> dict[str, Any]:
+    """Take standard input, less its last line break, as the prompt if the command names none."""
+    is_piped = sys.stdin is not None and sys.stdin.readable() and not sys.stdin.isatty()
+    has_prompt = values.get("prompt") is not None or values.get("prompts") is not None
+    if has_prompt or not is_piped or values.get("checkpoint") is None:
+        return values
+    text = read_standard_input(check("encoding", values.get("encoding"), str | None))
+    return values | {"prompt": text.removesuffix("\n") or None}
 
 
 def _read_prompts(lm: LanguageModel, config: SampleConfig) -> list[_PromptRow]:
@@ -145,41 +152,11 @@ def _identity(lm: LanguageModel, rows: list[_PromptRow]) -> str:
 def _show_reply(lm: LanguageModel, prompt: str, config: SampleConfig) -> None:
     sequence, updates = lm.follow(prompt, config.decoding)
     if config.show == "passes":
-        _show_passes(updates)
-    elif sys.stdout.isatty():
-        _show_live_draft(updates)
+        show_passes(updates)
     else:
-        _show_committed_text(updates)
+        show_reply(updates)
     if sequence.options.response_format and sequence.finish_reason == "length":
         logger.warning("warning: the JSON is cut short; raise max_tokens")
     if config.trace:
         with replacing(Path(config.trace)) as path:
             path.write_text(trace_page(prompt, sequence), encoding="utf-8")
-
-
-def _show_committed_text(updates: Iterator[Update]) -> None:
-    for update in updates:
-        print(update.delta, end="", flush=True)
-    print()
-
-
-def _show_passes(updates: Iterator[Update]) -> None:
-    """Print the draft after each pass, leaving out the lines that were complete before it."""
-    line_start = 0
-    for number, update in enumerate(updates, 1):
-        print(f"pass {number:>3}  {update.draft[line_start:]}".replace("\n", "⏎"))
-        line_start = update.text.rfind("\n") + 1
-    print(f"\n{update.text}")
-
-
-def _show_live_draft(updates: Iterator[Update]) -> None:
-    """Redraw the draft in place after each pass, with the part that may still change in cyan."""
-    with Live(console=Console(), auto_refresh=False, transient=True) as live:
-        for update in updates:
-            draft = Text(update.draft)
-            draft.stylize("cyan", len(update.text))
-            live.update(draft, refresh=True)
-    assert update.result is not None
-    print(update.text)
-    summary = f"{len(update.result.token_ids)} tokens in {update.result.forward_passes} passes"
-    Console(stderr=True).print(summary, style="dim", highlight=False)

@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import io
 import os
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -120,7 +121,21 @@ def too_long_error(location: str, max_characters: int | None = None) -> MercuryE
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Open a file, undoing gzip and CRLF. With no `encoding`, it is UTF-8 or marked UTF-16."""
-    with explain_read_errors(path, encoding), path.open("rb") as raw:
+    with explain_read_errors(path, encoding), _as_text(path.open("rb"), encoding) as file:
+        yield file
+
+
+def read_standard_input(encoding: str | None = None) -> str:
+    """Return what was piped to this process, read as `open_text` reads a file."""
+    with explain_read_errors(Path("standard input"), encoding):
+        raw: Any = io.BytesIO(sys.stdin.buffer.read())
+        with _as_text(io.BufferedReader(raw), encoding) as file:
+            return file.read()
+
+
+@contextmanager
+def _as_text(raw: io.BufferedReader, encoding: str | None) -> Iterator[TextIO]:
+    with raw:
         stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
         is_utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         try:

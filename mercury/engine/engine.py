@@ -13,6 +13,7 @@ its own decoder and options, and they share nothing but the pass. A step has fou
 The engine names no decoder, no rule and no model family.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -36,7 +37,7 @@ from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache
 from mercury.engine.model_runner import ModelRunner
 from mercury.engine.request import Request
 from mercury.engine.rule_inputs import noise_levels, rule_inputs
-from mercury.engine.scheduler import Scheduled, Scheduler
+from mercury.engine.scheduler import CacheTooSmallError, Scheduled, Scheduler
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
@@ -60,7 +61,8 @@ class PassReport(NamedTuple):
 class Engine:
     """Answers requests with one model, at most `batch_size` at a time.
 
-    Offline callers use `drain`. A server calls `submit`, `cancel` and `step` itself.
+    Offline callers use `drain`. A server calls `submit`, `cancel` and `step` itself. With
+    `prefill_tokens`, a prompt is read in chunks of that size.
     """
 
     def __init__(
@@ -71,11 +73,13 @@ class Engine:
         batch_size: int,
         observer: Observer | None = None,
         drafting: DraftingState | None = None,
+        prefill_tokens: int | None = None,
     ) -> None:
         self.model = model
         self.diffusion = diffusion
         self._cache_config = cache
         self._batch_size = batch_size
+        self._prefill_tokens = prefill_tokens
         self._observer = observer
         self._drafting = drafting or DraftingState()
         draft_model = self._drafting.draft_model
@@ -91,7 +95,7 @@ class Engine:
     def reset(self) -> None:
         """Forget every request, as is needed after a pass that raised."""
         self.cache = self._new_cache(self._cache_config)
-        self.scheduler = Scheduler(self.cache, self._batch_size)
+        self.scheduler = Scheduler(self.cache, self._batch_size, self._prefill_tokens)
         if self.cache.budget < math.inf:
             # A default budget is a share of the free memory, which may be less at the next reset.
             budget = ByteSize(self.cache.budget)
@@ -105,6 +109,21 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raise the error that `submit` would, and change nothing."""
         self._prepare(request)
+
+    def longest_possible(self, request: Request, max_tokens: int) -> Request:
+        """Return `request` with as high a limit as the context and the cache allow.
+
+        That limit is at most `max_tokens`, and at least the one that the request has.
+        """
+        max_tokens = min(max_tokens, request.room(self.model.config.context_length))
+        while max_tokens > request.options.max_tokens:
+            options = dataclasses.replace(request.options, max_tokens=max_tokens)
+            longer = dataclasses.replace(request, options=options)
+            with contextlib.suppress(CacheTooSmallError):
+                self.check(longer)
+                return longer
+            max_tokens = max_tokens * 3 // 4
+        return request
 
     def submit(self, request: Request) -> Sequence:
         """Queue a request, and return the sequence that later steps will fill."""
@@ -177,10 +196,12 @@ class Engine:
         ]
         metadata = attention_metadata(self.cache, [one.span for one in batch], predicting)
         tokens = []
-        for index, (sequence, _, plan, span) in enumerate(batch):
+        for index, (sequence, _, plan, span, is_chunk) in enumerate(batch):
             tokens.append(plan.input.tokens[span.start : span.stop])
             predictions = sum(len(query.positions) for query in plan.queries)
-            sequence.count_pass(len(tokens[-1]), metadata.attention_pairs(index), predictions)
+            sequence.count_work(len(tokens[-1]), metadata.attention_pairs(index), predictions)
+            if not is_chunk:  # A prompt counts as one pass, however it is cut.
+                sequence.forward_passes += 1
         inputs = {"tokens": np.concatenate(tokens)}
         config = self.model.config
         if config.time_conditioning or self.diffusion.noise == "uniform":
@@ -219,14 +240,15 @@ class Engine:
     def _update(self, scheduled: Scheduled, results: dict[Query, Result]) -> None:
         """Hand a decoder its results, and remove its sequence if that has finished or failed."""
         sequence = scheduled.sequence
-        if self.model.config.self_conditioning:
+        if self.model.config.self_conditioning and not scheduled.is_chunk:
             result = results[scheduled.plan.queries[-1]]
             remember_estimates(scheduled, result, self.model, self.diffusion)
         try:
             for query in scheduled.plan.queries:
                 if not math.isfinite(sum(results[query].confidence.tolist())):
                     raise MercuryError("the model's logits are not finite; try a wider dtype")
-                scheduled.decoder.update(sequence, results[query])
+                if not scheduled.is_chunk:
+                    scheduled.decoder.update(sequence, results[query])
                 if sequence.finish_reason:
                     break
         except MercuryError as error:

@@ -3,20 +3,31 @@
 Sequences join and leave between any two passes (continuous batching), first come, first served.
 When the KV cache is full, the newest running sequence is preempted: its pages move to host memory
 and it waits at the head of the queue. The oldest is never preempted, so all finish in the end.
+
+A server also sets `prefill_tokens`, so that a long prompt cannot stall the other sequences. Such a
+prompt is then read in chunks of that size, one in each pass (chunked prefill). Long prompts take
+their turns one after another, and short ones may overtake those that wait.
 """
 
 import itertools
 from collections import deque
 from typing import NamedTuple
 
+import numpy as np
+
 from mercury.engine.decoding.base import Decoder, Plan
-from mercury.engine.kv_cache.block_manager import KVCache, Span
+from mercury.engine.kv_cache.block_manager import KVCache, PassInput, Span
+from mercury.engine.kv_cache.quantisation import PAGE
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.schema import ByteSize
 
 # New prompts join a pass until it holds this many of their tokens, which bounds its memory.
 _MAX_PREFILL_TOKENS = 4096
+
+
+class CacheTooSmallError(MercuryError):
+    """A request at its full length would not fit in the KV cache even alone."""
 
 
 class Scheduled(NamedTuple):
@@ -26,13 +37,15 @@ class Scheduled(NamedTuple):
     decoder: Decoder
     plan: Plan  # what the decoder asked for
     span: Span  # the positions that the model must compute, and the pages that are reserved
+    is_chunk: bool  # The plan is for a chunk of the prompt, and its decoder gets no result.
 
 
 class Scheduler:
     """Holds the waiting and the running sequences, each with its decoder."""
 
-    def __init__(self, cache: KVCache, batch_size: int) -> None:
+    def __init__(self, cache: KVCache, batch_size: int, prefill_tokens: int | None = None) -> None:
         self._cache = cache
+        self._prefill_tokens = prefill_tokens
         self._batch_size = batch_size
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
@@ -44,9 +57,14 @@ class Scheduler:
     def check(self, sequence: Sequence, decoder: Decoder) -> None:
         """Refuse a sequence that would not fit in the cache even alone."""
         length = len(sequence.tokens)
-        needed = self._cache.peak_bytes(length, decoder.max_unquantised_tokens(sequence))
+        written_at_once = decoder.max_unquantised_tokens(sequence)
+        if self._prefill_tokens and sequence.num_prompt_tokens > self._prefill_tokens:
+            # A pass after a chunk also holds that chunk's unfinished page, and its window's pages.
+            windows = self._cache.windows
+            written_at_once += windows.reach + 2 * PAGE if windows else PAGE
+        needed = self._cache.peak_bytes(length, written_at_once)
         if needed > self._cache.budget:
-            raise MercuryError(
+            raise CacheTooSmallError(
                 f"one request of {length} tokens needs {ByteSize(needed).readable()} of"
                 f" cache, and kv_budget is {ByteSize(self._cache.budget).readable()};"
                 " raise it or lower max_tokens"
@@ -72,29 +90,64 @@ class Scheduler:
         """Return the batch of the next pass, with its pages ready to be written."""
         batch: list[Scheduled] = []
         while len(batch) < len(self._running):
-            if scheduled := self._reserve(self._running[len(batch)]):
+            sequence = self._running[len(batch)]
+            if scheduled := self._reserve(sequence, *self._plan(sequence)):
                 batch.append(scheduled)
             else:
                 self._preempt_newest()
-        prefill_tokens = 0
-        while self._waiting and len(batch) < self._batch_size:
-            if prefill_tokens >= _MAX_PREFILL_TOKENS:
-                break
-            scheduled = self._reserve(self._waiting[0])
-            if scheduled is None:
-                break
-            self._running.append(self._waiting.popleft())
-            batch.append(scheduled)
-            prefill_tokens += scheduled.span.stop - scheduled.span.start
+        if self._waiting:
+            self._admit(batch)
         self._cache.allocate()
         return batch
 
-    def _reserve(self, sequence: Sequence) -> Scheduled | None:
-        """Plan a sequence's next pass. Return None if the cache has no room for it."""
+    def _admit(self, batch: list[Scheduled]) -> None:
+        """Add waiting sequences to `batch`, for as long as the pass and the cache have room."""
+        tokens_left = self._prefill_tokens or _MAX_PREFILL_TOKENS
+        has_chunk = any(scheduled.is_chunk for scheduled in batch)
+        for sequence in list(itertools.islice(self._waiting, self._batch_size - len(batch))):
+            plan, is_chunk = self._plan(sequence)
+            if is_chunk and has_chunk:
+                continue
+            scheduled = self._reserve(sequence, plan, is_chunk)
+            if scheduled is None:
+                return
+            self._waiting.remove(sequence)
+            self._running.append(sequence)
+            batch.append(scheduled)
+            has_chunk |= is_chunk
+            tokens_left -= scheduled.span.stop - scheduled.span.start
+            if tokens_left <= 0:
+                return
+
+    def _plan(self, sequence: Sequence) -> tuple[Plan, bool]:
+        """Return the plan of a sequence's next pass, and whether that is a chunk of its prompt."""
         decoder = self._decoders[sequence]
         plan = decoder.plan(sequence)
+        chunk = self._next_chunk(sequence, plan.input)
+        if chunk is None:
+            return plan, False
+        # A pass predicts something for each sequence. Here that is the prompt's next token.
+        query = decoder.query(sequence, np.array([len(chunk.tokens)]), from_clean_stream=True)
+        return Plan(chunk, [query]), True
+
+    def _next_chunk(self, sequence: Sequence, whole: PassInput) -> PassInput | None:
+        """Return the start of `whole` that the next pass reads, or None if it reads all."""
+        is_divisible = whole.use_cache and not whole.full_attention
+        if self._prefill_tokens is None or sequence.forward_passes or not is_divisible:
+            return None
+        end = self._cache.num_reusable_tokens(sequence.block_table, whole) + self._prefill_tokens
+        end += -(end - whole.clean_block_offset) % whole.clean_block_size  # A block stays whole.
+        if end >= whole.num_final_tokens:
+            return None
+        return whole._replace(
+            tokens=whole.tokens[:end], num_final_tokens=end, num_draft_tokens=0, branch_parents=()
+        )
+
+    def _reserve(self, sequence: Sequence, plan: Plan, is_chunk: bool) -> Scheduled | None:
+        """Hold the pages for a plan. Return None if the cache has no room for them."""
         span = self._cache.reserve(sequence.block_table, plan.input)
-        return None if span is None else Scheduled(sequence, decoder, plan, span)
+        decoder = self._decoders[sequence]
+        return None if span is None else Scheduled(sequence, decoder, plan, span, is_chunk)
 
     def _preempt_newest(self) -> None:
         sequence = self._running.pop()

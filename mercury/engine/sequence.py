@@ -22,6 +22,7 @@ from mercury.engine import random_streams
 from mercury.engine.kv_cache.block_manager import BlockTable
 from mercury.engine.request import Request
 from mercury.errors import MercuryError
+from mercury.text.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length", "cancelled", "failed"]
 
@@ -76,6 +77,7 @@ class Sequence:
         self.work = Work()
         self.finish_reason: FinishReason | None = None
         self.error: MercuryError | None = None
+        self._detokenizer = Detokenizer(request.decode) if request.decode else None
         self._ends_without_token = False
         self._stop_string_index: int | None = None
 
@@ -90,12 +92,14 @@ class Sequence:
 
     def text(self) -> str:
         """Return `token_ids` as text, without a stop string that begins inside the last token."""
-        text = self.request.decode(self.token_ids) if self.request.decode else ""
-        return text[: self._stop_string_index]
+        if self._detokenizer is None:
+            return ""
+        if self.finish_reason:
+            return self._detokenizer.decode(self.token_ids)[: self._stop_string_index]
+        return self._detokenizer.text_of(self.tokens[self.num_prompt_tokens : self.num_committed])
 
-    def count_pass(self, tokens: int, attention_pairs: int, predictions: int) -> None:
-        """Record that the sequence takes part in one more forward pass."""
-        self.forward_passes += 1
+    def count_work(self, tokens: int, attention_pairs: int, predictions: int) -> None:
+        """Record what one more forward pass computes for this sequence."""
         self.work = Work(
             self.work.tokens + tokens,
             self.work.attention_pairs + attention_pairs,
@@ -168,7 +172,7 @@ class Sequence:
         recent_text = decode(self.tokens[start : self.num_committed].tolist())
         if not any(stop in recent_text for stop in stops):
             return False
-        text = self.text()
+        text = decode(self.token_ids)
         indices = [text.index(stop) for stop in stops if stop in text]
         if not indices:
             return False

@@ -90,6 +90,10 @@ class Endpoint:
         if "weights" in model:
             self.provenance["weights"] = {"sha256": model["weights"]}
         self._is_mercury = "defaults" in model
+        # A chat that names no limit may run to the end of the context, where a loaded model stops.
+        self._limit: dict[str, int] = {}
+        if limit := self.defaults.get("max_tokens"):
+            self._limit["max_tokens"] = min(limit, model.get("max_output_length", limit))
         self._abandoned = (
             threading.Event()
         )  # Tells the threads that nobody waits for their replies.
@@ -145,7 +149,7 @@ class Endpoint:
             if self._is_mercury
             else (seed + sample * _SEED_STRIDE) % 2**31
         )
-        options = {**options, "seed": seed}
+        options = {**self._limit, **options, "seed": seed}
         if isinstance(keyed.prompt, Chat) and keyed.prompt.variables:
             variables = keyed.prompt.with_defaults(options.get("chat_template_kwargs")).variables
             tools = variables.pop("tools", None)

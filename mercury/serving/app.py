@@ -3,13 +3,13 @@
 import asyncio
 import base64
 import hashlib
-import hmac
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 from mercury.errors import MercuryError
 from mercury.schema import ByteSize
 from mercury.serving import metrics, protocol
+from mercury.serving.access import Access
 from mercury.serving.async_engine import AsyncEngine
 from mercury.serving.response_bodies import CompletionBuilder, model_entry
 from mercury.serving.responses import CLIENT_DISCONNECTED, GenerationResponse, error_response
@@ -30,9 +31,9 @@ _GENERATION_ROUTES: dict[str, type[protocol.GenerationBody]] = {
 }
 
 
-def make_app(engine: AsyncEngine, model_name: str, api_key: str | None = None) -> FastAPI:
+def make_app(engine: AsyncEngine, model_name: str, access: Access) -> FastAPI:
     """Return the ASGI application that serves `engine`."""
-    handlers = _Handlers(engine, model_name, api_key)
+    handlers = _Handlers(engine, model_name, access)
     # FastAPI's documentation pages are left out, because they load scripts from another site.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for route in _GENERATION_ROUTES:
@@ -45,15 +46,22 @@ def make_app(engine: AsyncEngine, model_name: str, api_key: str | None = None) -
     app.get("/")(handlers.playground)
     app.exception_handler(HTTPException)(_on_http_error)
     app.exception_handler(Exception)(_on_unexpected_error)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
     return app
 
 
 class _Handlers:
     """The handlers of the routes, and the state that they share."""
 
-    def __init__(self, engine: AsyncEngine, model_name: str, api_key: str | None) -> None:
+    def __init__(self, engine: AsyncEngine, model_name: str, access: Access) -> None:
         self._engine = engine
-        self._api_key = api_key
+        self._access = access
         self._model = model_entry(engine.lm, model_name, engine.limits)
         self._playground = Path(__file__).with_name("playground.html").read_text("utf-8")
         self._playground_policy = _content_security_policy(self._playground)
@@ -72,10 +80,13 @@ class _Handlers:
         def prepare(data: bytes) -> tuple[protocol.GenerationBody, list[Any]]:
             parameters.update(protocol.read_json_object(data))
             body = _GENERATION_ROUTES[route].parse(parameters)
-            return body, engine.prepare(body.prompts(), body.options(), body.n, plain=True)
+            is_chat = isinstance(body, protocol.ChatCompletionBody)
+            return body, engine.prepare(
+                body.prompts(), body.options(), body.n, plain=True, is_chat=is_chat
+            )
 
         try:
-            self._authorise(request)
+            self._access.check(request.headers)
             data = await _read_body(request, engine.limits.max_body)
             # Calls that are being prepared count against the queue, or they could pile up.
             engine.check_capacity(self._num_preparing + 1)
@@ -93,13 +104,13 @@ class _Handlers:
 
     async def list_models(self, request: Request) -> Response:
         """Inception's API also has ROUTE/models, which lists the models that support ROUTE."""
-        self._authorise(request)
+        self._access.check(request.headers)
         route = request.scope["route"].path.removesuffix("/models")
         is_listed = route == "/v1" or route in self._model["supported_endpoints"]
         return JSONResponse({"object": "list", "data": [self._model] if is_listed else []})
 
     async def get_model(self, request: Request) -> Response:
-        self._authorise(request)
+        self._access.check(request.headers)
         return JSONResponse(self._model)
 
     async def health(self) -> Response:
@@ -108,24 +119,12 @@ class _Handlers:
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        self._authorise(request)
+        self._access.check(request.headers)
         return Response(self._engine.metrics.render(), media_type=metrics.MEDIA_TYPE)
 
     async def playground(self) -> Response:
         headers = {"content-security-policy": self._playground_policy}
         return HTMLResponse(self._playground, headers=headers)
-
-    def _authorise(self, request: Request) -> None:
-        # Without this check, any page that the user visits could make this machine generate text.
-        if request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
-            raise HTTPException(403, "pages of other origins may not call this server")
-        if self._api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        key_matches = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        if scheme.lower() != "bearer" or not key_matches:
-            problem = "the API key is wrong" if key else "send the API key as a bearer token"
-            raise HTTPException(401, problem, {"www-authenticate": "Bearer"})
 
 
 async def _on_http_error(request: Request, error: HTTPException) -> Response:

@@ -29,6 +29,10 @@ from mercury.text.grammar import FormatError
 
 logger = logging.getLogger(__name__)
 
+# The default chunks of a prompt. Smaller ones would leave the device waiting for its memory.
+_PREFILL_TOKENS_ON_CPU = 128
+_PREFILL_TOKENS_ON_GPU = 2048
+
 # What the engine reports about a request: its progress, or the error that ended it.
 Output = Update | Exception
 # "final" reports only the end of a request. "text" also reports the committed text after each
@@ -68,7 +72,9 @@ class AsyncEngine:
     def __init__(self, lm: LanguageModel, limits: Limits) -> None:
         self.lm = lm
         self.limits = limits
-        self._engine = lm.engine(limits.batch_size)
+        is_on_cpu = lm.model.device.type == "cpu"
+        chunk = _PREFILL_TOKENS_ON_CPU if is_on_cpu else _PREFILL_TOKENS_ON_GPU
+        self._engine = lm.engine(limits.batch_size, prefill_tokens=limits.prefill_tokens or chunk)
         # Callers take turns to make requests, so that many long prompts cannot fill the memory.
         self._tokenizer_lock = threading.Lock()
         self._waiting: deque[_RequestState] = deque()
@@ -106,12 +112,14 @@ class AsyncEngine:
         chosen: Mapping[str, Any],
         num_samples: int = 1,
         plain: bool = False,
+        is_chat: bool = False,
     ) -> list[Request]:
         """Return `num_samples` requests for each prompt, with the `chosen` decoding options.
 
         All bad input is refused here, before anything is queued. Tokenising and compiling a schema
         may take long, so do not call this on an event loop. With `plain`, a text prompt is
-        continued as it is, with no chat template.
+        continued as it is, with no chat template. With `is_chat`, a reply for which nobody has set
+        `max_tokens` may run to the end of the context.
         """
         num_requests = len(prompts) * num_samples
         if num_requests > self.limits.capacity:
@@ -133,6 +141,8 @@ class AsyncEngine:
             with self._tokenizer_lock:
                 request = self.lm.request(prompt, dataclasses.replace(options, seed=seed), plain)
             self.limits.check_prompt(request)
+            if is_chat and not self.lm.limits_replies(chosen):
+                request = self._engine.longest_possible(request, self.limits.max_reply_tokens)
             self._engine.check(request)  # This refuses a request that the cache cannot hold.
             for index in range(num_samples):
                 sample_options = request.options.for_sample(index)
@@ -244,6 +254,8 @@ class AsyncEngine:
     def _process_output(self, sequence: Sequence) -> None:
         state = self._running[sequence]
         group = state.group
+        if not (sequence.forward_passes or sequence.error):  # Its prompt is still being read.
+            return
         if not state.has_first_token and sequence.num_committed > sequence.num_prompt_tokens:
             state.has_first_token = True
             self.metrics.first_token_seconds.observe(time.perf_counter() - group.arrival_time)

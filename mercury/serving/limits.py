@@ -35,6 +35,7 @@ class Limits(Checked):
     max_body: ByteSize = _DEFAULT_MAX_BODY
     max_prompt_tokens: Count | None = None  # None allows whatever fits the model's context.
     max_reply_tokens: Count = 65_536
+    prefill_tokens: Count | None = None  # None chooses by the device.
 
     @property
     def capacity(self) -> int:

@@ -12,32 +12,37 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
-from mercury.api.prompts import Prompt
+from mercury.api.prompts import Prompt, RenderedText
 from mercury.engine.options import decoding_options
 from mercury.errors import MercuryError, first_line, unknown
 from mercury.schema import Count, Index, check, without_none
 from mercury.validation import STRICT, explain, refused, require_choice
 
 # The `refinement_steps` that each `reasoning_effort` stands for.
-REFINEMENT_STEPS = {"instant": 1, "low": 2, "medium": 4, "high": 16}
+REFINEMENT_STEPS = {
+    **dict.fromkeys(["none", "minimal", "instant"], 1),
+    **{"low": 2, "medium": 4, "high": 16, "xhigh": 32},
+}
 # The role in a chat template for each role in the API.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 # Parameters that are not supported, each with the values that turn its feature off. Those values
 # are accepted, because many programs always send them.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs"], (0,)),
+    **dict.fromkeys(["min_p", "min_tokens"], (0,)),
     **dict.fromkeys(["repetition_penalty", "best_of"], (1,)),
-    **dict.fromkeys(["logprobs", "echo", "store", "realtime"], (False,)),
+    **dict.fromkeys(["logprobs", "echo", "store", "realtime", "nextEdit"], (False,)),
     **dict.fromkeys(["reasoning_summary", "reasoning_summary_wait"], (False,)),
     **dict.fromkeys(["tools", "functions"], ([],)),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
-    **dict.fromkeys(["logit_bias", "metadata"], ({},)),
-    **dict.fromkeys(["audio", "prediction", "web_search_options", "verbosity"], ()),
+    **dict.fromkeys(["audio", "web_search_options"], ()),
+    "logit_bias": ({},),
     "parallel_tool_calls": (False, True),
     "top_k": (0, -1),
     "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
 }
+# Labels, and hints that a server is free to ignore. They are accepted with any value.
+_HINTS = {"metadata", "verbosity", "prediction", "service_tier", "prompt_cache_retention"}
 _GREEDY_TOP_P = 1e-9  # So small that only the likeliest token is kept.
 _MAX_QUOTED_LENGTH = 80  # Of a client's own text in an error message.
 
@@ -123,6 +128,7 @@ class StreamOptions(_NestedObject):
     """What a stream should send besides its text."""
 
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None  # vLLM's. The usage still comes once, at the end.
 
 
 class SamplingParameters(pydantic.BaseModel):
@@ -149,8 +155,10 @@ class SamplingParameters(pydantic.BaseModel):
     def _check_extra_fields(self) -> Self:
         options = decoding_options()
         for name, value in (self.model_extra or {}).items():
-            if name in options:
+            if name in options or name in _HINTS:
                 continue
+            if name == "tools" and (self.model_extra or {}).get("tool_choice") == "none":
+                continue  # The client has ruled out a call.
             if name not in _UNSUPPORTED:
                 known = [*options, *type(self).model_fields]
                 raise unknown("parameter", name[:_MAX_QUOTED_LENGTH], known)
@@ -234,7 +242,9 @@ class CompletionBody(GenerationBody):
         return [_text_or_token_ids("prompt", one) for one in (prompt if is_batch else [prompt])]
 
     def prompts(self) -> list[Prompt]:
-        return list(self.prompt)
+        if "suffix" in self.options():  # The text around a gap is a user's file, and stays text.
+            return list(self.prompt)
+        return [RenderedText(one) if isinstance(one, str) else one for one in self.prompt]
 
 
 class FillInBody(CompletionBody):

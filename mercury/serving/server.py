@@ -1,7 +1,7 @@
 """Start the HTTP server, and let its replies finish when a signal tells it to stop."""
 
 import dataclasses
-import ipaddress
+import functools
 import logging
 import math
 import signal
@@ -9,15 +9,17 @@ import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import uvicorn
 
 from mercury.api.loading import LoadOptions
 from mercury.errors import MercuryError
-from mercury.schema import NonNegative, Range
+from mercury.schema import NonNegative, Positive, Range
+from mercury.serving.access import ANY_ORIGIN, Access
 from mercury.serving.app import make_app
 from mercury.serving.async_engine import AsyncEngine
+from mercury.serving.connections import TimedConnection
 from mercury.serving.limits import Limits
 from mercury.serving.protocol import refuse_conflicting_options
 
@@ -37,6 +39,8 @@ class ServeConfig(LoadOptions, Limits):
     port: Annotated[int, Range(0, 65535)] = 8000
     name: str | None = None
     api_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    idle_seconds: Positive = 30
     drain_seconds: NonNegative = 60
 
     def __post_init__(self) -> None:
@@ -71,15 +75,20 @@ def serve(config: ServeConfig, on_listening: Callable[[str], None]) -> None:
     refuse_conflicting_options()
     # The port is claimed first, because loading may take minutes and the port may be taken.
     with _bind(config.host, config.port) as listener:
+        host, port, *_ = listener.getsockname()
+        access = Access.of(config.api_key, config.allowed_origins, host)
         lm = config.load(config.checkpoint)
         lm.prefer(config.decoding)
         engine = AsyncEngine(lm, config)
-        app = make_app(engine, config.name or _model_name(config.checkpoint), config.api_key)
+        app = make_app(engine, config.name or _model_name(config.checkpoint), access)
+        connection = functools.partial(TimedConnection, idle_seconds=config.idle_seconds)
         uvicorn_config = uvicorn.Config(
             app,
+            http=cast(type[TimedConnection], connection),
             log_level="warning",
             lifespan="off",
             ws="none",
+            timeout_keep_alive=math.ceil(config.idle_seconds),
             timeout_graceful_shutdown=math.ceil(config.drain_seconds) + _GRACE_SECONDS,
         )
         server = _DrainingServer(uvicorn_config, engine, config.drain_seconds)
@@ -88,9 +97,10 @@ def serve(config: ServeConfig, on_listening: Callable[[str], None]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, server.handle_exit)
         listener.listen()
-        host, port, *_ = listener.getsockname()
-        if config.api_key is None and not ipaddress.ip_address(host).is_loopback:
+        if config.api_key is None and not access.checks_host:
             logger.warning("warning: other machines can call this server; set --api-key")
+        elif config.api_key is None and ANY_ORIGIN in access.origins:
+            logger.warning("warning: any page that you visit can call this server; set --api-key")
         on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         server.run([listener])
         engine.close()

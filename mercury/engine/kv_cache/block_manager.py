@@ -93,7 +93,7 @@ class BlockTable:
 
     num_cached_tokens: int = 0  # whose keys later passes may read
     pages: list[Page] = field(default_factory=list)  # empty while it is swapped out
-    prefix_hashes: list[bytes] = field(default_factory=list)  # one for each finished page
+    prefix_hashes: list[bytes] = field(default_factory=list)  # one for each page of final tokens
     num_clean_tokens: int = 0  # that the last pass read, with any draft
     host_copies: dict[Pool, list[Tensor]] = field(default_factory=dict)  # while it is swapped out
     num_host_pages: int = 0
@@ -171,6 +171,10 @@ class KVCache:
         held_twice = pages_for(unquantised_tokens) if self.quantises else 0
         return self.bytes_for(length, unquantised_tokens) + held_twice * self.full.page_bytes
 
+    def num_reusable_tokens(self, table: BlockTable, pass_input: PassInput) -> int:
+        """Return the position from which a pass over `pass_input` would compute."""
+        return self._cached_prefix(table, pass_input)[0]
+
     def reserve(self, table: BlockTable, pass_input: PassInput) -> Span | None:
         """Hold the pages for a sequence's next pass. Return None if they do not fit the budget."""
         start, cached_pages = self._cached_prefix(table, pass_input)
@@ -193,7 +197,8 @@ class KVCache:
         for page in to_hold:
             page.pool.hold(page)
         # Offer the finished pages to the prefix cache: all of them, if the sequence held none.
-        for index in range(first_page if held else 0, len(table.prefix_hashes)):
+        num_finished = min(len(table.prefix_hashes), pass_input.num_final_tokens // PAGE)
+        for index in range(first_page if held else 0, num_finished):
             pages[index].pool.share(pages[index], table.prefix_hashes[index])
         # A sequence that was preempted gets its keys back from host memory in `allocate`.
         while table.host_copies:
