@@ -42,7 +42,8 @@ class CombinedDrafter(Drafter):
         self._mixtures: dict[Path, Mixture] = {}
 
     def next_tokens(self, sequence: Sequence, path: Path) -> Iterable[tuple[int, float]]:
-        if not self._num_indexed:  # A request that only waits takes no memory for an index.
+        # The index is kept up only while it is used, which it is not in a queue or a full batch.
+        if self._num_indexed < sequence.num_committed:
             self._index_new_tokens(sequence)
         guesses = []
         if self.draft_model is not None and (guess := self.draft_model(path)):
@@ -60,7 +61,8 @@ class CombinedDrafter(Drafter):
         return [pair for pair in mixture.probabilities().items() if pair[0] < vocab_size]
 
     def observe(self, sequence: Sequence, result: Result, all_accepted: bool) -> None:
-        new_tokens = self._index_new_tokens(sequence)
+        is_needed = self._mixtures or sequence.options.draft_lookup == "shared"
+        new_tokens = self._index_new_tokens(sequence) if is_needed else ()
         for depth, token in enumerate(new_tokens):
             mixture = self._mixtures.get(new_tokens[:depth])
             if mixture is None:

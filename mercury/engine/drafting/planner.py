@@ -32,6 +32,8 @@ from mercury.kernels.sampling import SamplingParams
 _EXPLORATION_SHARE = 0.01  # of the time
 _AVERAGED_PASSES = 48
 _HOPED_FOR_TOKENS = 3  # A network is assumed to draft this many right, until it has been tried.
+# If even a token this likely would not pay for its row, the few that might are not worth a search.
+_HIGH_SURVIVAL = 0.75
 
 _Speculating = dict[Sequence, SpeculativeDecoder]
 
@@ -163,7 +165,9 @@ class DraftPlanner:
             before, rate = rate, load.rate(costs)
             return rate > before
 
-        grow([decoder.tree for decoder in adaptive.values()], admit)
+        trees = [decoder.tree for decoder in adaptive.values()]
+        if load.plus(1, min(tree.context for tree in trees), _HIGH_SURVIVAL).rate(costs) > rate:
+            grow(trees, admit)
         window = _AVERAGED_PASSES * len(adaptive)
         for sequence, decoder in adaptive.items():
             if decoder.can_use_networks and sequence.forward_passes:
