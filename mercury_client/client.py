@@ -109,7 +109,7 @@ class MercuryClient:
 
 
 def _updates(chunks: Iterator[Any], diffusing: bool) -> Iterator[Update]:
-    """Yield an update for each chunk that changes the text or the draft, and then the result."""
+    """Yield an update for each chunk with new text, draft or reasoning, and then the result."""
     text = ""
     draft = ""
     finish_reason = ""
@@ -130,7 +130,7 @@ def _updates(chunks: Iterator[Any], diffusing: bool) -> Iterator[Update]:
             else:
                 text += _text_of(choice)
                 draft = text
-            if text != previous_text or draft != previous_draft:
+            if text != previous_text or draft != previous_draft or _reasoning_of(choice):
                 yield Update(text, text[len(previous_text) :], draft, None)
     response = replace(_response(text, finish_reason, usage), reasoning=reasoning, warning=warning)
     yield Update(text, "", text, response)

@@ -128,10 +128,11 @@ def test_tools_are_shown_and_calls_are_learnt_in_both_shapes():
         assert (first, second) == (f"<call>{json.dumps(call)}{END}", f"There are 37.{END}")
         again = example_of(json.loads(json.dumps(record_of(chat))), Columns())
         assert (again, again.variables) == (chat, chat.variables)
-        with pytest.raises(MercuryError, match="no place for tools, such as 'stock_level'"):
-            runs(chat)
-        with pytest.raises(MercuryError, match="no place for tool_calls"):
-            runs(example_of({**row, "tools": None}, Columns()))
+        # A template with no place for tools gets them as text.
+        prompt, first, result, _ = runs(chat)
+        assert "Units in the warehouse" in prompt and "<tool_response>\n37\n" in result
+        assert first == f"<tool_call>\n{json.dumps(call)}\n</tool_call>{END}"
+        assert runs(example_of({**row, "tools": None}, Columns()))[1] == first
 
 
 def test_no_field_can_forge_a_turn():

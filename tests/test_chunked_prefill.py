@@ -11,6 +11,7 @@ from stand_ins import stand_in
 
 import mercury
 from mercury.api.outputs import generation_of
+from mercury.api.scoring import scoring_request
 from mercury.engine.kv_cache.block_manager import CacheConfig
 from mercury.engine.scheduler import CacheTooSmallError
 from mercury.schema import ByteSize
@@ -57,6 +58,12 @@ def test_the_reply_is_the_same(chunk, shape, options):
 def test_the_reply_of_another_family_is_the_same(name):
     lm = stand_in(name)
     assert_chunks_change_nothing(lm, 7, (41, 3, 30), temperature=0)
+
+
+def test_long_texts_are_scored_one_after_another():
+    engine = model_with().engine(4, prefill_tokens=128)
+    requests = [scoring_request([3], prompt_of(length), None) for length in (300, 301, 5)]
+    assert [len(report.running) for report in engine.drain(requests)] == [1, 2, 1, 1, 1, 1]
 
 
 def test_a_draft_model_gets_its_keys_from_the_chunks(tmp_path):

@@ -247,7 +247,7 @@ def test_a_row_of_prompts_may_have_its_own_suffix(tmp_path, capsys):
 def test_end_tokens_and_sampling_defaults_come_along():
     card = stand_in("sdar").config
     assert card.end_token_ids == (88, 90)
-    assert card.decoding == {"temperature": 0.6, "top_p": 0.95, "refinement_steps": 4}
+    assert card.decoding == {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "refinement_steps": 4}
 
 
 @pytest.mark.parametrize("rules", [True, False])

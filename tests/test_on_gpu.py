@@ -229,6 +229,23 @@ def test_sampling_json_from_the_command_line(export, capsys, options, pytorch_al
     assert capsys.readouterr().out.strip() in ("true", "false")
 
 
+@pytest.mark.parametrize("sampler", ["threshold", "verified"])
+def test_penalties_logprobs_tools_and_decisions(export, sampler):
+    from mercury.api.decisions import Question, decision_request, probabilities_of
+
+    lm, on_cpu = (mercury.load(export, device=device) for device in ("cuda", "cpu"))
+    options = {"top_k": 5, "min_p": 0.1, "repetition_penalty": 1.2, "logprobs": 2, "seed": 0}
+    reply = lm.generate("Ava", sampler=sampler, min_tokens=6, max_tokens=6, **options)
+    assert [entry.token_id for entry in reply.logprobs] == reply.token_ids
+    wanted = on_cpu.score("Ava", reply.token_ids)
+    assert lm.score("Ava", reply.token_ids) == pytest.approx(wanted, abs=0.01)
+    tools = {"tools": [{"name": "f"}], "tool_choice": "required", "parallel_tool_calls": False}
+    chat = [{"role": "user", "content": "Ava"}]
+    assert lm.generate(chat, sampler=sampler, max_tokens=200, **tools, **options).tool_calls
+    (decided,) = lm.run([decision_request(lm, "Ava", [Question("?", "ab")])], 1)
+    assert sum(probabilities_of(decided)[0]) == pytest.approx(1)
+
+
 def test_the_server(export):
     from mercury.serving.access import Access
     from mercury.serving.app import make_app

@@ -27,7 +27,7 @@ HELLO = {"role": "user", "content": "hello"}
         ),
         (
             {"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]},
-            "messages[0].tool_calls is not supported",
+            "messages[0].tool_calls[0].function is required",
         ),
         ({"n": True}, "n must be a whole number, got True"),
         ({"max_completion_tokens": 0}, "max_completion_tokens must be at least 1, got 0"),
@@ -45,7 +45,7 @@ def test_an_error_gives_the_path_to_the_value(values, message):
 
 def test_the_apis_spellings_become_decoding_options():
     sent = {"prompt": [[1], "a"], "max_tokens": 9, "max_completion_tokens": 5, "seed": -1}
-    body = FillInBody.parse(sent | {"reasoning_effort": "low", "top_k": -1, "user": "a"})
+    body = FillInBody.parse(sent | {"reasoning_effort": "low", "best_of": 1, "user": "a"})
     assert body.prompts() == [[1], "a"]
     wanted = {"suffix": "", "max_tokens": 5, "seed": 2**64 - 1, "refinement_steps": 2}
     assert body.options() == wanted
@@ -57,9 +57,9 @@ def test_a_plugin_samplers_options_are_parameters(monkeypatch):
         registry.Registry("sampler").add("mine", cls, "my_plugin")
 
     monkeypatch.setattr(registry, "_REGISTRIES", {})
-    add_sampler("patience", "top_k")
+    add_sampler("patience", "best_of")
     refuse_conflicting_options()
-    options = {"sampler": "mine", "patience": 3, "top_k": 5}
+    options = {"sampler": "mine", "patience": 3, "best_of": 5}
     assert CompletionBody.parse({"prompt": "a", **options}).options() == options
     assert SamplingParameters.parse(options).options() == options
     add_sampler("n")

@@ -42,7 +42,7 @@ def test_logits_and_greedy_chats_are_transformers(folder):
 
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer, lm = AutoTokenizer.from_pretrained(folder), mercury.load(folder)
-    ours = lm.generate([CHATS[0][0]["content"], CHATS[1]], temperature=0, max_tokens=48)
+    ours = lm.generate([CHATS[0][0]["content"], CHATS[1]], temperature=0, max_tokens=48, logprobs=5)
     for chat, out in zip(CHATS, ours, strict=True):
         prompt = tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt"
@@ -50,7 +50,12 @@ def test_logits_and_greedy_chats_are_transformers(folder):
         ids = theirs.generate(**prompt, max_new_tokens=48, do_sample=False)
         reply = ids[0, prompt["input_ids"].shape[1] :]
         assert out.text == tokenizer.decode(reply, skip_special_tokens=True)
-        torch.testing.assert_close(lm.logits(ids), theirs(ids).logits, atol=1e-3, rtol=0)
+        logits = theirs(ids).logits.detach()
+        torch.testing.assert_close(lm.logits(ids), logits, atol=1e-3, rtol=0)
+        rows = logits[0, -len(reply) - 1 :][: len(out.token_ids)].log_softmax(1)
+        top = torch.tensor([[x.logprob for x in entry.top_logprobs] for entry in out.logprobs])
+        torch.testing.assert_close(top, rows.topk(5).values, atol=1e-3, rtol=0)
+        assert lm.score(chat, out.token_ids) == pytest.approx(float(rows.amax(1).sum()), abs=1e-3)
     assert "Paris" in ours[0].text and ours[0].finish_reason == "stop"
 
 

@@ -163,7 +163,7 @@ def test_a_parsed_reply_can_be_sent_back(theirs):
 
 def test_each_client_raises_its_own_errors(server, theirs, inception, ours):
     for client, module in ((theirs, openai), (inception, inceptionai)):
-        with pytest.raises(module.BadRequestError, match="tools is not supported"):
+        with pytest.raises(module.BadRequestError, match="needs a function whose name"):
             client.chat.completions.create(**ask(tools=[{"type": "function"}]), stream=True)
         with pytest.raises(module.AuthenticationError):
             client.with_options(api_key="other").models.list()
@@ -188,10 +188,10 @@ def test_each_client_raises_its_own_errors(server, theirs, inception, ours):
         (ask(temperature=float("nan")), "not valid JSON", None),
         ({"model": "a"}, "messages must be a list", None),
         ({"messages": [3]}, "messages[0] must be a mapping", "messages"),
-        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role 'tool'", "messages"),
+        ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role 'king'", "messages"),
         (ask([{"type": "image_url"}]), "only parts of type text", "messages"),
-        (ask(top_k=5), "top_k is not supported", "top_k"),
-        (ask(logprobs=0), "logprobs is not supported", "logprobs"),
+        (ask(best_of=5), "best_of is not supported", "best_of"),
+        (ask(store=0), "store is not supported", "store"),
         (ask(steps=1), "unknown parameter 'steps'", "steps"),
         (ask(device="cuda"), "unknown parameter 'device'", "device"),
         (ask(suffix="a"), "/v1/fim/completions", "suffix"),

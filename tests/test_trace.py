@@ -1,14 +1,13 @@
 """The page that replays a reply."""
 
 import html
-import os
 import random
 import re
-import shutil
-import subprocess
+import time
 
 import pytest
 from helpers import byte_tokenizer, diffusion_config, language_model, mercury_cli, reciting, refusal
+from pages import browser, needs_chromium
 
 import mercury
 from mercury.cli.trace import trace_page
@@ -59,19 +58,37 @@ def test_the_command_records_when_and_how_surely_each_token_settled(
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+@needs_chromium
 def test_in_a_browser_it_replays_and_text_stays_text(tmp_path):
-    page = page_of(HOSTILE)
-    nonce = re.search(r'nonce="(\w+)"', page)[1]
-    click = f"<script nonce={nonce}>document.querySelector('#play').click()</script>"
-    (tmp_path / "a.html").write_text(page + click)
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update", "--dump-dom"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path}/profile"]
-    flags += ["--virtual-time-budget=1500", *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = ["chromium", *flags, (tmp_path / "a.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert "<title>A reply, pass by pass</title>" in dom and "<img" not in dom
-    assert "".join(span[3] for span in spans(dom)) == HOSTILE
-    shown = int(re.search(r"<output>pass (\d+) of", dom)[1])
-    assert 0 < shown < 5 and all(('"open"' in rest) == (n > shown) for n, _, rest, _ in spans(dom))
+    from playwright.sync_api import expect
+
+    (tmp_path / "a.html").write_text(page_of(HOSTILE))
+    (tmp_path / "b.html").write_text("elsewhere")
+
+    def shown_pass():
+        number, found = int(page.input_value("#pass")), spans(page.content())
+        assert page.text_content("output").startswith(f"pass {number} of")
+        assert all(('"open"' in rest) == (n > number) for n, _, rest, _ in found)
+        return number
+
+    with browser() as chromium:
+        page = chromium.new_page(color_scheme="dark")
+        page.clock.install()
+        page.goto((tmp_path / "a.html").as_uri())
+        page.clock.pause_at(time.time() + 3600)
+        assert page.title() == page.text_content("h1") and not page.locator("img").count()
+        assert page.text_content("#reply") == HOSTILE and "still masked" in page.content()
+        expect(page.locator("body")).to_have_css("background-color", "rgb(15, 19, 23)")
+        last = shown_pass()
+        for button, wanted in (("back", last - 1), ("back", last - 2), ("forward", last - 1)):
+            page.click(f"#{button}")
+            assert shown_pass() == wanted
+        page.click("#replay")
+        assert shown_pass() == 0
+        page.clock.run_for(1300)
+        page.click("#play")
+        page.clock.run_for(1300)
+        assert shown_pass() == 2
+        page.goto((tmp_path / "b.html").as_uri())
+        page.go_back()
+        assert shown_pass() in (2, last)

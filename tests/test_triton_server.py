@@ -59,7 +59,7 @@ whole = http.InferenceServerClient(sys.argv[1]).infer("small", inputs(http, prom
 with grpc.InferenceServerClient(sys.argv[2]) as client:
     client.start_stream(lambda result, error: answers.put((result, error)))
     print(json.dumps({
-        "refused": streamed(["a"], {"top_k": 3}),
+        "refused": streamed(["a"], {"logprobs": 3}),
         "streamed": streamed(prompts, options, True),
         "whole": streamed(prompts[:1], options),
         "defaults": streamed(["a"]),
@@ -134,7 +134,7 @@ def test_triton_answers_tritonclient_with_the_same_text(folder, tmp_path):
     assert list(map("".join, zip(*found["streamed"], strict=True))) == wanted
     assert len(found["streamed"]) > 64 and found["whole"] == [wanted[:1]]
     assert found["defaults"] == [[lm.generate("a", temperature=0, max_tokens=9).text]]
-    assert "top_k is not supported" in found["refused"]
+    assert "logprobs is not supported" in found["refused"]
     fp8 = mercury.load(folder, quantize="fp8")
     assert found["fp8"] == [out.text for out in fp8.generate(prompts, **options)] != wanted
 

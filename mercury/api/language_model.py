@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import hashlib
 import logging
 import os
@@ -17,6 +16,8 @@ from mercury.api.logits import logits_of
 from mercury.api.loss import loss_of
 from mercury.api.outputs import Generation, Update, generation_of, updates_of
 from mercury.api.prompts import Encoder, Prompt, is_many
+from mercury.api.requests import RequestMaker
+from mercury.api.scoring import bound_of, document_of, require_room, scoring_request
 from mercury.checkpoint.export import Export, new_folder, save_export
 from mercury.diffusion.losses import DefaultLoss, Loss
 from mercury.engine.drafting.state import DraftingState
@@ -28,8 +29,7 @@ from mercury.engine.resolve import resolve_options
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.kernels.native import unpacked
-from mercury.schema import Count, check
-from mercury.text.grammar import Grammars
+from mercury.schema import Count, Seed, check
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +37,8 @@ logger = logging.getLogger(__name__)
 class LanguageModel:
     """A backbone with its tokenizer and its decoding defaults.
 
-    `generate`, `stream`, `logits`, `loss`, `save` and `model` are public. The rest serves the
-    framework.
+    `generate`, `stream`, `score`, `logits`, `loss`, `save` and `model` are public. The rest serves
+    the framework.
     """
 
     def __init__(self, export: Export, cache: CacheConfig | None = None) -> None:
@@ -47,6 +47,7 @@ class LanguageModel:
         self.tokenizer = export.tokenizer
         self.cache = cache or CacheConfig()
         self.drafting = DraftingState(export.draft_model)
+        self._requests = RequestMaker(self.tokenizer, self.config.model.vocab_size)
 
     def generate(
         self, prompt: Prompt | abc.Sequence[Prompt], *, batch_size: int = 32, **options: Any
@@ -85,6 +86,36 @@ class LanguageModel:
         engine = self.engine(1)
         sequence = engine.submit(self.request(prompt, self.options(**options)))
         return sequence, updates_of(sequence, engine)
+
+    def score(
+        self,
+        prompt: Prompt,
+        reply: str | abc.Sequence[int],
+        *,
+        bound: bool = False,
+        noise_samples: int = 128,
+        seed: int = 0,
+    ) -> float:
+        """Return the log-probability in nats that a reply to `prompt` begins with `reply`.
+
+        It is exact if the model predicts the next token. Otherwise, or with `bound`, it is an
+        estimate of the diffusion bound, from `noise_samples` draws of noise that `seed` fixes.
+        """
+        diffusion = self.config.diffusion
+        if check("bound", bound, bool) and not diffusion.denoises:
+            raise MercuryError("bound=True needs a model trained with score entropy")
+        samples, seed = check("noise_samples", noise_samples, Count), check("seed", seed, Seed)
+        if is_many(prompt):
+            raise MercuryError("score takes one prompt, not a list of prompts")
+        prompt_ids, reply_ids = self.encode(prompt), self._encoder.reply(reply)
+        require_room(self.config, prompt_ids, reply_ids)
+        if not reply_ids:
+            return 0.0
+        if bound or not diffusion.predicts_next_token:
+            document = document_of(prompt_ids, reply_ids)
+            return bound_of(self.model, self.config, document, samples, seed)
+        (scored,) = self.run([scoring_request(prompt_ids, reply_ids, None)], 1)
+        return sum(entry.logprob for entry in scored.logprobs or ())
 
     def logits(self, token_ids: Any, sigma: float | Tensor | None = None) -> Tensor:
         """Return [B, T, vocabulary] for `token_ids` [B, T] or [T].
@@ -182,23 +213,7 @@ class LanguageModel:
 
     def request(self, prompt: Prompt, options: Options, plain: bool = False) -> Request:
         """Tokenise a prompt, and return what the engine needs to answer it."""
-        encoder = Encoder(
-            self.config, self.tokenizer, options.chat_template_kwargs, refuses_long_texts=True
-        )
-        # Decoded text has no special tokens, so a stop string that is one is looked for by id.
-        specials = (encoder.require_tokenizer().special_id(stop) for stop in options.stop)
-        ids, suffix = encoder.prompt_and_suffix(prompt, options.suffix, plain)
-        end_ids = () if options.ignore_eos else self.config.end_token_ids
-        request = Request(
-            ids,
-            options,
-            suffix,
-            (*end_ids, *(token for token in specials if token is not None)),
-            None if self.tokenizer is None else self.tokenizer.decoder_after(ids),
-            self._grammars.start(options.response_format) if options.response_format else None,
-        )
-        request.room(self.model.config.context_length)  # refused now, before any work is done
-        return request
+        return self._requests.make(self.config, prompt, options, plain)
 
     def run(self, requests: abc.Sequence[Request], batch_size: int) -> Iterator[Generation]:
         """Yield the generations in order, each as soon as it and those before it are finished."""
@@ -211,12 +226,11 @@ class LanguageModel:
 
     def warm_up(self, options: Options) -> None:
         """Build and check the kernels, compile any schema, and measure what drafting costs."""
-        request = self.request([0], dataclasses.replace(options, max_tokens=2, suffix=None))
-        list(self.run([request], 1))
-
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._encoder.require_tokenizer(), self.model.config.vocab_size)
+        if options.offers_tools:
+            self.request([{"role": "user", "content": "?"}], options)
+        short = dataclasses.replace(options, max_tokens=2, suffix=None)
+        short = dataclasses.replace(short, tools=None, tool_choice="auto")
+        list(self.run([self.request([0], short)], 1))
 
     @property
     def _encoder(self) -> Encoder:

@@ -44,17 +44,23 @@ class Encoder(NamedTuple):
             has_start = ids[:1] == [tokenizer.start_id]
             return [tokenizer.start_id, *ids] if needs_start and not has_start else ids
         if isinstance(prompt, str):
-            if self.config.chat and not plain:
+            if self.is_chat(prompt, plain):
                 return self._chat(Chat([{"role": "user", "content": prompt}]))
             ids = self._encode(self.require_tokenizer().encode, prompt)
             needs_start = self.config.start_token or not ids  # a prompt is never empty
             return [self.require_tokenizer().start_id, *ids] if needs_start else ids
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        if self.is_chat(prompt):
             return self._chat(check_messages(prompt))
         tensor = self.ids(prompt)
         if tensor.ndim != 1:
             raise MercuryError("a prompt is text, a list of chat messages or a list of token ids")
         return tensor.tolist()
+
+    def is_chat(self, prompt: Any, plain: bool = False) -> bool:
+        """Return whether `prompt` goes through the chat template."""
+        if isinstance(prompt, str):
+            return self.config.chat and not plain and not isinstance(prompt, RenderedText)
+        return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
     def prompt_and_suffix(
         self, prompt: Any, suffix: object, plain: bool
@@ -71,6 +77,18 @@ class Encoder(NamedTuple):
         return start + self.config.fill_in.prompt(
             self._text_or_ids(prompt), self._text_or_ids(suffix)
         ), []
+
+    def reply(self, reply: Any) -> list[int]:
+        """Return the ids of a text as it follows a prompt, or check the ids that are given."""
+        if isinstance(reply, str):
+            return (
+                self._encode(self.require_tokenizer().encode_continuation, reply) if reply else []
+            )
+        if isinstance(reply, list | tuple) and not reply:
+            return []
+        if (ids := self.ids(reply)).ndim != 1:
+            raise MercuryError("a reply is text or a list of token ids")
+        return ids.tolist()
 
     def ids(self, values: Any) -> Tensor:
         """Return `values` as a tensor of token ids, or refuse them."""

@@ -13,12 +13,12 @@ from hydra.errors import HydraException
 
 from mercury.api import LanguageModel
 from mercury.api.loading import LoadOptions
-from mercury.api.outputs import updates_of
+from mercury.api.outputs import generation_of, updates_of
 from mercury.cli.arguments import take_text_options
 from mercury.cli.configs import format_value
 from mercury.cli.launch import Job
 from mercury.cli.options import TEXT_OPTIONS, with_grouped_options
-from mercury.cli.screen import show_reply
+from mercury.cli.screen import show_logprobs, show_reply
 from mercury.engine.options import decoding_options
 from mercury.engine.request import PromptTooLongError
 from mercury.errors import MercuryError, unknown
@@ -109,6 +109,7 @@ class Conversation:
             print(sequence.text() if sys.stdout.isatty() else "")
             self._turns = [*turns, {"role": "assistant", "content": sequence.text()}]
             raise
+        show_logprobs(generation_of(sequence))
         if sequence.finish_reason == "length":
             logger.info("the reply was cut off by max_tokens or by the end of the context")
         self._turns = [*turns, {"role": "assistant", "content": sequence.text()}]

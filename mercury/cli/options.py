@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from mercury.cli.configs import TRAINING_CONFIGS, config_entries, group_names
-from mercury.engine.options import BUILT_IN_OPTIONS, decoding_options
+from mercury.engine.options import BUILT_IN_OPTIONS, TOOL_OPTIONS, decoding_options
 from mercury.errors import MercuryError, first_line
 from mercury.registry import plugin_options
 from mercury.schema import Option, without_none
 
 # The decoding options whose values are a user's text, which Hydra must not parse.
-TEXT_OPTIONS = ("suffix", "stop", "response_format")
+TEXT_OPTIONS = ("suffix", "stop", "response_format", "tools")
 
 # A training run saves its decoding options as the export's defaults, with these exceptions.
 _NOT_SAVED_BY_TRAINING = {
     *("seed", "block_size"),  # In training these names have meanings of their own.
     *(*TEXT_OPTIONS, "ignore_eos", "cache"),  # These belong to a request.
+    *(*TOOL_OPTIONS, "logprobs", "logit_bias"),  # So do these.
     "temperature_schedule",  # `mercury calibrate` chooses this one.
 }
 # Keys that a command reads or makes, although its YAML files do not have them.
@@ -83,6 +84,9 @@ def with_grouped_options(values: Mapping[str, Any]) -> dict[str, Any]:
     decoding, others = _split(values, decoding_options())
     if isinstance(decoding.get("response_format"), str):
         decoding["response_format"] = _read_response_format(decoding["response_format"])
+    if isinstance(decoding.get("tools"), str):
+        tools = _read_json("tools", decoding["tools"], "JSON or a file that holds it")
+        decoding["tools"] = [tools] if isinstance(tools, dict) else tools
     return with_family_options(others) | {"decoding": with_parsed_kwargs(decoding)}
 
 
@@ -113,17 +117,7 @@ def _read_response_format(text: str) -> dict[str, Any]:
     """
     if text in _NAMED_FORMATS:
         return {"type": text}
-    is_inline = text.lstrip().startswith("{")
-    path = Path(text).expanduser()
-    if not is_inline and (not path.exists() or path.is_dir()):
-        raise MercuryError(
-            f"response_format={text} is no file; give json_object, a schema or a schema's file"
-        )
-    try:
-        value = json.loads(text if is_inline else path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        source = "response_format" if is_inline else text
-        raise MercuryError(f"{source} is not valid JSON: {first_line(error)}") from error
+    value = _read_json("response_format", text, "json_object, a schema or a schema's file")
     if not isinstance(value, dict):
         raise MercuryError(f"{text} must hold a JSON object")
     if value.get("type") in (*_NAMED_FORMATS, "json_schema"):
@@ -131,3 +125,16 @@ def _read_response_format(text: str) -> dict[str, Any]:
     if not ("name" in value and "schema" in value):
         value = {"name": "reply", "schema": value}
     return {"type": "json_schema", "json_schema": value}
+
+
+def _read_json(name: str, text: str, expected: str) -> Any:
+    """Return the JSON in the option `name`, whose `text` is that JSON or the path of a file."""
+    is_inline = text.lstrip().startswith(("{", "["))
+    path = Path(text).expanduser()
+    if not is_inline and (not path.exists() or path.is_dir()):
+        raise MercuryError(f"{name}={text} is no file; give {expected}")
+    try:
+        return json.loads(text if is_inline else path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        source = name if is_inline else text
+        raise MercuryError(f"{source} is not valid JSON: {first_line(error)}") from error

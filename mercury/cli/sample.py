@@ -4,24 +4,27 @@ import dataclasses
 import hashlib
 import io
 import logging
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from mercury.api import Generation, LanguageModel
 from mercury.api.loading import LoadOptions
+from mercury.api.outputs import generation_of
 from mercury.atomic import replacing
 from mercury.cli.launch import Job
 from mercury.cli.options import with_grouped_options
 from mercury.cli.resumable import write_resumably
-from mercury.cli.screen import show_passes, show_reply
+from mercury.cli.screen import show_logprobs, show_passes, show_reply
 from mercury.cli.trace import trace_page
 from mercury.data.columns import Columns
 from mercury.data.examples import prompt_of
 from mercury.data.files import find_files, read_standard_input
 from mercury.data.rows import Fields, field, json_line, key_of, read_rows
 from mercury.engine.request import Request
+from mercury.engine.sequence import TokenLogprob
 from mercury.errors import MercuryError
 from mercury.schema import Count, build, check
 
@@ -110,7 +113,7 @@ def _read_prompts(lm: LanguageModel, config: SampleConfig) -> list[_PromptRow]:
         if suffix is not None:
             row_options = lm.options(**config.decoding | {"suffix": suffix})
         request = lm.request(prompt_of(row, columns), row_options)
-        return _PromptRow(_without_reply_fields(row), request)
+        return _PromptRow(row, request)
 
     if config.prompts is None:
         return [parse({"prompt": config.prompt})]
@@ -120,9 +123,28 @@ def _read_prompts(lm: LanguageModel, config: SampleConfig) -> list[_PromptRow]:
     return list(rows)
 
 
-def _without_reply_fields(row: Fields) -> Fields:
+def _reply_fields(generation: Generation) -> Fields:
+    """Return a reply's fields, with those that only some replies have if this one does."""
+    names = "text", "token_ids", "finish_reason", "forward_passes"
+    fields = {name: getattr(generation, name) for name in names}
+    if generation.reasoning_content or generation.tool_calls:
+        fields["reasoning_content"] = generation.reasoning_content
+        fields["content"] = generation.content
+        fields["tool_calls"] = [call._asdict() for call in generation.tool_calls]
+    if generation.logprobs is not None:
+        fields["logprobs"] = list(map(_logprob_fields, generation.logprobs))
+    return fields
+
+
+def _logprob_fields(entry: TokenLogprob) -> Fields:
+    """A token of no probability, such as the mask, is left out, since JSON has no infinity."""
+    fields = {"token": entry.token, "token_id": entry.token_id, "logprob": entry.logprob}
+    others = [_logprob_fields(x) for x in entry.top_logprobs if math.isfinite(x.logprob)]
+    return fields | {"top_logprobs": others} if others else fields
+
+
+def _without_reply_fields(row: Fields, taken: Collection[str]) -> Fields:
     """Rename the row's fields that the reply would overwrite. A `text` becomes the `prompt`."""
-    taken = {field.name for field in dataclasses.fields(Generation)}
     is_prompt = "text" in row and not any(key_of(row, x) for x in Columns().known() - {"text"})
     renamed = {}
     for name, value in row.items():
@@ -138,7 +160,8 @@ def _without_reply_fields(row: Fields) -> Fields:
 def _reply_lines(lm: LanguageModel, rows: list[_PromptRow], batch_size: int) -> Iterator[bytes]:
     generations = lm.run([row.request for row in rows], batch_size)
     for row, generation in zip(rows, generations, strict=True):
-        yield json_line({**row.fields, **dataclasses.asdict(generation)})
+        reply = _reply_fields(generation)
+        yield json_line({**_without_reply_fields(row.fields, reply), **reply})
 
 
 def _identity(lm: LanguageModel, rows: list[_PromptRow]) -> str:
@@ -155,6 +178,7 @@ def _show_reply(lm: LanguageModel, prompt: str, config: SampleConfig) -> None:
         show_passes(updates)
     else:
         show_reply(updates)
+    show_logprobs(generation_of(sequence))
     if sequence.options.response_format and sequence.finish_reason == "length":
         logger.warning("warning: the JSON is cut short; raise max_tokens")
     if config.trace:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from mercury.api import Update
+from mercury.api import Generation, Update
 
 
 def show_reply(updates: Iterator[Update]) -> None:
@@ -31,6 +31,13 @@ def show_passes(updates: Iterator[Update]) -> None:
         print(f"pass {number:>3}  {update.draft[line_start:]}".replace("\n", "⏎"))
         line_start = update.text.rfind("\n") + 1
     print(f"\n{update.text}")
+
+
+def show_logprobs(generation: Generation) -> None:
+    """Print a line for each token that has a log-probability, with any likeliest tokens."""
+    for entry in generation.logprobs or ():
+        others = "  ".join(f"{x.token!r} {x.logprob:.3f}" for x in entry.top_logprobs)
+        print(f"{entry.logprob:8.3f}  {entry.token!r:16}  {others}".rstrip())
 
 
 def _show_live_draft(updates: Iterator[Update]) -> None:

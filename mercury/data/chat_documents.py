@@ -11,8 +11,9 @@ import numpy as np
 
 from mercury.data.turns import is_learnt
 from mercury.diffusion.layout import REPEAT_LAST, Document
+from mercury.errors import MercuryError
 from mercury.text.chat import Chat
-from mercury.text.chat_reply import no_place_for, reply_text
+from mercury.text.chat_reply import reply_text
 from mercury.text.tokenizer import Tokenizer
 
 _SHORT_CHAT_REPLIES = 8
@@ -30,7 +31,7 @@ class ChatTokeniser:
     def documents(self, chat: Chat) -> list[Document]:
         """Return the chat's documents. If one is longer than `max_length`, they end with that."""
         if not self.first_release:
-            self._check_tools(chat)
+            self._check_results(chat)
         last = max(index for index, message in enumerate(chat) if is_learnt(message))
         chat = chat.before(last + 1)
         ends = [index + 1 for index, message in enumerate(chat) if message["role"] == "assistant"]
@@ -99,25 +100,19 @@ class ChatTokeniser:
         prompt_ids = tokenizer.encode_rendered(prompt)
         return self.reply_document(prompt_ids, [*reply, tokenizer.turn_end_id])
 
-    def _check_tools(self, chat: Chat) -> None:
-        """Refuse a chat whose tools, or their results, the model would never see."""
-        tools = chat.variables.get("tools")
-        results = [index for index, message in enumerate(chat) if message["role"] == "tool"]
-        if not tools and not results:
+    def _check_results(self, chat: Chat) -> None:
+        """Refuse results that the model would never see, as it may not if they follow no call."""
+        index = next((n for n, message in enumerate(chat) if message["role"] == "tool"), None)
+        if index is None:
             return
+        changed = Chat(chat, chat.variables)
+        changed[index] = {**chat[index], "content": chat[index]["content"] + "?"}
         render = self.tokenizer.template.render_finished
-        rendered = render(chat)
-        if tools and rendered == render(Chat(chat, {**chat.variables, "tools": None})):
-            # Some data sets also list the tools in the system message, where they are seen.
-            opening = chat[0]["content"] if chat[0]["role"] == "system" else ""
-            for tool in tools:
-                if (name := tool["function"]["name"]) not in opening:
-                    raise no_place_for(f"tools, such as '{name}'")
-        if results:
-            changed = Chat(chat, chat.variables)
-            changed[results[0]] = {**chat[results[0]], "content": chat[results[0]]["content"] + "?"}
-            if rendered == render(changed):
-                raise no_place_for("turns from 'tool'")
+        if render(chat) == render(changed):
+            raise MercuryError(
+                "the chat template has no place for turns from 'tool' in a chat that has neither"
+                " tools nor tool_calls"
+            )
 
 
 def _continues(document: Document, previous: Document) -> bool:

@@ -34,6 +34,7 @@ from mercury.errors import MercuryError
 from mercury.schema import Index, check
 from mercury.text.chat import Chat, Message
 from mercury.text.chat_reply import REASONING_FIELDS
+from mercury.text.tools import uses_tools, with_tools_as_text
 
 # These columns are part of a prompt. A passage comes before a question, and after an instruction.
 _INPUTS = ("input",)
@@ -161,6 +162,14 @@ def texts_of(example: Example) -> list[str]:
     if isinstance(example, str):
         return [example]
     return [message["content"] for message in example]
+
+
+def tool_texts_of(example: Example) -> list[str]:
+    """Return the turns of a chat that uses tools, as a template with no place for them has them."""
+    if not isinstance(example, Chat) or not uses_tools(example, example.variables.get("tools")):
+        return []
+    turns = with_tools_as_text(example, example.variables.get("tools"), has_system_role=True)
+    return [turn["content"] for turn in turns]
 
 
 def reasoning_of(example: Example) -> list[str]:

@@ -34,7 +34,9 @@ from mercury.engine.drafting.state import DraftingState
 from mercury.engine.estimates import estimates_of_pass, remember_estimates
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
 from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache
+from mercury.engine.logprobs import log_probabilities, record_logprobs
 from mercury.engine.model_runner import ModelRunner
+from mercury.engine.penalties import logit_processors
 from mercury.engine.request import Request
 from mercury.engine.rule_inputs import noise_levels, rule_inputs
 from mercury.engine.scheduler import CacheTooSmallError, Scheduled, Scheduler
@@ -147,14 +149,16 @@ class Engine:
         batch = self.scheduler.schedule()
         if not batch:
             return []
-        queries_by_rule: dict[Rule, list[Query]] = {}
+        # Queries that need stored logits are kept apart, so that the others keep the fused step.
+        queries_by_rule: dict[tuple[Rule, bool], list[Query]] = {}
         for scheduled in batch:
             for query in scheduled.plan.queries:
-                queries_by_rule.setdefault(query.rule, []).append(query)
-        groups = list(queries_by_rule.values())
+                key = query.rule, query.sequence.processes_logits and not scheduled.is_chunk
+                queries_by_rule.setdefault(key, []).append(query)
         results: dict[Query, Result] = {}
-        for group, hidden in zip(groups, self._run_model(batch, groups), strict=True):
-            results |= self._sample(group, hidden)
+        hidden_states = self._run_model(batch, list(queries_by_rule.values()))
+        for (key, group), hidden in zip(queries_by_rule.items(), hidden_states, strict=True):
+            results |= self._sample(group, hidden, processes_logits=key[1])
         for scheduled in batch:
             self._update(scheduled, results)
 
@@ -180,7 +184,7 @@ class Engine:
             yield PassReport(submitted, self.step())
 
     def _prepare(self, request: Request) -> tuple[Sequence, Decoder]:
-        decoder = new_decoder(request.options)
+        decoder = new_decoder(request)
         setup = DecodingSetup(
             self.model.config, self.diffusion, self.cache.quantises, self._drafting
         )
@@ -219,9 +223,13 @@ class Engine:
         sizes = [sum(len(query.positions) for query in group) for group in groups]
         return list(hidden.split(sizes))
 
-    def _sample(self, group: list[Query], hidden: Tensor) -> dict[Query, Result]:
+    def _sample(
+        self, group: list[Query], hidden: Tensor, processes_logits: bool
+    ) -> dict[Query, Result]:
         """Apply the rule that the queries of `group` share, to all of them at once."""
         draft, prediction = rule_inputs(group, hidden, self.model.head, self.diffusion)
+        if processes_logits:
+            prediction = prediction._replace(processors=logit_processors(group, hidden.device))
         refined = group[0].rule(draft, prediction)
         if self._observer is not None:
             self._observer(group, prediction, refined)
@@ -248,7 +256,7 @@ class Engine:
                 if not math.isfinite(sum(results[query].confidence.tolist())):
                     raise MercuryError("the model's logits are not finite; try a wider dtype")
                 if not scheduled.is_chunk:
-                    scheduled.decoder.update(sequence, results[query])
+                    self._hand_over(results[query], scheduled.decoder)
                 if sequence.finish_reason:
                     break
         except MercuryError as error:
@@ -256,3 +264,12 @@ class Engine:
             sequence.error = error
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
+
+    def _hand_over(self, result: Result, decoder: Decoder) -> None:
+        sequence = result.query.sequence
+        if sequence.options.logprobs is None:
+            decoder.update(sequence, result)
+            return
+        log_probs = log_probabilities(result, self.diffusion)
+        decoder.update(sequence, result)
+        record_logprobs(result.query, log_probs)

@@ -2,17 +2,20 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mercury.engine.options import Options
 from mercury.errors import MercuryError
+from mercury.text.reply_parts import ReplyLayout
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+GAP = -1  # In a template, this stands for a token that the model must write.
 
 
 class PromptTooLongError(MercuryError):
@@ -28,12 +31,28 @@ class Request:
     suffix: Sequence[int] = ()  # tokens after the reply, which only a whole-sequence model reads
     end_ids: Sequence[int] = ()  # the tokens that end this reply, given `stop` and `ignore_eos`
     decode: Callable[[Sequence[int]], str] | None = None  # the tokenizer's, if there is one
-    grammar: "LLMatcher | None" = None  # compiled from `options.response_format`
+    grammar: "LLMatcher | None" = None  # if `options.grammar_option` asks for one
+    layout: ReplyLayout | None = None  # if the reply may have reasoning or tool calls
+    reasoning_end: Sequence[int] = ()  # the tokens of the closing tag, for `max_reasoning_tokens`
+    token_text: Callable[[int], str] | None = None  # the tokenizer's, for `logprobs`
+    # The reply's tokens with a `GAP` for each to write, if some of them are given.
+    template: Sequence[int] = ()
+    # For some gaps, by their index in the reply, the only tokens that may fill them.
+    choices: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    scored: Sequence[int] = ()  # a reply that is only read, for its log-probabilities
 
     @property
     def given(self) -> int:
         """The number of tokens in the prompt and the suffix."""
         return len(self.prompt) + len(self.suffix)
+
+    @property
+    def processes_logits(self) -> bool:
+        """Whether anything but temperature and top-p comes between the logits and the draw."""
+        options = self.options
+        filters = options.temperature > 0 and (options.top_k > 0 or options.min_p > 0)
+        biases = bool(options.logit_bias or options.min_tokens or self.choices)
+        return filters or biases or options.has_penalties
 
     def room(self, context_length: int) -> int:
         """Return how many new tokens fit in the context, and refuse a prompt that leaves none."""

@@ -7,6 +7,7 @@ so that one sweep can include the baseline.
 """
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,10 +25,9 @@ from mercury.engine.options import (
 from mercury.errors import MercuryError, unknown
 from mercury.schema import build, options_of, without_none
 from mercury.text.grammar import check_format
+from mercury.text.tools import check_choice, check_tools
 
 _LOAD_OPTIONS = "kv_cache", "kv_budget", "quantize", "device", "dtype", "draft_model"
-# The options that could break a reply's JSON, each with the value that turns it off.
-_OFF_UNDER_GRAMMAR = {"stop": (), "ignore_eos": False, "revision": 0.0}
 _APPROXIMATE_CACHES = "prefix", "dual"
 
 
@@ -50,6 +50,8 @@ def resolve_options(
     sampler.check_model(diffusion)
     full_attention = diffusion.objective.whole_sequence and sampler.uses_noisy_stream
 
+    options = _resolve_grammar(options, chosen, sampler)
+    options = _resolve_logit_options(options, chosen)
     options = _resolve_schedule(options, chosen, sampler, diffusion)
     options = _resolve_revision(options, chosen, sampler, diffusion.can_verify, kv_cache)
     options = _resolve_block_passes(options, chosen, sampler, diffusion)
@@ -62,7 +64,8 @@ def resolve_options(
             "suffix needs diffusion on a whole-sequence model, or one trained with data.fim_share"
         )
     cache = _cache_mode(options, chosen, kv_cache, full_attention)
-    _check_stops(options, sampler)
+    if "" in options.stop:
+        raise MercuryError("stop must not be empty text")
     return dataclasses.replace(options, block_size=block_size, cache=cache)
 
 
@@ -84,8 +87,6 @@ def _merge(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> Options:
     """Return the options with their types checked, and the sampler's own options set apart."""
     values = {**defaults, **chosen}
     values["response_format"] = check_format(values.get("response_format"))
-    if values["response_format"]:
-        values |= {name: chosen.get(name, off) for name, off in _OFF_UNDER_GRAMMAR.items()}
     built_in = {name: value for name, value in values.items() if name in BUILT_IN_OPTIONS}
     options = build(Options, built_in)
     if options.sampler not in SAMPLERS:
@@ -106,6 +107,42 @@ def _merge(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> Options:
     checked = build(sampler, {name: values[name] for name in declared if name in values})
     sampler_options = {name: getattr(checked, name) for name in declared}
     return dataclasses.replace(options, sampler_options=sampler_options)
+
+
+def _resolve_grammar(
+    options: Options, chosen: Mapping[str, Any], sampler: type[Sampler]
+) -> Options:
+    """Check the tools, and the options that could take a reply out of its grammar."""
+    options = dataclasses.replace(options, tools=check_tools(options.tools))
+    check_choice(options.tool_choice, options.tools)
+    cause = options.grammar_option
+    if cause is None:
+        return options
+    if not sampler.follows_grammar:
+        article = "a " if options.response_format else ""
+        raise MercuryError(f"sampler={sampler.name} cannot follow {article}{cause}")
+    # A stop string applies only to free content, of which JSON has none.
+    stop = ["stop"] if options.response_format else []
+    # After a call, only the end token stands in the way of another.
+    min_tokens = ["min_tokens"] if options.offers_tools else []
+    for name in (*stop, *min_tokens, "ignore_eos", "revision"):
+        if name in chosen and getattr(options, name):
+            raise MercuryError(f"{name} cannot go with {cause}")
+        options = dataclasses.replace(options, **{name: BUILT_IN_OPTIONS[name].default})
+    return options
+
+
+def _resolve_logit_options(options: Options, chosen: Mapping[str, Any]) -> Options:
+    """Check `min_tokens`, and give `logit_bias` the keys that JSON would: token ids as text."""
+    if options.min_tokens > options.max_tokens and {"min_tokens", "max_tokens"} <= chosen.keys():
+        raise MercuryError(f"min_tokens must be at most max_tokens, which is {options.max_tokens}")
+    if not options.logit_bias:
+        return options
+    for token in options.logit_bias:
+        if not re.fullmatch(r"[0-9]{1,9}", str(token)):
+            raise MercuryError(f"logit_bias takes token ids as its keys, got {token!r:.40}")
+    biases = {str(int(token)): bias for token, bias in options.logit_bias.items()}
+    return dataclasses.replace(options, logit_bias=biases)
 
 
 def _resolve_schedule(
@@ -172,11 +209,10 @@ def _resolve_block_passes(
         needs = f"a next-token loss, no revision, and {plain_samplers}"
         options = _kept_if(can_predict, "causal_first_token", needs, options, chosen)
     options = _kept_if(is_plain, "sub_block_size", plain_samplers, options, chosen)
-    conflicts = options.revision, options.response_format, options.causal_first_token
+    conflicts = options.revision, options.grammar_option, options.causal_first_token
     can_edit = is_plain and not diffusion.logit_shift and not any(conflicts)
-    needs = (
-        f"{plain_samplers}, with no logit shift, revision, causal_first_token or response_format"
-    )
+    grammar = options.grammar_option or "response_format"
+    needs = f"{plain_samplers}, with no logit shift, revision, causal_first_token or {grammar}"
     options = _kept_if(can_edit, "editing_threshold", needs, options, chosen)
     edits = options.editing_threshold is not None
     return _kept_if(edits, "max_post_steps", "editing_threshold", options, chosen)
@@ -235,15 +271,3 @@ def _cache_mode(
             f"kv_cache={kv_cache} needs cache=prefix or cache=dual on a whole-sequence model"
         )
     return options.cache if is_approximate else "none"
-
-
-def _check_stops(options: Options, sampler: type[Sampler]) -> None:
-    if "" in options.stop:
-        raise MercuryError("stop must not be empty text")
-    if not options.response_format:
-        return
-    if not sampler.follows_grammar:
-        raise MercuryError(f"sampler={sampler.name} cannot follow a response_format")
-    for name in _OFF_UNDER_GRAMMAR:
-        if getattr(options, name):
-            raise MercuryError(f"{name} cannot go with response_format")

@@ -103,10 +103,11 @@ class Scheduler:
     def _admit(self, batch: list[Scheduled]) -> None:
         """Add waiting sequences to `batch`, for as long as the pass and the cache have room."""
         tokens_left = self._prefill_tokens or _MAX_PREFILL_TOKENS
-        has_chunk = any(scheduled.is_chunk for scheduled in batch)
+        has_chunk = any(x.is_chunk or self._scores_long_text(x.sequence) for x in batch)
         for sequence in list(itertools.islice(self._waiting, self._batch_size - len(batch))):
             plan, is_chunk = self._plan(sequence)
-            if is_chunk and has_chunk:
+            is_long = is_chunk or self._scores_long_text(sequence)
+            if is_long and has_chunk:
                 continue
             scheduled = self._reserve(sequence, plan, is_chunk)
             if scheduled is None:
@@ -114,10 +115,15 @@ class Scheduler:
             self._waiting.remove(sequence)
             self._running.append(sequence)
             batch.append(scheduled)
-            has_chunk |= is_chunk
+            has_chunk |= is_long
             tokens_left -= scheduled.span.stop - scheduled.span.start
             if tokens_left <= 0:
                 return
+
+    def _scores_long_text(self, sequence: Sequence) -> bool:
+        """Such a sequence also takes a chunk of every pass, so it waits its turn likewise."""
+        limit = self._prefill_tokens
+        return limit is not None and len(sequence.request.scored) > limit
 
     def _plan(self, sequence: Sequence) -> tuple[Plan, bool]:
         """Return the plan of a sequence's next pass, and whether that is a chunk of its prompt."""

@@ -12,6 +12,7 @@ Whether a position is masked is a flag, and is never read from its token. So a p
 the mask token, and uniform noise, which has no mask token, uses the same flag for "not yet final".
 """
 
+import dataclasses
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ import torch
 from mercury.diffusion.processes import Process
 from mercury.engine import random_streams
 from mercury.engine.kv_cache.block_manager import BlockTable
-from mercury.engine.request import Request
+from mercury.engine.request import GAP, Request
 from mercury.errors import MercuryError
 from mercury.text.detokenizer import Detokenizer
 
@@ -33,6 +34,16 @@ class Work(NamedTuple):
     tokens: int = 0  # that went through the layers
     attention_pairs: int = 0  # of a query and a key that it sees
     predictions: int = 0  # rows that went through the head
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenLogprob:
+    """A token with its log-probability in nats. The class is public."""
+
+    token: str  # its text, or "" if the model has no tokenizer
+    token_id: int
+    logprob: float
+    top_logprobs: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at the same position
 
 
 class Sequence:
@@ -71,6 +82,8 @@ class Sequence:
         self.confidence = np.zeros(self.canvas_end, float)
         # By position, what a model with self-conditioning reads of the last pass.
         self.estimates: dict[int, np.ndarray] = {}
+        self.logprobs: dict[int, TokenLogprob] = {}  # by position, if the request asks for them
+        self.processes_logits = request.processes_logits
 
         self.block_table = BlockTable()
         self.forward_passes = 0
@@ -80,6 +93,8 @@ class Sequence:
         self._detokenizer = Detokenizer(request.decode) if request.decode else None
         self._ends_without_token = False
         self._stop_string_index: int | None = None
+        if request.template:
+            self._write_template(np.array(request.template))
 
     @property
     def num_output_tokens(self) -> int:
@@ -151,6 +166,13 @@ class Sequence:
             is_cut_short = reply_end == self.max_length and not is_complete
             self.finish_reason = "length" if is_cut_short else "stop"
 
+    def _write_template(self, template: np.ndarray) -> None:
+        """Unmask the given tokens, and make the reply end where the template does."""
+        given = np.flatnonzero(template != GAP)
+        ones = np.ones(len(given))
+        self.end_at(self.num_prompt_tokens + len(template))
+        self.write(self.num_prompt_tokens + given, template[given], ones.astype(bool), ones)
+
     def _first_end_token(self, default: int) -> int:
         """Return the position of the first unmasked end token, if that is before `default`."""
         start, end = self.num_committed, min(self.preview_end, default)
@@ -173,7 +195,8 @@ class Sequence:
         if not any(stop in recent_text for stop in stops):
             return False
         text = decode(self.token_ids)
-        indices = [text.index(stop) for stop in stops if stop in text]
+        where = self._stoppable_range(text)
+        indices = [index for stop in stops if (index := text.find(stop, *where)) >= 0]
         if not indices:
             return False
         self._stop_string_index = min(indices)
@@ -181,3 +204,21 @@ class Sequence:
         while self.num_output_tokens and decode(self.token_ids[:-1]).startswith(kept_text):
             self.num_committed -= 1
         return True
+
+    def _stoppable_range(self, text: str) -> tuple[int, int | None]:
+        """Return the part of `text` in which a stop string counts.
+
+        That is after `min_tokens`. Under a grammar it is only the free content, since stopping
+        anywhere else would lose a call or the answer.
+        """
+        request = self.request
+        assert request.decode is not None
+        start = len(request.decode(self.token_ids[: self.options.min_tokens]))
+        if request.grammar is None or request.layout is None:
+            return start, None
+        spans = request.layout.spans(text)
+        if spans.answer_start is None or not request.layout.has_free_content:
+            return 0, 0
+        if spans.reasoning is not None:  # The whitespace after it is no part of the content.
+            start = max(start, len(text) - len(text[spans.answer_start :].lstrip()))
+        return start, spans.calls_start

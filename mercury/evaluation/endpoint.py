@@ -152,7 +152,8 @@ class Endpoint:
         options = {**self._limit, **options, "seed": seed}
         if isinstance(keyed.prompt, Chat) and keyed.prompt.variables:
             variables = keyed.prompt.with_defaults(options.get("chat_template_kwargs")).variables
-            tools = variables.pop("tools", None)
+            # As a variable they are only rendered, so calls stay in the text as they do locally.
+            tools = None if self._is_mercury else variables.pop("tools", None)
             options |= without_none({"tools": tools, "chat_template_kwargs": variables or None})
         delay, waited = _FIRST_DELAY_SECONDS, 0.0
         while True:

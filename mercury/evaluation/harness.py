@@ -5,19 +5,18 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from mercury.api import load
+from mercury.api.scoring import bound_of, document_of
 from mercury.diffusion.config import ObjectiveConfig
 from mercury.diffusion.layout import NO_TARGET, Document, Row, flat_indices, make_batch
 from mercury.engine.options import decoding_options
 from mercury.engine.request import Request
 from mercury.errors import MercuryError
-from mercury.evaluation.likelihood import Draws, likelihoods
 from mercury.schema import Count, check, given
 from mercury.text.chat import Chat
 
@@ -25,8 +24,6 @@ logger = logging.getLogger(__name__)
 
 _MAX_LOGITS_AT_ONCE = 2**26
 _DEFAULT_BATCH_SIZE = 32
-# A task may give these settings of transformers, with the values that change nothing.
-_IDLE_SETTINGS = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0, "min_p": 0}
 _DEFAULT_MAX_TOKENS = 256
 
 
@@ -125,11 +122,8 @@ class HarnessModel(LM):
             "temperature": temperature if settings.pop("do_sample") else 0.0,
             "top_p": 1.0,
         }
-        for name, idle in _IDLE_SETTINGS.items():
-            # Greedy decoding draws nothing, so the two filters cannot change it.
-            is_moot = name in ("top_k", "min_p") and not translated["temperature"]
-            if settings.get(name) == idle or is_moot:
-                settings.pop(name, None)
+        if settings.get("num_beams") == 1:  # A task may give this setting of transformers.
+            del settings["num_beams"]
         options = self._lm.options(**{**translated, **given(settings), **self._decoding})
         # Each request has a different seed, because the repeats of a prompt must differ.
         options = dataclasses.replace(options, seed=(options.seed or 0) + number)
@@ -167,14 +161,14 @@ class HarnessModel(LM):
             raise MercuryError(
                 f"a continuation of {len(continuation)} tokens exceeds the context of {limit}"
             )
-        tokens = np.array([*context, *continuation][-limit:])
-        is_target = np.arange(len(tokens)) >= len(tokens) - len(continuation)
-        return Document(tokens, is_target, ends=False)
+        return document_of(context[len(continuation) - limit :], continuation)
 
     @torch.no_grad()
     def _likelihoods(self, documents: Sequence[Document]) -> list[_Likelihood]:
         if not self._is_exact:
-            return [_Likelihood(self._bound(document), False) for document in documents]
+            lm, samples, size = self._lm, self._noise_samples, self._batch_size
+            bounds = (bound_of(lm.model, lm.config, x, samples, batch_size=size) for x in documents)
+            return [_Likelihood(bound, False) for bound in bounds]
         by_length = sorted(range(len(documents)), key=lambda n: len(documents[n].tokens))
         found: dict[int, _Likelihood] = {}
         for start in range(0, len(by_length), self._batch_size):
@@ -205,14 +199,3 @@ class HarnessModel(LM):
         totals = batch.row_sums(indices, torch.cat(log_probs)).tolist()
         num_misses = batch.row_sums(indices, torch.cat(misses)).tolist()
         return [_Likelihood(total, n == 0) for total, n in zip(totals, num_misses, strict=True)]
-
-    def _bound(self, document: Document) -> float:
-        """Estimate the lower bound on the document's log-probability.
-
-        Every continuation gets the same draws of noise, so that their differences vary less.
-        """
-        lm, draws = self._lm, Draws(strata=self._noise_samples)
-        rows = [Row([document], seed=[0])]
-        return -likelihoods(
-            lm.model, lm.config.diffusion, rows, draws, self._batch_size
-        ).bound.item()

@@ -19,14 +19,14 @@ from mercury.data.examples import Example, Ids
 from mercury.data.rows import Fields
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import Document, Row
-from mercury.errors import MercuryError
-from mercury.evaluation.likelihood import (
+from mercury.diffusion.likelihood import (
     Draws,
     draws_for_error,
     likelihoods,
     monte_carlo_error,
     per_token,
 )
+from mercury.errors import MercuryError
 from mercury.evaluation.questions import RowKey
 from mercury.evaluation.scores import perplexity_of
 from mercury.evaluation.tasks.perplexity import Perplexity

@@ -18,13 +18,13 @@ from rich.progress import track
 
 from mercury.atomic import locked
 from mercury.data.rows import Fields
+from mercury.diffusion.likelihood import Draws
 from mercury.errors import MercuryError
 from mercury.evaluation import perplexity, questions
 from mercury.evaluation.config import EvaluationConfig
 from mercury.evaluation.costs import cost_metrics
 from mercury.evaluation.endpoint import Endpoint
 from mercury.evaluation.executors import Executor, ExecutorCache
-from mercury.evaluation.likelihood import Draws
 from mercury.evaluation.predictions import read_predictions
 from mercury.evaluation.questions import KeyedPrompt, RowKey, row_key
 from mercury.evaluation.results import SAMPLES, Results, ResultsWriter

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,21 @@ from mercury.schema import ByteSize
 from mercury.serving import metrics, protocol
 from mercury.serving.access import Access
 from mercury.serving.async_engine import AsyncEngine
-from mercury.serving.response_bodies import CompletionBuilder, model_entry
+from mercury.serving.calls import Call
+from mercury.serving.completions import CompletionCall
+from mercury.serving.decisions import DecisionsBody, DecisionsCall
+from mercury.serving.response_bodies import model_entry
 from mercury.serving.responses import CLIENT_DISCONNECTED, GenerationResponse, error_response
 
 _BODY_TIMEOUT_SECONDS = 30
 _NUM_PREPARING_THREADS = 2
-_GENERATION_ROUTES: dict[str, type[protocol.GenerationBody]] = {
-    "/v1/chat/completions": protocol.ChatCompletionBody,
-    "/v1/completions": protocol.CompletionBody,
-    "/v1/fim/completions": protocol.FillInBody,
+# Each route's body, and the call that answers it.
+_GENERATION_ROUTES: dict[str, tuple[type[protocol.Body], Callable[..., Call]]] = {
+    "/v1/chat/completions": (protocol.ChatCompletionBody, CompletionCall),
+    "/v1/completions": (protocol.CompletionBody, CompletionCall),
+    "/v1/fim/completions": (protocol.FillInBody, CompletionCall),
+    "/v1/edit/completions": (protocol.EditBody, CompletionCall),
+    "/v1/decisions": (DecisionsBody, DecisionsCall),
 }
 
 
@@ -77,13 +84,10 @@ class _Handlers:
         def record_status(status: int) -> None:
             engine.metrics.http_requests.labels(route, status).inc()
 
-        def prepare(data: bytes) -> tuple[protocol.GenerationBody, list[Any]]:
+        def prepare(data: bytes) -> Call:
             parameters.update(protocol.read_json_object(data))
-            body = _GENERATION_ROUTES[route].parse(parameters)
-            is_chat = isinstance(body, protocol.ChatCompletionBody)
-            return body, engine.prepare(
-                body.prompts(), body.options(), body.n, plain=True, is_chat=is_chat
-            )
+            body_class, call_class = _GENERATION_ROUTES[route]
+            return call_class(engine, self._model, body_class.parse(parameters))
 
         try:
             self._access.check(request.headers)
@@ -92,11 +96,10 @@ class _Handlers:
             engine.check_capacity(self._num_preparing + 1)
             self._num_preparing += 1
             try:
-                body, requests = await asyncio.wrap_future(self._threads.submit(prepare, data))
+                call = await asyncio.wrap_future(self._threads.submit(prepare, data))
             finally:
                 self._num_preparing -= 1
-            builder = CompletionBuilder(self._model, body, requests)
-            return GenerationResponse(engine, body, requests, builder, record_status)
+            return GenerationResponse(engine, call, record_status)
         except (MercuryError, HTTPException) as error:
             response = error_response(error, parameters)
             record_status(response.status_code)

@@ -149,6 +149,14 @@ class AsyncEngine:
                 requests.append(dataclasses.replace(request, options=sample_options))
         return requests
 
+    def prepare_one(self, make: Callable[[LanguageModel], Request]) -> Request:
+        """Return the request that `make` makes, after the checks that `prepare` does."""
+        with self._tokenizer_lock:
+            request = make(self.lm)
+        self.limits.check_prompt(request)
+        self._engine.check(request)
+        return request
+
     def check_capacity(self, num_requests: int) -> None:
         """Raise if `num_requests` more requests could not be queued now."""
         if self._closed:
@@ -256,7 +264,7 @@ class AsyncEngine:
         group = state.group
         if not (sequence.forward_passes or sequence.error):  # Its prompt is still being read.
             return
-        if not state.has_first_token and sequence.num_committed > sequence.num_prompt_tokens:
+        if not state.has_first_token and sequence.num_output_tokens and not state.request.scored:
             state.has_first_token = True
             self.metrics.first_token_seconds.observe(time.perf_counter() - group.arrival_time)
         if sequence.error:
@@ -278,6 +286,8 @@ class AsyncEngine:
     def _finish(self, sequence: Sequence) -> _RequestState:
         """Take `sequence` out of the batch, count it in the metrics, and return its state."""
         state = self._running.pop(sequence)
+        if state.request.scored:  # It has read a prompt for `echo`, and is no reply.
+            return state
         self.metrics.replies.labels(sequence.finish_reason or "failed").inc()
         self.metrics.prompt_tokens.inc(sequence.request.given)
         self.metrics.completion_tokens.inc(sequence.num_committed - sequence.num_prompt_tokens)

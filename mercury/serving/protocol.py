@@ -13,8 +13,9 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from mercury.api.prompts import Prompt, RenderedText
-from mercury.engine.options import decoding_options
+from mercury.engine.options import TopLogprobs, decoding_options
 from mercury.errors import MercuryError, first_line, unknown
+from mercury.registry import plugin_options
 from mercury.schema import Count, Index, check, without_none
 from mercury.validation import STRICT, explain, refused, require_choice
 
@@ -24,21 +25,19 @@ REFINEMENT_STEPS = {
     **{"low": 2, "medium": 4, "high": 16, "xhigh": 32},
 }
 # The role in a chat template for each role in the API.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    **{"developer": "system", "function": "tool"},
+}
 # Parameters that are not supported, each with the values that turn its feature off. Those values
 # are accepted, because many programs always send them.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["frequency_penalty", "presence_penalty", "top_logprobs"], (0,)),
-    **dict.fromkeys(["min_p", "min_tokens"], (0,)),
-    **dict.fromkeys(["repetition_penalty", "best_of"], (1,)),
-    **dict.fromkeys(["logprobs", "echo", "store", "realtime", "nextEdit"], (False,)),
+    **dict.fromkeys(["echo", "store", "realtime", "nextEdit"], (False,)),
     **dict.fromkeys(["reasoning_summary", "reasoning_summary_wait"], (False,)),
-    **dict.fromkeys(["tools", "functions"], ([],)),
-    **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["audio", "web_search_options"], ()),
-    "logit_bias": ({},),
-    "parallel_tool_calls": (False, True),
-    "top_k": (0, -1),
+    "best_of": (1,),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
     "modalities": (["text"],),
 }
 # Labels, and hints that a server is free to ignore. They are accepted with any value.
@@ -107,21 +106,57 @@ Content = Annotated[
 ]
 
 
+class PastFunction(pydantic.BaseModel):
+    """The function of a `PastCall`. Clients add fields of their own to it, which are ignored."""
+
+    model_config = STRICT | {"extra": "ignore"}
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(pydantic.BaseModel):
+    """A call that the model made in an earlier turn."""
+
+    model_config = STRICT | {"extra": "ignore"}
+    id: str | None = None
+    function: PastFunction
+
+
 class ChatMessage(_NestedObject):
     """One turn of a chat."""
 
     role: Annotated[str, _one_of(_ROLES)]
     content: Content
     name: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # Some servers give the reasoning this name.
     parsed: Any = None  # The clients' `parse` adds this copy of the content to a reply.
 
-    def for_template(self) -> dict[str, str]:
-        """Return the message as a chat template takes it."""
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _let_a_reply_be_empty(cls, values: Any) -> Any:
+        is_reply = isinstance(values, dict) and values.get("role") == "assistant"
+        return values | {"content": ""} if is_reply and values.get("content") is None else values
+
+    def for_template(self) -> dict[str, Any]:
+        """Return the message as `lm.generate` takes it."""
         if isinstance(self.content, str):
             text = self.content
         else:
             text = "\n".join(part.text for part in self.content)
-        return without_none({"role": _ROLES[self.role], "content": text, "name": self.name})
+        calls = [call.model_dump(exclude_none=True) for call in self.tool_calls or ()]
+        return without_none(
+            {
+                "role": _ROLES[self.role],
+                "content": text,
+                "name": self.name,
+                "tool_calls": calls or None,
+                "tool_call_id": self.tool_call_id,
+                "reasoning_content": self.reasoning_content or self.reasoning,
+            }
+        )
 
 
 class StreamOptions(_NestedObject):
@@ -131,12 +166,10 @@ class StreamOptions(_NestedObject):
     continuous_usage_stats: bool | None = None  # vLLM's. The usage still comes once, at the end.
 
 
-class SamplingParameters(pydantic.BaseModel):
-    """The parameters that say how to decode. A Triton request has these alone."""
+class Body(pydantic.BaseModel):
+    """The parameters of one call."""
 
-    model_config = STRICT | {"extra": "allow"}
-    max_completion_tokens: Count | None = None
-    reasoning_effort: Annotated[str, _one_of(REFINEMENT_STEPS)] | None = None
+    model_config = STRICT
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -146,10 +179,19 @@ class SamplingParameters(pydantic.BaseModel):
         except pydantic.ValidationError as failure:
             errors = failure.errors()
         # An unsupported feature is the likely cause of a wrong type beside it. For example, a
-        # message with `tool_calls` has a null `content`.
+        # message with `audio` has a null `content`.
         unsupported = [error for error in errors if error["type"] in ("refused", "unknown_choice")]
         error = (unsupported or errors)[0]
         raise explain(_parameter_name(error["loc"]), error)
+
+
+class SamplingParameters(Body):
+    """The parameters that say how to decode. A Triton request has these alone."""
+
+    model_config = STRICT | {"extra": "allow"}
+    max_completion_tokens: Count | None = None
+    reasoning_effort: Annotated[str, _one_of(REFINEMENT_STEPS)] | None = None
+    top_logprobs: TopLogprobs = 0
 
     @pydantic.model_validator(mode="after")
     def _check_extra_fields(self) -> Self:
@@ -157,8 +199,6 @@ class SamplingParameters(pydantic.BaseModel):
         for name, value in (self.model_extra or {}).items():
             if name in options or name in _HINTS:
                 continue
-            if name == "tools" and (self.model_extra or {}).get("tool_choice") == "none":
-                continue  # The client has ruled out a call.
             if name not in _UNSUPPORTED:
                 known = [*options, *type(self).model_fields]
                 raise unknown("parameter", name[:_MAX_QUOTED_LENGTH], known)
@@ -176,6 +216,11 @@ class SamplingParameters(pydantic.BaseModel):
             if "refinement_steps" in options:
                 raise MercuryError("reasoning_effort sets refinement_steps; give only one")
             options["refinement_steps"] = REFINEMENT_STEPS[self.reasoning_effort]
+        # A chat asks with `logprobs: true` and `top_logprobs`, and a completion with a number.
+        if isinstance(options.get("logprobs"), bool) and options.pop("logprobs"):
+            options["logprobs"] = self.top_logprobs
+        elif self.top_logprobs:
+            raise MercuryError("top_logprobs needs logprobs to be true")
         if "suffix" in options:
             options["suffix"] = _text_or_token_ids("suffix", options["suffix"])
         if _json_equal(options.get("top_p"), 0):  # OpenAI allows it, and it means greedy decoding.
@@ -230,10 +275,39 @@ class ChatCompletionBody(GenerationBody):
         return [[message.for_template() for message in self.messages]]
 
 
+class EditBody(ChatCompletionBody):
+    """The body of `POST /v1/edit/completions`, which is a chat of one message from the user."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_edit(self) -> Self:
+        if [message.role for message in self.messages] != ["user"]:
+            raise MercuryError("messages must be one message from the user, for an edit")
+        if self.stream:
+            raise MercuryError("stream is not supported for an edit")
+        return self
+
+
 class CompletionBody(GenerationBody):
     """The body of `POST /v1/completions`. Its prompt is text or token ids, or a list of either."""
 
     prompt: list[str | list[int]]
+    echo: bool = False  # A choice begins with its prompt.
+
+    @property
+    def only_echoes(self) -> bool:
+        """Whether the client wants the prompt back, and no reply to it."""
+        return self.echo and _json_equal((self.model_extra or {}).get("max_tokens"), 0)
+
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        if self.echo and (self.stream or "suffix" in options):
+            raise MercuryError("echo cannot go with stream or with suffix")
+        if self.only_echoes:  # The engine writes one token, which the response leaves out.
+            return options | {"max_tokens": 1}
+        if self.echo and "logprobs" in options and options.get("max_tokens") == 1:
+            # This is how lm-eval scores a text. It drops the last entry, so there must be one more.
+            return {"min_tokens": 1, **options}
+        return options
 
     @pydantic.field_validator("prompt", mode="plain")
     @classmethod
@@ -251,13 +325,15 @@ class FillInBody(CompletionBody):
     """The body of `POST /v1/fim/completions`, where a missing `suffix` is an empty one."""
 
     def options(self) -> dict[str, Any]:
+        if self.echo:
+            raise MercuryError("echo is not supported for filling in the middle")
         return {"suffix": "", **super().options()}
 
 
 def refuse_conflicting_options() -> None:
     """Refuse a plugin's decoding option that no client could set, since the API has its name."""
     parameters = {*ChatCompletionBody.model_fields, *CompletionBody.model_fields, "extra_body"}
-    if conflicts := parameters.intersection(decoding_options()):
+    if conflicts := parameters.intersection(plugin_options("sampler")):
         raise MercuryError(
             f"a plugin sampler has an option '{min(conflicts)}', and the server's API already uses"
             " that name; rename the plugin's option"
@@ -276,7 +352,7 @@ def _parameter_name(location: tuple[int | str, ...]) -> str:
 
 
 def _json_equal(value: Any, other: Any) -> bool:
-    """In Python 0 equals False, but `logprobs: 0` asks for something that `false` does not."""
+    """In Python 0 equals False, but in JSON they differ."""
     return value == other and isinstance(value, bool) == isinstance(other, bool)
 
 

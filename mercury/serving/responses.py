@@ -3,19 +3,19 @@
 import asyncio
 import json
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection
 
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from mercury.api import Update
-from mercury.engine.request import PromptTooLongError, Request
+from mercury.engine.request import PromptTooLongError
 from mercury.errors import MercuryError
-from mercury.serving.async_engine import AsyncEngine, Output, OutputKind, RequestGroup
+from mercury.serving.async_engine import AsyncEngine, Output, RequestGroup
+from mercury.serving.calls import Call
 from mercury.serving.limits import QueueFullError, ShuttingDownError
-from mercury.serving.protocol import GenerationBody
-from mercury.serving.response_bodies import CompletionBuilder, error_body
+from mercury.serving.response_bodies import error_body
 from mercury.text.grammar import FormatError
 
 # This is nginx's status for a client that disconnected. It appears only in the metrics.
@@ -57,29 +57,24 @@ def error_response(error: Exception, parameters: Collection[str] = ()) -> JSONRe
 class GenerationResponse(Response):
     """The response to a call that generates text, as one JSON object or as server-sent events.
 
-    Constructing it submits `requests`, so a full queue is refused before any status is sent.
+    Constructing it submits the requests, so a full queue is refused before any status is sent.
     `record_status` is called once, with the status that the call ends with.
     """
 
     def __init__(
-        self,
-        engine: AsyncEngine,
-        body: GenerationBody,
-        requests: Sequence[Request],
-        builder: CompletionBuilder,
-        record_status: Callable[[int], None],
+        self, engine: AsyncEngine, call: Call, record_status: Callable[[int], None]
     ) -> None:
         super().__init__()
         self._engine = engine
-        self._builder = builder
+        self._call = call
         self._record_status = record_status
-        self._streams = body.stream
+        self._streams = call.output_kind != "final"
         self._loop = asyncio.get_running_loop()
         self._pending: dict[int, deque[Output]] = {}  # By the index of the request.
         self._wake_up = asyncio.Event()
         self._disconnected = False
-        self._group = RequestGroup(self._on_output, _output_kind(body))
-        engine.submit(self._group, requests)
+        self._group = RequestGroup(self._on_output, call.output_kind)
+        engine.submit(self._group, call.requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
@@ -100,7 +95,9 @@ class GenerationResponse(Response):
         async for _, output in self._outputs():
             if isinstance(output, Exception):
                 return _generation_error(output)
-        return JSONResponse(self._builder.completion())
+        if not self._call.finished:
+            return error_response(HTTPException(CLIENT_DISCONNECTED, "the client has gone"))
+        return JSONResponse(self._call.response())
 
     async def _send_stream(self, send: Send) -> int:
         """Send the events, and return the status to record. An error is the last event."""
@@ -115,7 +112,7 @@ class GenerationResponse(Response):
                 response = _generation_error(output)
                 await send_event(bytes(response.body).decode(), is_last=True)
                 return response.status_code
-            for chunk in self._builder.chunks(index, output):
+            for chunk in self._call.chunks(index, output):
                 # The JSON is ASCII, because some clients would end a line at U+2028.
                 await send_event(json.dumps(chunk))
         await send_event("[DONE]", is_last=True)
@@ -123,7 +120,7 @@ class GenerationResponse(Response):
 
     async def _outputs(self) -> AsyncIterator[tuple[int, Output]]:
         """Yield each output with its request's index, until all finish or the client is gone."""
-        while not (self._builder.finished or self._disconnected):
+        while not (self._call.finished or self._disconnected):
             await self._wake_up.wait()
             self._wake_up.clear()
             pending = self._pending
@@ -131,7 +128,7 @@ class GenerationResponse(Response):
             for index, outputs in pending.items():
                 for output in outputs:
                     if isinstance(output, Update):
-                        self._builder.add(index, output)
+                        self._call.add(index, output)
                     yield index, output
 
     def _on_output(self, index: int, output: Output) -> None:
@@ -145,19 +142,13 @@ class GenerationResponse(Response):
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._disconnected = not self._builder.finished
+        self._disconnected = not self._call.finished
         self._engine.cancel(self._group)
         self._wake_up.set()
 
 
-def _output_kind(body: GenerationBody) -> OutputKind:
-    if body.diffusing:
-        return "draft"
-    return "text" if body.stream else "final"
-
-
 def _generation_error(error: Exception) -> JSONResponse:
-    """Once a reply is under way, only `response_format` can be the client's fault."""
+    """Once a reply is under way, only a schema can be the client's fault."""
     if not isinstance(error, FormatError | ShuttingDownError):
         error = RuntimeError(str(error))  # Even a `MercuryError` is then a 500.
-    return error_response(error, ["response_format"])
+    return error_response(error, ["response_format", "tools"])

@@ -63,7 +63,10 @@ class TritonPythonModel:
         rows = []
         for prompt, text in zip(prompts, parameters, strict=True):
             values = read_json_object(text or "{}", "sampling_parameters")
-            rows += self._engine.prepare([prompt], SamplingParameters.parse(values).options())
+            options = SamplingParameters.parse(values).options()
+            if "logprobs" in options:
+                raise MercuryError("logprobs is not supported, since no output tensor holds them")
+            rows += self._engine.prepare([prompt], options)
         self._engine.submit(_Responder(self._engine, sender, len(rows), streams).group, rows)
 
 

@@ -6,6 +6,7 @@ a turn. So `ChatTemplate.render` breaks each such spelling with `ESCAPE`, and
 `Tokenizer.encode_rendered` removes `ESCAPE` once it has found the template's special tokens.
 """
 
+import functools
 import inspect
 import json
 import re
@@ -15,7 +16,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mercury.errors import MercuryError, first_line
-from mercury.text import reasoning
+from mercury.text import reasoning, tools
 
 # One turn of a chat. It has "role" and "content", and may have more, such as "tool_calls".
 Message = Mapping[str, Any]
@@ -143,9 +144,18 @@ class ChatTemplate:
         """Return the chat as one text, up to the end of its last message."""
         return self._apply(as_chat(messages))
 
+    def has_text(self, text: str) -> bool:
+        """Return whether the template's source holds `text`."""
+        return text in str(self._backend.chat_template)
+
     def mentions(self, name: str) -> bool:
         """Return whether the template's source has the variable `name`."""
         return re.search(rf"\b{re.escape(name)}\b", str(self._backend.chat_template)) is not None
+
+    @property
+    def call_format(self) -> tools.CallFormat:
+        """The text in which a model writes its calls under this template."""
+        return self._own_call_format or tools.FALLBACK_FORMAT
 
     def turn_end_token(self) -> str | None:
         """Return the special token that the template puts after an assistant's turn, if any."""
@@ -172,7 +182,29 @@ class ChatTemplate:
             return [self.escape(inner) for inner in value]
         return value
 
+    @functools.cached_property
+    def _own_call_format(self) -> tools.CallFormat | None:
+        return tools.find_call_format(
+            lambda messages, offered: self._apply_as_is(Chat(messages, {"tools": offered})),
+            self.turn_end_token(),
+        )
+
+    @functools.cached_property
+    def _has_system_role(self) -> bool:
+        probe = Chat([{"role": "system", "content": ESCAPE}, {"role": "user", "content": "?"}])
+        try:
+            return ESCAPE in self._apply_as_is(probe)
+        except MercuryError:
+            return False
+
     def _apply(self, chat: Chat, **options: bool) -> str:
+        variables = dict(chat.variables)
+        offered = variables.pop("tools", None)
+        if tools.uses_tools(chat, offered) and self._own_call_format is None:
+            chat = Chat(tools.with_tools_as_text(chat, offered, self._has_system_role), variables)
+        return self._apply_as_is(chat, **options)
+
+    def _apply_as_is(self, chat: Chat, **options: bool) -> str:
         if reserved := self._reserved & chat.variables.keys():
             raise MercuryError(f"chat_template_kwargs may not set '{min(reserved)}'")
         try:

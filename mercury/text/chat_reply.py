@@ -25,13 +25,13 @@ def reply_text(template: ChatTemplate, chat: Chat, prompt: str, turn_end: str) -
     is_complete = rendered is not None and thoughts in rendered and parts.rest.strip() in rendered
     if not is_complete:
         rendered = _added_to(reasoning.before_final_opening_tag(prompt), finished, turn_end)
-    _check_calls(message, rendered)
     if is_complete:
         assert rendered is not None
         return rendered
 
     if message.get("tool_calls"):
-        assert rendered is not None
+        if rendered is None:
+            raise MercuryError("the chat template renders a reply's tool_calls unlike its prompt")
         calls = reasoning.split_reasoning(rendered).rest.lstrip()
         parts = parts._replace(rest=f"\n\n{calls}" if parts.reasoning else calls)
     if reasoning.closes_reasoning(prompt):
@@ -64,18 +64,3 @@ def _added_to(prompt: str, finished: str, turn_end: str) -> str | None:
         return None
     added, found, _ = finished[len(prompt) :].partition(turn_end)
     return added if found else None
-
-
-def _check_calls(message: Message, rendered: str | None) -> None:
-    beside_content = (rendered or "").replace(message["content"].strip(), "", 1)
-    for call in message.get("tool_calls", ()):
-        if (name := call["function"]["name"]) not in beside_content:
-            raise no_place_for(f"tool_calls, such as that to '{name}'")
-
-
-def no_place_for(what: str) -> MercuryError:
-    """Return the error for a chat with tools under a template that would leave `what` out."""
-    return MercuryError(
-        f"the chat template has no place for {what}; use a tokenizer whose template renders tools,"
-        " or take those rows out"
-    )

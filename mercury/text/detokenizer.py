@@ -18,12 +18,13 @@ class Detokenizer:
         self._end = 0  # `_text` is that of the tokens before this index.
         self._context_start = 0
 
-    def text_of(self, ids: np.ndarray) -> str:
+    def text_of(self, ids: np.ndarray | list[int]) -> str:
         """Return `decode(ids)`. `ids` must start with those of the previous call."""
         if len(ids) == self._end:
             return self._text
-        context = self.decode(ids[self._context_start : self._end].tolist())
-        new_text = self.decode(ids[self._context_start :].tolist())[len(context) :]
+        recent = np.asarray(ids[self._context_start :]).tolist()
+        context = self.decode(recent[: self._end - self._context_start])
+        new_text = self.decode(recent)[len(context) :]
         text = self._text + new_text
         # A U+FFFD at the end may be a character whose last bytes are still to come.
         if new_text and not new_text.endswith("\ufffd"):

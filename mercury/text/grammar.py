@@ -1,17 +1,22 @@
 """JSON replies: OpenAI's `response_format`, and the grammar that llguidance compiles from it.
 
 `check_format` validates a request's format, and refuses the schemas that could not be enforced
-exactly. `Grammars` compiles a format into a matcher, which says which tokens may come next.
+exactly. `Grammars` compiles a format, or a reply with reasoning or tool calls, into a matcher,
+which says which tokens may come next.
 """
 
+import copy
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mercury.errors import MercuryError, first_line, unknown
 from mercury.schema import check
+from mercury.text.reply_grammar import ReplyGrammar
+from mercury.text.reply_parts import ReplyLayout
+from mercury.text.tools import MAX_TOOLS, Tool
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -50,6 +55,8 @@ _LITERAL_KEYWORDS = ("const", "enum")
 _ANNOTATION_KEYWORDS = ("default", "examples")
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
+# With any of these keywords, an object may have keys that its `properties` do not list.
+_OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
 # llguidance keeps numbers as floats, which hold every integer up to this one.
 _MAX_EXACT_INTEGER = 2**53
 # This finds the start of a negated character class, with a "]" or "-" that is literal because it
@@ -107,6 +114,20 @@ def _parameters_of_tool(schema: dict[str, Any]) -> dict[str, Any] | None:
         return None
     parameters = tool.get("parameters", tool.get("input_schema"))
     return parameters if isinstance(parameters, dict) else None
+
+
+def _schema_of_arguments(tool: Tool) -> dict[str, Any]:
+    """Return what a call must meet. A function takes no argument that its schema does not name."""
+    parameters = check("parameters", tool["function"].get("parameters"), dict | None)
+    schema = {"type": "object", **(parameters or {"properties": {}})}
+    if schema["type"] != "object":
+        raise MercuryError(f"parameters must have the type 'object', got {schema['type']!r:.40}")
+    _check_schema(schema)
+    properties, required = schema.get("properties"), schema.get("required") or []
+    if isinstance(properties, dict) and not _OPENING_KEYWORDS & schema.keys():
+        names = check("parameters.required", required, list[str])
+        schema["additionalProperties"] = any(name not in properties for name in names)
+    return schema
 
 
 def _check_schema(schema: dict[str, Any]) -> None:
@@ -212,7 +233,7 @@ def _exclude_nul(pattern: str) -> str:
 
 
 class Grammars:
-    """Compiles response formats for one model's vocabulary, and caches the latest of them."""
+    """Compiles grammars for one model's vocabulary, and caches the latest of them."""
 
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int) -> None:
         from llguidance import LLTokenizer
@@ -222,25 +243,61 @@ class Grammars:
             self._vocabulary = LLTokenizer(tokenizer.to_json() or "", vocab_size, tokenizer.end_id)
         except ValueError as error:
             raise MercuryError(
-                f"response_format cannot read this tokenizer: {first_line(error)}"
+                f"response_format and tools cannot read this tokenizer: {first_line(error)}"
             ) from error
+        added = tokenizer.added_tokens().items()
+        self._special_ids = {x: i for x, i in added if self._vocabulary.is_special_token(i)}
+        self._text_ids = [
+            i for x, i in self._special_ids.items() if tokenizer.special_id(x) is None
+        ]
         self._compile_cached = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._check_cached = functools.lru_cache(_CACHED_GRAMMARS * MAX_TOOLS)(self._check)
 
-    def start(self, response_format: Mapping[str, Any]) -> "LLMatcher":
-        """Return a matcher at the start of a reply. Requests share it, so advance only a copy."""
-        if "json_schema" in response_format:
-            schema = response_format["json_schema"]["schema"]
-        else:
-            schema = {"type": "object"}
-        return self._compile_cached(json.dumps(schema))
+    def start(
+        self,
+        response_format: Mapping[str, Any] | None,
+        layout: ReplyLayout | None = None,
+        tools: Sequence[Tool] = (),
+        allows_several_calls: bool = True,
+    ) -> "LLMatcher":
+        """Return a matcher at the start of a reply. Requests share it, so advance only a copy.
 
-    def _compile(self, schema_json: str) -> "LLMatcher":
+        The reply has the parts of `layout`, or without one it is JSON alone.
+        """
+        schema = None
+        if response_format is not None:
+            wrapper = response_format.get("json_schema", {"schema": {"type": "object"}})
+            schema = _for_llguidance(wrapper["schema"])
+            # Compiling it alone also refuses a schema that no text meets.
+            only_json = self._compile_cached(json.dumps(schema))
+            if layout is None or not (layout.reasoning_tags or layout.calls):
+                return only_json
+        assert layout is not None
+        arguments = {tool["function"]["name"]: self._arguments_of(tool) for tool in tools}
+        grammar = ReplyGrammar(layout, self._special_ids, self._text_ids)
+        return self._compile_cached(grammar.lark(schema, arguments, allows_several_calls))
+
+    def _arguments_of(self, tool: Tool) -> dict[str, Any]:
+        try:
+            schema = _for_llguidance(_schema_of_arguments(tool))
+            self._check_cached(json.dumps(schema, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            name = tool["function"]["name"]
+            raise MercuryError(f"tools: for '{name}', {first_line(error)}") from error
+        return schema
+
+    def _check(self, schema_json: str) -> None:
+        self._compile(schema_json)
+
+    def _compile(self, source: str) -> "LLMatcher":
+        """Compile a JSON schema, or a grammar in Lark."""
         from llguidance import LLMatcher, LLParserLimits
 
-        schema = json.loads(schema_json)
-        _tighten(schema)
         try:
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), _COMPILER_OPTIONS)
+            if source.startswith("{"):
+                grammar = LLMatcher.grammar_from_json_schema(source)
+            else:
+                grammar = LLMatcher.grammar_from_lark(source)
         except ValueError as error:
             raise MercuryError(f"the schema cannot be enforced: {first_line(error)}") from error
         limits = LLParserLimits(verbose_errors=False)
@@ -251,6 +308,12 @@ class Grammars:
         if probe.is_error():
             raise MercuryError(f"the schema cannot be enforced: {matcher_error(probe)}")
         return matcher
+
+
+def _for_llguidance(schema: Mapping[str, Any]) -> dict[str, Any]:
+    tightened = copy.deepcopy(dict(schema))
+    _tighten(tightened)
+    return tightened | {"x-guidance": _COMPILER_OPTIONS}
 
 
 def matcher_error(matcher: "LLMatcher") -> str:

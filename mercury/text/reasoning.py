@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 OPENING_TAG = "<think>"
 CLOSING_TAG = "</think>"
-TAGS = (OPENING_TAG, CLOSING_TAG, "<thinking>", "</thinking>", "[THINK]", "[/THINK]")
+TAG_PAIRS = ((OPENING_TAG, CLOSING_TAG), ("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]"))
+TAGS = tuple(tag for pair in TAG_PAIRS for tag in pair)
 
 # A tag between quotes is only mentioned, as in a program that splits a reply at it.
 _NOT_QUOTED = r"""(?!(?<=['"`])[<\[][/a-zA-Z]+[>\]]['"`])"""

@@ -44,6 +44,8 @@ class Tokenizer:
         self.start_id: int = self.end_id if backend.bos_token_id is None else backend.bos_token_id
         self.mask_id: int | None = backend.mask_token_id
         self._backend = backend
+        self._token_texts: dict[int, str] = {}
+        self._hidden_ids: dict[frozenset[str], set[int] | None] = {}
         self._special_tokens = _special_token_pattern(backend)
         self.template = ChatTemplate(backend, self._special_tokens)
         # The backend stores the options of its last call in itself. This call sets them for good,
@@ -108,6 +110,38 @@ class Tokenizer:
             return None
         return self._backend.convert_tokens_to_ids(spelling)
 
+    def added_tokens(self) -> dict[str, int]:
+        """Return the id of each token that is never merged or split, special or not."""
+        return {str(token): index for index, token in self._backend.added_tokens_decoder.items()}
+
+    @functools.cached_property
+    def reasoning_tags(self) -> tuple[str, str] | None:
+        """The tags around reasoning, if the vocabulary or the chat template has any."""
+        added = self.added_tokens()
+        pairs = reasoning.TAG_PAIRS
+        return next((x for x in pairs if x[1] in added or self.template.has_text(x[1])), None)
+
+    def token_text(self, token: int) -> str:
+        """Return the text that one token adds after others, with a special token spelt out."""
+        if token not in self._token_texts:
+            before = self.encode("a")
+            both = self._backend.decode([*before, token], clean_up_tokenization_spaces=False)
+            self._token_texts[token] = both[len(self.decode(before)) :]
+        return self._token_texts[token]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return the UTF-8 of `token_text`, which is exact even for a part of a character."""
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        text = self.token_text(token)
+        if _REPLACEMENT_CHARACTER not in text:
+            return text.encode()
+        if token in self._byte_of_token:
+            return bytes([self._byte_of_token[token]])
+        byte_of = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+        symbols = self._backend.convert_ids_to_tokens(token)
+        return b"".join(bytes([byte_of[x]]) if x in byte_of else x.encode() for x in symbols)
+
     def spelling(self, token: int) -> str:
         """Return the text of one token. Unlike `decode`, this spells out a special token."""
         return self._backend.decode([token], clean_up_tokenization_spaces=False)
@@ -168,45 +202,48 @@ class Tokenizer:
         backend.encode("", split_special_tokens=True)
         return backend
 
-    def decoder_after(self, prompt: Sequence[int]) -> Callable[[Sequence[int]], str]:
+    def decoder_after(
+        self, prompt: Sequence[int], showing: str = ""
+    ) -> Callable[[Sequence[int]], str]:
         """Return a function like `decode` for the ids that follow `prompt`.
 
         The prompt's text and then that function's is what both decode to together. Decoded alone, a
-        reply would lose its first space under SentencePiece.
+        reply would lose its first space under SentencePiece. The special tokens that the text
+        `showing` holds are spelt out.
         """
+        shown = frozenset(self._special_tokens.findall(showing))
+        decode = functools.partial(self.decode, shown=shown) if shown else self.decode
         context = list(prompt[-_CONTEXT_TOKENS:])
-        before = self.decode(context)
+        before = decode(context)
         if not before or before.endswith(_REPLACEMENT_CHARACTER):
-            return self.decode
-        return functools.partial(self._decode_after, context, len(before))
+            return decode
+        return functools.partial(_decode_after, decode, context, len(before))
 
-    def _decode_after(self, context: list[int], context_length: int, ids: Sequence[int]) -> str:
-        return self.decode([*context, *ids])[context_length:]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of `ids`, without special tokens other than the tags of reasoning.
+    def decode(self, ids: Sequence[int], shown: frozenset[str] = frozenset()) -> str:
+        """Return the text of `ids`, with no special tokens but `shown` and the tags of reasoning.
 
         More ids only extend the text, which streaming relies on. The one exception is a U+FFFD at
         the end, which stands for a character whose last bytes have not come yet.
         """
-        text = self._decode(ids)
+        text = self._decode(ids, shown)
         if _REPLACEMENT_CHARACTER in text and self._byte_of_token:
-            return self._decode(self._replace_invalid_bytes(ids))
+            return self._decode(self._replace_invalid_bytes(ids), shown)
         return text
 
-    def _decode(self, ids: Sequence[int]) -> str:
-        hidden = self._hidden_ids
-        shown = ids if hidden is None else [token for token in ids if token not in hidden]
+    def _decode(self, ids: Sequence[int], shown: frozenset[str]) -> str:
+        if shown not in self._hidden_ids:
+            self._hidden_ids[shown] = self._special_ids_but({*shown, *reasoning.TAGS})
+        hidden = self._hidden_ids[shown]
+        kept = ids if hidden is None else [token for token in ids if token not in hidden]
         return self._backend.decode(
-            shown, skip_special_tokens=hidden is None, clean_up_tokenization_spaces=False
+            kept, skip_special_tokens=hidden is None, clean_up_tokenization_spaces=False
         )
 
-    @functools.cached_property
-    def _hidden_ids(self) -> set[int] | None:
-        """The special tokens but for the tags around reasoning, if any such tag is special."""
-        tags = {self.special_id(tag) for tag in reasoning.TAGS} - {None}
+    def _special_ids_but(self, spellings: set[str]) -> set[int] | None:
+        """Return the other special tokens, or None if none of `spellings` is special."""
+        excepted = {self.special_id(spelling) for spelling in spellings} - {None}
         added = self._backend.added_tokens_decoder
-        return {index for index in added if added[index].special} - tags if tags else None
+        return {index for index in added if added[index].special} - excepted if excepted else None
 
     @functools.cached_property
     def _byte_of_token(self) -> dict[int, int]:
@@ -231,6 +268,12 @@ class Tokenizer:
             else:
                 repaired += run
         return repaired
+
+
+def _decode_after(
+    decode: Callable[[Sequence[int]], str], context: list[int], skipped: int, ids: Sequence[int]
+) -> str:
+    return decode([*context, *ids])[skipped:]
 
 
 def _special_token_pattern(backend: Any) -> re.Pattern[str]:

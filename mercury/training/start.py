@@ -12,7 +12,7 @@ from torch import Tensor
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export
 from mercury.checkpoint.loading import LoadOverrides, open_for_training
-from mercury.data.examples import reasoning_of, texts_of
+from mercury.data.examples import reasoning_of, texts_of, tool_texts_of
 from mercury.data.source import Source
 from mercury.diffusion.config import NO_LOSS, DiffusionConfig, ObjectiveConfig
 from mercury.diffusion.losses import DefaultLoss
@@ -126,7 +126,10 @@ def _trained_tokenizer(config: RunConfig, data: Source) -> Tokenizer:
     """Train a BPE on the start of the run's data."""
     texts = []
     num_characters = 0
-    of_examples = (texts_of(example) + reasoning_of(example) for example in data.examples("train"))
+    of_examples = (
+        (tool_texts_of(example) or texts_of(example)) + reasoning_of(example)
+        for example in data.examples("train")
+    )
     for text in itertools.chain.from_iterable(of_examples):
         texts.append(text)
         num_characters += len(text)

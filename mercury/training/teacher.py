@@ -23,7 +23,7 @@ from mercury.data.corpus import Corpus
 from mercury.data.examples import Example, Ids
 from mercury.data.source import Source, Split
 from mercury.diffusion.layout import REPEAT_LAST, Document
-from mercury.engine.options import Options
+from mercury.engine.options import PLAIN_SAMPLING, Options
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
@@ -147,7 +147,7 @@ def _write_rows(
 
 def _decoding_options(teacher: LanguageModel, config: RunConfig) -> Options:
     try:
-        options = teacher.options(**given(dataclasses.asdict(config.teacher)))
+        options = teacher.options(**PLAIN_SAMPLING | given(dataclasses.asdict(config.teacher)))
     except MercuryError as error:
         raise MercuryError(f"teacher: {error}") from error
     # By default the teacher may take a pass for each token.

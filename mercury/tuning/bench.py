@@ -27,7 +27,7 @@ from mercury.api.presets import (
 )
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.kv_cache.block_manager import CacheConfig
-from mercury.engine.options import BUILT_IN_OPTIONS, Options, TopP
+from mercury.engine.options import BUILT_IN_OPTIONS, PLAIN_SAMPLING, Options, TopP
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
 from mercury.evaluation.costs import cost_metrics
@@ -113,6 +113,7 @@ class BenchConfig(LoadOptions):
     def options(self, lm: LanguageModel, mode: Mode, length: int) -> Options:
         """Return the decoding options that give a reply of exactly `length` tokens in `mode`."""
         chosen: dict[str, Any] = {
+            **PLAIN_SAMPLING,
             "sampler": mode,
             "temperature": self.temperature,
             "top_p": self.top_p,

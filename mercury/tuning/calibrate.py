@@ -19,14 +19,14 @@ from torch import Tensor
 
 from mercury.api import LanguageModel
 from mercury.checkpoint.export import Export
+from mercury.diffusion.likelihood import per_token
 from mercury.engine.decoding import SAMPLERS
 from mercury.engine.decoding.base import Query
 from mercury.engine.decoding.rules import Prediction, Refined
 from mercury.engine.decoding.temperature import MAX_LOG_FACTOR, MIN_LOG_FACTOR, Features, log_factor
-from mercury.engine.options import Options, TemperatureSchedule
+from mercury.engine.options import PLAIN_SAMPLING, Options, TemperatureSchedule
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
-from mercury.evaluation.likelihood import per_token
 from mercury.evaluation.tasks.base import Prompt
 from mercury.schema import given
 
@@ -36,8 +36,10 @@ _RIDGE = 0.02  # as a fraction of the mean diagonal of the Fisher information
 _LEARNING_RATE = 0.7
 _MAX_STEP = 0.4  # of any weight in one round
 _SCHEDULES: tuple[TemperatureSchedule, ...] = "constant", "linear", "learned"
-# Top-p, revision and a grammar would each make the recorded log q inexact.
+# A filter, a penalty, revision and a grammar would each make the recorded log q inexact.
 _FIXED_OPTIONS = {
+    **PLAIN_SAMPLING,
+    "tool_choice": "none",
     "response_format": "text",
     "revision": 0.0,
     "stop": (),

@@ -16,6 +16,7 @@ from mercury.checkpoint.export import MODEL_TYPE
 from mercury.checkpoint.families.source_config import SourceConfig
 from mercury.checkpoint.tensors import Views
 from mercury.diffusion.config import DiffusionConfig, ObjectiveConfig
+from mercury.engine.options import PENALTY_OPTIONS
 from mercury.errors import MercuryError, unknown
 from mercury.model.config import LayerSpec, ModelConfig
 from mercury.registry import Registered, Registry
@@ -27,6 +28,7 @@ TensorMap = dict[str, Tensor | Sequence[Tensor]]
 FAMILIES = Registry[type["Family"]]("family")
 
 Attention = Literal["causal", "block", "full", "two_streams"]
+_SAMPLING_OPTIONS = "temperature", "top_p", "top_k", "min_p"
 _ATTENTION_PATTERNS = get_args(Attention)
 
 
@@ -104,9 +106,11 @@ class Family(Registered):
 
     def generation_defaults(self, generation: SourceConfig) -> dict[str, Any]:
         """Return the decoding options that the checkpoint's `generation_config.json` sets."""
-        if not generation.get("do_sample"):
-            return {}
-        return without_none({name: generation.get(name) for name in ("temperature", "top_p")})
+        values = {name: generation.get(name) for name in PENALTY_OPTIONS}
+        values["min_tokens"] = generation.get("min_new_tokens")
+        if generation.get("do_sample"):
+            values |= {name: generation.get(name) for name in _SAMPLING_OPTIONS}
+        return without_none(values)
 
     def default_tokenizer(self, model: ModelConfig) -> str | None:
         """Return the hub id of a tokenizer that the family's checkpoints use but do not include."""

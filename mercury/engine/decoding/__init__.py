@@ -5,14 +5,18 @@ from mercury.engine.decoding.base import SAMPLERS, Decoder
 from mercury.engine.decoding.block import BlockDecoder
 from mercury.engine.decoding.editing import EditingDecoder
 from mercury.engine.decoding.revision import RevisionDecoder
-from mercury.engine.options import Options
+from mercury.engine.decoding.scoring import ScoringDecoder
+from mercury.engine.request import Request
 from mercury.schema import options_of
 
 __all__ = ["SAMPLERS", "new_decoder"]
 
 
-def new_decoder(options: Options) -> Decoder:
-    """Return a decoder for one request, as its resolved `options` describe it."""
+def new_decoder(request: Request) -> Decoder:
+    """Return a decoder for one request, as its resolved options describe it."""
+    if request.scored:
+        return ScoringDecoder()
+    options = request.options
     sampler = SAMPLERS[options.sampler]
     declared = options_of(sampler)
     values = {name: value for name, value in options.sampler_options.items() if name in declared}

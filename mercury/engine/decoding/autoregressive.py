@@ -25,6 +25,7 @@ class Autoregressive(Decoder):
 
     def _initialise(self, sequence: Sequence) -> None:
         self._constraint = GrammarConstraint.of(sequence)
+        sequence.commit()  # A template may begin with given tokens.
 
     def plan(self, sequence: Sequence) -> Plan:
         length = sequence.num_committed

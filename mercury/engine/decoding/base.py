@@ -51,6 +51,8 @@ class Query:
     threshold: float = 0.0
     passes_left: int = 1
     ancestral: bool = False  # whether the rule needs a step of the noise schedule
+    # For a draft, the drafted tokens that each position's prediction takes to follow the committed.
+    paths: list[tuple[int, ...]] | None = None
     # What the temperature schedule read, if there is one, for `mercury calibrate`.
     temperature_features: tuple[float, ...] | None = None
     # The fields below serve `Result.posterior`. The engine sets the noise level of the pass.

@@ -105,11 +105,11 @@ class BlockDecoder(Decoder):
         sequence.write(result.positions, result.tokens, result.unmasked, result.confidence)
 
     def commit_block(self, sequence: Sequence) -> None:
-        """Commit what is unmasked from the left, and begin the next block if this one is full."""
-        block_end = self.block_end(sequence)
-        sequence.commit(block_end)
-        if sequence.num_committed == block_end:
-            self.begin_block(block_end)
+        """Commit what is unmasked from the left, and begin the next block that is not full."""
+        sequence.commit(self.block_end(sequence))
+        while not sequence.finish_reason and sequence.num_committed == self.block_end(sequence):
+            self.begin_block(sequence.num_committed)
+            sequence.commit(self.block_end(sequence))  # A template may have given its tokens.
 
     def begin_block(self, start: int) -> None:
         self.block_start = start
@@ -138,6 +138,10 @@ class BlockDecoder(Decoder):
     def unmask(self, sequence: Sequence, result: Result) -> None:
         """Write a pass's tokens to the block, as far as the choice and any grammar allow."""
         result = self._apply_choice(sequence, result)
+        if self._constraint is not None and self._constraint.allows_any_order(sequence):
+            sequence.write(result.positions, result.tokens, result.unmasked, result.confidence)
+            self._constraint.catch_up(sequence)
+            return
         if self._constraint is not None:
             # Under uniform noise every position is free to change until the last pass.
             passes_left = self._passes_for(result)
@@ -193,6 +197,8 @@ class BlockDecoder(Decoder):
         self.begin_block(self.setup.diffusion.first_block_start(start, self.block_size))
         self.max_block_passes = sequence.options.refinement_steps
         self._constraint = GrammarConstraint.of(sequence)
+        if sequence.request.template:
+            self.commit_block(sequence)
 
 
 class RuleDecoder(BlockDecoder):

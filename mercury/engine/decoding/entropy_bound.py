@@ -22,7 +22,6 @@ from mercury.engine.decoding.block import RuleDecoder
 from mercury.engine.options import ENTROPY_BOUND_OPTIONS
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
-from mercury.kernels.sampling import sample_logits
 
 
 @dataclasses.dataclass
@@ -81,15 +80,17 @@ class EntropyBound(RuleDecoder):
             self.setup.diffusion.process(self.setup.model.vocab_size),
         )
         logits = result.posterior(process)
-        params = result.prediction().sampling_params
+        prediction = result.prediction()
+        params = prediction.sampling_params
         # The logits are tempered already.
-        draw = sample_logits(logits, params._replace(temperature=(params.temperature > 0).float()))
+        params = params._replace(temperature=(params.temperature > 0).float())
+        draw = prediction.draw_from(logits, params)
         mean_entropy = draw.entropy.mean().item()
         if not np.isfinite(mean_entropy):
             raise MercuryError("the model's logits are not finite; try a wider dtype")
         result = result._replace(confidence=draw.confidence.numpy(force=True))
 
-        likeliest = logits.argmax(1).numpy(force=True)
+        likeliest = prediction.adjusted(logits).argmax(1).numpy(force=True)
         is_repeat = self._likeliest is not None and np.array_equal(likeliest, self._likeliest)
         self._likeliest, self._repeats = likeliest, self._repeats + 1 if is_repeat else 0
         is_stable = self._repeats >= options.stable_passes and mean_entropy < options.stop_entropy

@@ -17,7 +17,10 @@ from mercury.engine import random_streams
 from mercury.kernels.sampling import Draw, SamplingParams, sample_logits
 from mercury.kernels.sampling.contract import uniform
 from mercury.kernels.sampling.dense import draw_tiled
+from mercury.kernels.sampling.processors import LogitProcessors
 from mercury.model.head import Head
+
+_PROCESSED_ROWS = 128  # The logits of this many rows are stored at a time, if they must be.
 
 
 class Refined(NamedTuple):
@@ -68,17 +71,38 @@ class Prediction(NamedTuple):
     hidden: Tensor  # [N, width]
     head: Head  # which gives the mask token no probability
     sampling_params: SamplingParams
+    processors: LogitProcessors | None = None
 
     def draw(self) -> Draw:
-        """Draw a token for each position, under its temperature and top-p."""
-        return self.head.sample(self.hidden, self.sampling_params)
+        """Draw a token for each position, under all the sampling options of its request."""
+        if self.processors is None:
+            return self.head.sample(self.hidden, self.sampling_params)
+        starts = range(0, len(self.hidden), _PROCESSED_ROWS)
+        chunks = (self.rows(slice(start, start + _PROCESSED_ROWS)) for start in starts)
+        return Draw.concatenate([chunk.draw_from(chunk.logits()) for chunk in chunks])
+
+    def draw_from(self, logits: Tensor, params: SamplingParams | None = None) -> Draw:
+        """Draw as `draw` does, from other `logits` [N, vocabulary], which may be overwritten."""
+        sample = sample_logits if self.processors is None else self.processors.draw
+        return sample(logits, params or self.sampling_params)
 
     def logits(self) -> Tensor:
-        """Return [N, vocabulary] in float32. The mask token's logit is -inf."""
+        """Return the model's own [N, vocabulary] in float32. The mask token's logit is -inf."""
         return self.head.logits(self.hidden).float()
 
+    def adjusted(self, logits: Tensor) -> Tensor:
+        """Return `logits` [N, vocabulary] with any bias and penalties."""
+        return logits if self.processors is None else self.processors.adjusted(logits)
+
+    def token_logits(self, tokens: Tensor) -> Tensor:
+        """Return [N]: each position's logit of `tokens` [N], with any bias and penalties."""
+        if self.processors is None:
+            return self.head.token_logits(self.hidden, tokens)
+        return self.adjusted(self.logits()).gather(1, tokens[:, None])[:, 0]
+
     def rows(self, rows: slice | list[int]) -> "Prediction":
-        return Prediction(self.hidden[rows], self.head, self.sampling_params.rows(rows))
+        processors = self.processors and self.processors.rows(rows)
+        return Prediction(self.hidden[rows], self.head, self.sampling_params.rows(rows), processors)
 
 
 Rule = Callable[[Draft, Prediction], Refined]
@@ -171,7 +195,7 @@ def review(draft: Draft, prediction: Prediction) -> Refined:
     """
     hidden, head = prediction.hidden, prediction.head
     draw = prediction.draw()
-    logit = head.token_logits(hidden, draft.tokens)
+    logit = prediction.token_logits(draft.tokens)
     # This logit is rounded differently from the fused step's. Without a tolerance, the best token
     # could seem less likely than itself.
     precision = head.weight.dtype if head.scale is None else hidden.dtype
@@ -204,10 +228,11 @@ def _reverse_step(draft: Draft, prediction: Prediction, analytic: bool) -> Refin
     assert isinstance(draft.process, Uniform)
     process, noisy, sigma = draft.process, draft.tokens, draft.step.sigma
     logits = prediction.logits()
-    clean_draw = sample_logits(process.posterior_logits(logits, noisy, sigma), params)
-    # Temperature and top-p apply to the clean token. With either of them the step therefore moves
-    # towards a drawn clean token, and with neither it uses the model's scores as they are.
+    clean_draw = prediction.draw_from(process.posterior_logits(logits, noisy, sigma))
+    # The sampling options apply to the clean token. With any of them the step therefore moves
+    # towards a drawn clean token, and with none it uses the model's scores as they are.
     is_untempered = ((params.temperature == 1) & (params.top_p == 1))[:, None]
+    is_untempered &= prediction.processors is None
     log_score = torch.where(
         is_untempered,
         process.log_score(logits, noisy, sigma),

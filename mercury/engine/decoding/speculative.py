@@ -228,6 +228,9 @@ class SpeculativeDecoder(Decoder):
         predicted_from += [placed[node].input_index for node in branches]
         query = self.query(sequence, np.array(positions))
         query.predicted_from = np.array(predicted_from)
+        paths, trunk_end = [node.path for node in placed], self._trunk_length + 1
+        of_masks = [paths[self._trunk_length]] * (self._num_unbranched_rows - trunk_end)
+        query.paths = paths[:trunk_end] + of_masks + paths[trunk_end:]
         return Plan(pass_input, [query])
 
     def update(self, sequence: Sequence, result: Result) -> None:
@@ -304,6 +307,7 @@ def _with_arrays_at(result: Result, rows: slice | list[int]) -> Result:
         positions=query.positions[rows],
         predicted_from=query.predicted_from[rows],
         seeds=query.seeds[rows],
+        paths=None,
     )
     return result._replace(
         query=query,

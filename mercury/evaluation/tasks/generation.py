@@ -17,9 +17,9 @@ import torch
 from mercury.data.columns import Columns
 from mercury.data.examples import prompt_of
 from mercury.data.rows import Fields
+from mercury.diffusion.likelihood import per_token
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.judge import load_judge
-from mercury.evaluation.likelihood import per_token
 from mercury.evaluation.tasks.base import GenerativeTask, Item, ModelInfo, Prompt, read_source
 from mercury.registry import register_class
 from mercury.schema import Count

@@ -5,6 +5,7 @@ It covers the output head, temperature, top-p and the draw.
     contract    the arguments, the result and the algorithm, which every back end shares
     dense       the step on stored logits, in C or in PyTorch
     fused       the step in Triton, fused with the head so that logits are never stored
+    processors  the bias, the penalties, top-k and min-p, on stored logits
     reference   the definition, with a sort in float64, against which the tests hold the others
 """
 

@@ -22,10 +22,10 @@ from mercury.checkpoint.export import Export
 from mercury.data.batches import validation_rows
 from mercury.data.corpus import Corpus
 from mercury.diffusion.layout import Document, Row
+from mercury.diffusion.likelihood import Likelihoods, draws_for_error, likelihoods, summarise
 from mercury.errors import MercuryError
 from mercury.evaluation import questions
 from mercury.evaluation.costs import cost_metrics
-from mercury.evaluation.likelihood import Likelihoods, draws_for_error, likelihoods, summarise
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import QuestionTask
 from mercury.model.transformer import Transformer, meta_model
