@@ -20,12 +20,11 @@ from mercury.schema import ByteSize
 from mercury.training.sizing import describe
 
 RUNS = [
+    "model=tiny data.batch_size=2 data.max_length=256",
     "model=small data.batch_size=8 data.max_length=512",
     "model=base data.batch_size=2 data.max_length=512 objective=mdlm optimizer=adamw",
-    "model=base data.batch_size=4 data.max_length=512 trainer.precision=bf16-mixed",
     "model=base data.batch_size=4 data.max_length=512 trainer.gradient_checkpointing=true",
     "model=base model.layers=4 model.moe.experts=16 data.batch_size=2 data.max_length=256",
-    "model=smol data.batch_size=2 data.max_length=256 trainer=fsdp trainer.devices=2",
 ]
 # LLaDA-8B's shape, given in full so that nothing is downloaded.
 EIGHT_B = "model=large model.layers=32 model.width=4096 model.heads=32 model.kv_heads=32"
@@ -81,6 +80,7 @@ def main() -> None:
         return
     common = [f"data.path={arguments.text}", f"data.tokenizer={SMOL}", "data.limit=400"]
     common += ["device=cpu", "trainer.max_steps=2", "trainer.val_rows=1", "trainer.val_samples=0"]
+    common += ["trainer.val_monte_carlo_error=9"]
     for run in RUNS:
         with tempfile.TemporaryDirectory() as run_dir:
             options = [*run.split(), *common, f"run_dir={run_dir}"]

@@ -2,7 +2,7 @@
 
 python benchmarks/serving.py load runs/quickstart/export
 python benchmarks/serving.py latency runs/quickstart/export
-python benchmarks/serving.py throughput
+python benchmarks/serving.py throughput HuggingFaceTB/SmolLM2-135M-Instruct
 python benchmarks/serving.py stall HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
@@ -16,11 +16,9 @@ import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 _CHAT = "/v1/chat/completions"
@@ -28,8 +26,8 @@ _MALFORMED = b"{", b"[]", b'{"messages": 3}', b'{"prompt": "a", "max_tokens": -1
 
 
 class Server:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, port: int, process: subprocess.Popen[bytes]) -> None:
+        self._port, self.process = port, process
 
     def send(self, route: str, body: Any = None) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=900)
@@ -53,7 +51,7 @@ def serving(checkpoint: object, *options: str) -> Iterator[Server]:
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout is not None
-            yield Server(int(process.stdout.readline().rpartition(b":")[2]))
+            yield Server(int(process.stdout.readline().rpartition(b":")[2]), process)
         finally:
             process.terminate()
 
@@ -123,38 +121,35 @@ def latency(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def throughput(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Run the default workload of `mercury bench` offline and then streamed, at each batch."""
+    """Write 128 tokens after prompts of 128 in int8, offline and streamed in turns."""
     import numpy as np
-    import torch
-    from workload import preset
 
-    from mercury.api.presets import untrained
-    from mercury.text.bpe import train_bpe
-    from mercury.tuning.bench import BenchConfig, measure
+    import mercury
 
-    lm = untrained(preset("smol", 49_152, 256)[0], torch.device("cpu"), torch.float32)
-    lm.tokenizer = train_bpe([Path(__file__).read_text()], 1000)
-    options = BenchConfig().options(lm, "diffusion", 128)
-    names = "sampler refinement_steps block_size temperature top_p seed max_tokens ignore_eos"
-    body = {name: getattr(options, name) for name in names.split()}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    lm = mercury.load(arguments.checkpoint, quantize="int8")
+    options: dict[str, Any] = {"max_tokens": 128, "ignore_eos": True, "seed": 0}
+    body = options | {"stream": True, "stream_options": {"include_usage": True}}
+    rng = np.random.default_rng(0)
 
     def call(prompt: list[int]) -> int:
         text = server.call("/v1/completions", body | {"prompt": prompt})[1].decode()
         return int(re.findall(r'"completion_tokens": (\d+)', text)[0])
 
+    def speeds(batch: int) -> tuple[float, float]:
+        prompts = rng.integers(lm.config.model.vocab_size, size=(batch, 128)).tolist()
+        began = time.perf_counter()
+        offline = sum(len(reply.token_ids) for reply in lm.generate(prompts, **options))
+        between = time.perf_counter()
+        served = sum(together(batch, call, prompts))
+        return offline / (between - began), served / (time.perf_counter() - between)
+
     found = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        lm.save(scratch)
-        with serving(scratch) as server:
-            for batch in (1, 8, 32):
-                offline = measure(lm, options, batch, 128)["tokens_per_second"]
-                prompts = np.random.default_rng(batch).integers(49_000, size=(batch, 128)).tolist()
-                began = time.perf_counter()
-                served = sum(together(batch, call, prompts)) / (time.perf_counter() - began)
-                found[f"batch {batch}"] = (
-                    f"{served:.1f} tokens/s served, {offline:.1f} offline: {served / offline:.0%}"
-                )
+    with serving(arguments.checkpoint, "quantize=int8") as server:
+        for batch, turns in ((1, 9), (8, 5), (32, 3)):
+            pairs = [speeds(batch) for _ in range(turns)]
+            share = statistics.median(served / offline for offline, served in pairs)
+            speed = statistics.median(served for _, served in pairs)
+            found[f"batch {batch}"] = f"{speed:.1f} tokens/s served, {share:.0%} of offline"
     return found
 
 
@@ -163,7 +158,7 @@ def stall(arguments: argparse.Namespace) -> dict[str, Any]:
     body = question(0, 2000) | {"stream": True, "ignore_eos": True}
     document = {"prompt": list(range(1000, 5000)), "max_tokens": 1}
     with (
-        serving(arguments.checkpoint, "quantize=int8") as server,
+        serving(arguments.checkpoint, "quantize=int8", "drain_seconds=1") as server,
         contextlib.closing(server.send(_CHAT, body)) as connection,
         ThreadPoolExecutor(1) as pool,
     ):
@@ -174,8 +169,17 @@ def stall(arguments: argparse.Namespace) -> dict[str, Any]:
         while not reading.done() and stream.readline():
             times.append(time.perf_counter())
         assert reading.result()[0] == 200
+        pool.submit(server.call, "/v1/completions", document | {"prompt": list(range(4000))})
+        time.sleep(1)
+        signalled = time.perf_counter()
+        server.process.terminate()
+        server.process.wait()
+        shutdown = time.perf_counter() - signalled
     longest, total = max(y - x for x, y in itertools.pairwise(times)), times[-1] - times[0]
-    return {"longest gap": f"{longest:.2f} s of {total:.2f} s ({longest / total:.1%})"}
+    return {
+        "longest gap": f"{longest:.2f} s of {total:.2f} s ({longest / total:.1%})",
+        "SIGTERM during such a prompt": f"exit after {shutdown:.2f} s, with a drain of 1 s",
+    }
 
 
 def main() -> None:

@@ -32,11 +32,14 @@ logger = logging.getLogger(__name__)
 # The default chunks of a prompt. Smaller ones would leave the device waiting for its memory.
 _PREFILL_TOKENS_ON_CPU = 128
 _PREFILL_TOKENS_ON_GPU = 2048
+# In a batch, streams get their new text together at this interval. Each sending wakes the event
+# loop, which takes a core or the interpreter from the next pass.
+_STREAM_INTERVAL_SECONDS = 0.1
 
 # What the engine reports about a request: its progress, or the error that ended it.
 Output = Update | Exception
-# "final" reports only the end of a request. "text" also reports the committed text after each
-# pass, and "draft" adds the block that is being refined.
+# "final" reports only the end of a request. "text" also reports the committed text as it grows,
+# and "draft" reports after each pass, with the block that is being refined.
 OutputKind = Literal["final", "text", "draft"]
 
 
@@ -80,6 +83,7 @@ class AsyncEngine:
         self._waiting: deque[_RequestState] = deque()
         self._running: dict[Sequence, _RequestState] = {}
         self._closed = False
+        self._streamed_at = 0.0
         self._queue_changed = threading.Condition()
         self.metrics = Metrics(
             num_running=lambda: self.num_running,
@@ -247,9 +251,13 @@ class AsyncEngine:
             # Values that are not finite spread to other sequences, through padding and through
             # cache pages that are reused. So a sequence is blamed for them only if it ran alone.
             corrupted = [sequence for sequence in sequences if _is_corrupted(sequence)]
+            now = time.perf_counter()
+            is_due = len(sequences) == 1 or now - self._streamed_at >= _STREAM_INTERVAL_SECONDS
+            if is_due:
+                self._streamed_at = now
             for sequence in sequences:
                 if len(sequences) == 1 or sequence not in corrupted:
-                    self._process_output(sequence)
+                    self._process_output(sequence, is_due)
             if not corrupted:
                 return
         except Exception:
@@ -259,7 +267,7 @@ class AsyncEngine:
                 self._send(state, RuntimeError("the engine failed; see the server's log"))
         self._retry_each_alone()
 
-    def _process_output(self, sequence: Sequence) -> None:
+    def _process_output(self, sequence: Sequence, is_due: bool) -> None:
         state = self._running[sequence]
         group = state.group
         if not (sequence.forward_passes or sequence.error):  # Its prompt is still being read.
@@ -271,7 +279,9 @@ class AsyncEngine:
             self._finish(sequence)
             self._send(state, sequence.error)
             return
-        if group.output_kind == "final" and not sequence.finish_reason:
+        # A stream's first text does not wait, and neither does any draft.
+        can_wait = group.output_kind == "text" and state.sent_text and not is_due
+        if (group.output_kind == "final" or can_wait) and not sequence.finish_reason:
             return
         update = update_of(sequence, state.sent_text, group.output_kind == "draft")
         if sequence.finish_reason:

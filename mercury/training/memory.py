@@ -20,8 +20,9 @@ from mercury.training.config import RunConfig, TrainerConfig
 from mercury.training.optimizer import MAX_BATCH_VALUES, parameter_groups
 
 _FLOAT32 = 4  # bytes
-# These are the bytes of Python with its libraries, or of CUDA's context with NCCL's buffers.
-_RUNTIME = {"cpu": 0.55e9, "cuda": 2e9}
+# These are the bytes of Python with its libraries and its allocator's spare memory, as fitted by
+# `benchmarks/memory_estimate.py`, or of CUDA's context with NCCL's buffers.
+_RUNTIME = {"cpu": 1.05e9, "cuda": 2e9}
 _MUON_COPIES = 5  # of a batch of matrices, in the Newton-Schulz iteration
 _LOGIT_COPIES = {"cpu": 3, "cuda": 1}  # of a chunk; on a GPU the loss is one kernel
 _MAX_VALIDATION_SHARE = 1 / 8  # of a device, for a whole copy of sharded weights
