@@ -35,7 +35,8 @@ def test_four_steps_match_autoregressive_decoding(quickstart, tmp_path):
     four = score(quickstart, tmp_path / "b", "refinement_steps=4")
     assert four["n"] == 500 and four["accuracy"] >= max(0.95, causal["accuracy"] - 0.02)
     assert four["tokens_per_forward"] > 8
-    assert score(quickstart, tmp_path / "c", "sampler=verified")["tokens_per_forward"] > 4
+    verified = score(quickstart, tmp_path / "c", "sampler=verified", "draft_tokens=15")
+    assert verified["tokens_per_forward"] > 4
     checked, plain = (load_rows(tmp_path / name / "samples.jsonl") for name in "ca")
     assert [row["text"] for row in checked] == [row["text"] for row in plain]
 
