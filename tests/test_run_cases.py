@@ -83,7 +83,7 @@ def test_an_export_without_its_template_is_refused(export, tmp_path):
         damage(copy / "chat_template.jinja")
         with pytest.raises(MercuryError, match=r"chat_template\.jinja is missing or empty"):
             mercury.load(copy)
-    assert mercury.load(copy, chat=False).generate("a", max_tokens=2).token_ids
+    assert mercury.load(copy, chat=False).generate("a", max_tokens=2, ignore_eos=True).token_ids
 
 
 def test_a_glob_sweeps_over_its_matches_and_no_sweep_is_empty(export, tmp_path, monkeypatch):
