@@ -17,7 +17,7 @@ from mercury.api.loss import loss_of
 from mercury.api.outputs import Generation, Update, generation_of, updates_of
 from mercury.api.prompts import Encoder, Prompt, is_many
 from mercury.api.requests import RequestMaker
-from mercury.api.scoring import bound_of, document_of, require_room, scoring_request
+from mercury.api.scoring import bound_of, document_of, require_bound, require_room, scoring_request
 from mercury.checkpoint.export import Export, new_folder, save_export
 from mercury.diffusion.losses import DefaultLoss, Loss
 from mercury.engine.drafting.state import DraftingState
@@ -101,9 +101,8 @@ class LanguageModel:
         It is exact if the model predicts the next token. Otherwise, or with `bound`, it is an
         estimate of the diffusion bound, from `noise_samples` draws of noise that `seed` fixes.
         """
-        diffusion = self.config.diffusion
-        if check("bound", bound, bool) and not diffusion.denoises:
-            raise MercuryError("bound=True needs a model trained with score entropy")
+        if check("bound", bound, bool):
+            require_bound(self.config)
         samples, seed = check("noise_samples", noise_samples, Count), check("seed", seed, Seed)
         if is_many(prompt):
             raise MercuryError("score takes one prompt, not a list of prompts")
@@ -111,7 +110,7 @@ class LanguageModel:
         require_room(self.config, prompt_ids, reply_ids)
         if not reply_ids:
             return 0.0
-        if bound or not diffusion.predicts_next_token:
+        if bound or not self.config.diffusion.predicts_next_token:
             document = document_of(prompt_ids, reply_ids)
             return bound_of(self.model, self.config, document, samples, seed)
         (scored,) = self.run([scoring_request(prompt_ids, reply_ids, None)], 1)

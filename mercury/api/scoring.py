@@ -9,10 +9,17 @@ from mercury.diffusion.layout import Document, Row
 from mercury.diffusion.likelihood import Draws, likelihoods
 from mercury.engine.options import Options
 from mercury.engine.request import PromptTooLongError, Request
+from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
 from mercury.text.tokenizer import Tokenizer
 
 _DRAWS_PER_PASS = 32
+
+
+def require_bound(config: CheckpointConfig) -> None:
+    """Refuse `bound=True` for a model that has no noisy stream."""
+    if not config.diffusion.denoises:
+        raise MercuryError("bound=True needs a model trained with score entropy")
 
 
 def require_room(config: CheckpointConfig, prompt: Sequence[int], reply: Sequence[int]) -> None:

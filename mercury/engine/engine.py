@@ -27,7 +27,7 @@ from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.decoding import new_decoder
-from mercury.engine.decoding.base import Decoder, DecodingSetup, Query, Result
+from mercury.engine.decoding.base import Decoder, DecodingSetup, NonFiniteLogitsError, Query, Result
 from mercury.engine.decoding.rules import Prediction, Refined, Rule
 from mercury.engine.drafting.planner import DraftPlanner
 from mercury.engine.drafting.state import DraftingState
@@ -254,7 +254,7 @@ class Engine:
         try:
             for query in scheduled.plan.queries:
                 if not math.isfinite(sum(results[query].confidence.tolist())):
-                    raise MercuryError("the model's logits are not finite; try a wider dtype")
+                    raise NonFiniteLogitsError
                 if not scheduled.is_chunk:
                     self._hand_over(results[query], scheduled.decoder)
                 if sequence.finish_reason:

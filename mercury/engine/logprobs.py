@@ -10,9 +10,8 @@ from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.decoding import SAMPLERS
-from mercury.engine.decoding.base import Query, Result
+from mercury.engine.decoding.base import NonFiniteLogitsError, Query, Result
 from mercury.engine.sequence import TokenLogprob
-from mercury.errors import MercuryError
 from mercury.model.devices import on_device
 
 
@@ -37,7 +36,7 @@ def record_logprobs(query: Query, log_probs: Tensor) -> None:
     tokens = sequence.tokens[positions]
     values = log_probs.gather(1, on_device(tokens[:, None], log_probs.device))[:, 0]
     if torch.isnan(values).any():
-        raise MercuryError("the model's logits are not finite; try a wider dtype")
+        raise NonFiniteLogitsError
     top = log_probs.topk(min(sequence.options.logprobs or 0, log_probs.shape[1]))
     top_tokens, top_values = top.indices.tolist(), top.values.tolist()
 

@@ -11,7 +11,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from mercury.api import load
-from mercury.api.scoring import bound_of, document_of
+from mercury.api.scoring import bound_of, document_of, require_bound
 from mercury.diffusion.config import ObjectiveConfig
 from mercury.diffusion.layout import NO_TARGET, Document, Row, flat_indices, make_batch
 from mercury.engine.options import decoding_options
@@ -61,8 +61,8 @@ class HarnessModel(LM):
         self._lm = lm = load(checkpoint, device, **options)
         if lm.tokenizer is None:
             raise MercuryError(f"{checkpoint} has no tokenizer; name one as tokenizer=")
-        if bound and not lm.config.diffusion.denoises:
-            raise MercuryError("bound=True needs a model trained with score entropy")
+        if bound:
+            require_bound(lm.config)
         self._tokenizer = lm.tokenizer
         self._name = checkpoint
         self._uses_chat_template = False

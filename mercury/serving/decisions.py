@@ -45,7 +45,7 @@ class TypedQuestion(pydantic.BaseModel):
 
 
 class DecisionsBody(Body):
-    """The body of `POST /v1/decisions`."""
+    """The body of `POST /v1/decisions`: a `state`, as text or JSON, and questions about it."""
 
     state: Any
     questions: dict[str, TypedQuestion]

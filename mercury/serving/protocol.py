@@ -167,7 +167,7 @@ class StreamOptions(_NestedObject):
 
 
 class Body(pydantic.BaseModel):
-    """The parameters of one call."""
+    """The JSON object that a client sends. A subclass declares one route's parameters as fields."""
 
     model_config = STRICT
 

@@ -19,7 +19,7 @@ from mercury.errors import MercuryError, first_line
 from mercury.text import reasoning, tools
 
 # One turn of a chat. It has "role" and "content", and may have more, such as "tool_calls".
-Message = Mapping[str, Any]
+Message = tools.Message
 
 # These are Unicode non-characters, which no text is meant to hold.
 ESCAPE = "\ufdd0\ufdd1\ufdd0"

@@ -131,13 +131,13 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Return the UTF-8 of `token_text`, which is exact even for a part of a character."""
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
-
         text = self.token_text(token)
         if _REPLACEMENT_CHARACTER not in text:
             return text.encode()
         if token in self._byte_of_token:
             return bytes([self._byte_of_token[token]])
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
         byte_of = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
         symbols = self._backend.convert_ids_to_tokens(token)
         return b"".join(bytes([byte_of[x]]) if x in byte_of else x.encode() for x in symbols)

@@ -35,6 +35,13 @@ SAMPLERS = Registry[type["Sampler"]]("sampler")
 MIN_DRAFTING_PASSES = 4
 
 
+class NonFiniteLogitsError(MercuryError):
+    """A pass gave a sequence logits from which nothing can be drawn or scored."""
+
+    def __init__(self) -> None:
+        super().__init__("the model's logits are not finite; try a wider dtype")
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Query:
     """N positions of one sequence that a pass must predict, and how to draw their tokens."""

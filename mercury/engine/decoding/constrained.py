@@ -38,7 +38,9 @@ class _Progress:
     def __init__(self, request: Request) -> None:
         self.tokens: list[int] = []
         self._layout = request.layout
-        self._detokenizer = Detokenizer(request.decode) if request.decode else None
+        # A reply that can only be JSON stays in one part, so its text need not be followed.
+        has_parts = request.layout and (request.layout.reasoning_tags or request.layout.calls)
+        self._detokenizer = Detokenizer(request.decode) if has_parts and request.decode else None
         self._spans = request.layout and request.layout.spans("")
         self._reasoning_left = request.options.max_reasoning_tokens
 

@@ -17,11 +17,10 @@ import torch
 
 from mercury.engine import random_streams
 from mercury.engine.decoding import rules
-from mercury.engine.decoding.base import Query, Result
+from mercury.engine.decoding.base import NonFiniteLogitsError, Query, Result
 from mercury.engine.decoding.block import RuleDecoder
 from mercury.engine.options import ENTROPY_BOUND_OPTIONS
 from mercury.engine.sequence import Sequence
-from mercury.errors import MercuryError
 
 
 @dataclasses.dataclass
@@ -87,7 +86,7 @@ class EntropyBound(RuleDecoder):
         draw = prediction.draw_from(logits, params)
         mean_entropy = draw.entropy.mean().item()
         if not np.isfinite(mean_entropy):
-            raise MercuryError("the model's logits are not finite; try a wider dtype")
+            raise NonFiniteLogitsError
         result = result._replace(confidence=draw.confidence.numpy(force=True))
 
         likeliest = prediction.adjusted(logits).argmax(1).numpy(force=True)
