@@ -26,11 +26,16 @@ for _name in _ABSENT:
 class RandomRows(batch_sources.BatchSource):
     """Full rows of random tokens."""
 
-    def build_corpus(self, data: Any, initial: Any) -> Any:
-        self._vocab_size = initial.config.model.vocab_size
+    def __init__(self, config: RunConfig, planned: Any) -> None:
+        super().__init__(config)
+        self.diffusion = planned.config.diffusion
+        self._vocab_size = planned.config.model.vocab_size
+
+    def micro_batches(self) -> Any:
+        return map(self._micro_batch, itertools.count())
 
     def loader(self, first_step: int, rank: int) -> Any:
-        return map(self._micro_batch, itertools.count())
+        return self.micro_batches()
 
     def _micro_batch(self, index: int) -> MicroBatch:
         data = self.config.data
@@ -52,7 +57,7 @@ def fit(config: RunConfig, watchers: Sequence[lightning.Callback] = ()) -> modul
     trainer.accumulate_grad_batches = sizing.accumulations(config)[0]
     config = config.with_trainer(accumulate_grad_batches=trainer.accumulate_grad_batches)
     objective = Objective(planned.config.diffusion, planned.config.model.vocab_size)
-    source = RandomRows(config, mock.sentinel.no_data, planned)
+    source = RandomRows(config, planned)
     trained = module.DiffusionModule(planned.model, objective, config, source)
     trainer.strategy.read_weights = planned.read_weights  # type: ignore[attr-defined]
     trainer.fit(trained)

@@ -4,6 +4,7 @@ defaults:
   - schedule: loglinear
   - objective: block
   - loss: default
+  - reward: task         # for experiment=rl
   - optimizer: muon
   - trainer: default
   - logger: csv
@@ -64,6 +65,20 @@ teacher:                 # train on init_from's own replies to the data's prompt
   top_p: null
   revision: null
   max_tokens: null
+
+rl:                      # train on the model's own replies to `task`; see experiment=rl
+  likelihood: null       # grpo is the clean stream's exact one, and espo the diffusion bound
+  group_size: 8          # rollouts for each question; data.batch_size counts rollouts
+  temperature: 1.0       # of the rollouts
+  sampler: null          # of the rollouts; null is autoregressive for grpo, and diffusion for espo
+  advantage: standardised  # or leave_one_out, which gives an unbiased gradient
+  steps_per_round: 1     # optimizer steps on each round of rollouts
+  clip: 0.2              # how far a later step of a round may move a likelihood ratio from 1
+  kl_weight: 0.0         # on the divergence from init_from
+  noise_samples: 2       # for espo: draws of masks for each rollout
+  other_stream_weight: 0.1  # on the other stream's usual loss, over the better rollouts
+  speed_weight: 0.0      # the most that a right reply gains by taking few passes
+  questions: 20000       # how many a task generates to train on
 
 balance:                 # of a model's experts; null is the router's default
   loss_weight: null      # (0.1)

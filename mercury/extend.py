@@ -1,4 +1,4 @@
-"""What a plugin imports to add a loss, a decoder, a drafter, a model family, a schedule or a task.
+"""What a plugin imports for a loss, decoder, drafter, model family, schedule, task or reward.
 
 `docs/extending.md` shows an example of each, and says which of these classes' members are public.
 """
@@ -18,6 +18,7 @@ from mercury.engine.kv_cache.block_manager import PassInput
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
+from mercury.evaluation.rewards import Reward
 from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask
 from mercury.kernels.sampling import Draw
 from mercury.model.config import ModelConfig
@@ -44,6 +45,7 @@ __all__ = [
     "QuestionTask",
     "Refined",
     "Result",
+    "Reward",
     "Schedule",
     "Sequence",
     "SourceConfig",

@@ -89,6 +89,23 @@ class ByteSize(int):
         return f"{self / 1000**power:.4g} {_SIZE_UNITS[power]}"
 
 
+_DURATION = re.compile(r"(?:(\d+\.?\d*)d)?(?:(\d+\.?\d*)h)?(?:(\d+\.?\d*)m)?(?:(\d+\.?\d*)s?)?")
+_CLOCK_TIME = re.compile(r"(?:(\d+)[:-])?(\d+):(\d+):(\d+)")  # as Lightning and Slurm write it
+_SECONDS_IN = (86400, 3600, 60, 1)
+
+
+class Duration(float):
+    """A positive number of seconds, which a user may write as 90, 10m, 1h30m or 01:30:00."""
+
+    @classmethod
+    def _from_setting(cls, name: str, value: Any) -> "Duration":
+        if match := _DURATION.fullmatch(str(value)) or _CLOCK_TIME.fullmatch(str(value)):
+            parts = zip(match.groups("0"), _SECONDS_IN, strict=True)
+            if seconds := sum(float(number) * unit for number, unit in parts):
+                return cls(seconds)
+        raise MercuryError(f"{name} must be a time such as 90s, 1h30m or 01:30:00, got {value!r}")
+
+
 class Checked:
     """The base of a frozen dataclass whose fields are validated and converted on construction.
 

@@ -1,4 +1,7 @@
-max_steps: 1000
+max_steps: 1000          # any of the next three replaces this, unless you type it as well
+max_tokens: null         # of data, such as 1e9
+max_flops: null          # such as 1e15
+max_time: null           # spent on steps, such as 30m or 12:00:00
 strategy: ddp            # how several devices share the work; choose it as trainer=NAME
 devices: 1               # on each node; null is every GPU, or two CPU processes
 num_nodes: 1

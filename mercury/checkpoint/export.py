@@ -21,6 +21,7 @@ from mercury.checkpoint.location import Location
 from mercury.checkpoint.model_card import model_card
 from mercury.checkpoint.stored_config import config_from_dict, config_to_dict, draft_config_to_dict
 from mercury.checkpoint.tensors import StoredTensors
+from mercury.checkpoint.training_summary import SUMMARY_FILE, TrainingSummary
 from mercury.errors import MercuryError
 from mercury.kernels.native import unpacked
 from mercury.model.transformer import Transformer
@@ -52,6 +53,7 @@ class Export:
     draft_model: Transformer | None = None  # `draft_models.py` loads it.
     # If `model` is on the meta device, this may supply its values.
     read_weights: ReadWeights | None = None
+    training: TrainingSummary | None = None  # Only a training run has one to write.
 
 
 def save_export(export: Export, folder: Path) -> None:
@@ -64,6 +66,9 @@ def save_export(export: Export, folder: Path) -> None:
         if origin := config_to_dict(export.config).get("origin"):
             (scratch / ORIGIN_FILE).write_text(json.dumps(origin, indent=2) + "\n")
             written.append(ORIGIN_FILE)
+        if export.training is not None:
+            (scratch / SUMMARY_FILE).write_text(json.dumps(export.training, indent=2) + "\n")
+            written.append(SUMMARY_FILE)
         if export.draft_model is not None:
             stored = draft_config_to_dict(export.draft_model)
             text = json.dumps({"format_version": DRAFTER_FORMAT_VERSION, **stored})
@@ -78,8 +83,8 @@ def save_export(export: Export, folder: Path) -> None:
             (scratch / "README.md").write_text(text, encoding="utf-8")
     # An earlier model's files were kept as if they were the user's.
     shards = [path.name for path in folder.glob("model-*-of-*.safetensors")]
-    own_files = {_WEIGHTS, _INDEX, DRAFTER_CONFIG, DRAFTER_WEIGHTS, ORIGIN_FILE, *shards}
-    for name in own_files.difference(written):
+    own_files = {_WEIGHTS, _INDEX, DRAFTER_CONFIG, DRAFTER_WEIGHTS, ORIGIN_FILE, SUMMARY_FILE}
+    for name in own_files.union(shards).difference(written):
         (folder / name).unlink(missing_ok=True)
 
 

@@ -24,6 +24,7 @@ WHOLE_VERSION = 1
 SHARDED_VERSION = 2
 RECORD_KEY = "mercury"  # This is the file's entry that describes the run.
 SHARDS_KEY = "shards"  # In version 2, this entry of the record names the folder of the tensors.
+TOTALS_KEY = "totals"  # The first release did not store this entry of the file.
 # The weights that training does not change are stored once, in one of these.
 FROZEN_FILE = "frozen.pt"
 FROZEN_FOLDER = "frozen"
@@ -66,6 +67,7 @@ class TrainingCheckpoint:
     Attributes:
         record: What `docs/api.md` lists for the entry `mercury`.
         step: The number of steps that had been taken.
+        totals: The steps, and if they were stored the tokens, FLOPs and seconds that they took.
     """
 
     def __init__(self, path: Path, purpose: str = "read") -> None:
@@ -78,6 +80,7 @@ class TrainingCheckpoint:
         if (version := self.record["format_version"]) not in (WHOLE_VERSION, SHARDED_VERSION):
             raise MercuryError(f"{path} has format version {version}; upgrade Mercury")
         self.step: int = self._contents["global_step"]
+        self.totals: dict[str, Any] = self._contents.get(TOTALS_KEY, {"steps": self.step})
 
     @property
     def config(self) -> CheckpointConfig:

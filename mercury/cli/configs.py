@@ -21,7 +21,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "_conf" if (_PACKAGE / "_conf").is_dir() else _PACKAGE.parent / "conf"
 
 # The config groups in which the name of a plugin's class is a choice, even with no YAML file.
-CLASS_GROUPS = ("schedule", "task", "loss")
+CLASS_GROUPS = ("schedule", "task", "loss", "reward")
 # The configs that hold the options of a training run.
 TRAINING_CONFIGS = ("train", "data", "info_training")
 

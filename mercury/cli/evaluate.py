@@ -99,9 +99,9 @@ class _Evaluations:
         if not self._runs:
             return
         from mercury.evaluation.report.formats import markdown
-        from mercury.evaluation.report.publish import tables_of
+        from mercury.evaluation.report.publish import Contents, tables_of
 
         first = self._runs[0]
         # The other rows of a table are compared with its first row.
         baseline = str(first.folder) if first.results.get("label") else None
-        print(markdown(tables_of(self._runs, baseline, by=len(self._runs) == 1)))
+        print(markdown(tables_of(self._runs, Contents(baseline, by=len(self._runs) == 1))))

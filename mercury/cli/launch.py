@@ -6,10 +6,11 @@ brackets, are quoted. Hydra's errors become one line that names the nearest vali
 
 import difflib
 import glob
+import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ from mercury.errors import MercuryError, first_line, unknown
 from mercury.logs import log_to_stderr
 from mercury.registry import plugin_folders
 
+logger = logging.getLogger(__name__)
+
 # The options that name a file or a folder. Their values are text, even if they look like numbers.
 _PATH_OPTIONS = {
     *("run_dir", "checkpoint", "init_from", "tokenizer"),
@@ -52,6 +55,8 @@ class Job(NamedTuple):
     values: dict[str, Any]
     # The swept values as a folder name, such as "seed=1,top_p=0.9". It is empty outside a sweep.
     swept: str
+    choices: Mapping[str, str | None] = {}  # for each config group, such as objective
+    typed: tuple[str, ...] = ()  # the keys that the command line sets
 
     def run_dir(self) -> Path:
         """Return the folder for this job's results. In a sweep, each job has a subfolder."""
@@ -90,8 +95,14 @@ def launch(
         log_to_stderr()  # A launcher such as submitit runs this in a new process.
         sys.argv = original_argv  # Lightning starts the other ranks with these arguments.
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        state = HydraConfig.get()
+        choices = {x: y for x, y in state.runtime.choices.items() if not x.startswith("hydra/")}
+        typed = tuple(item.partition("=")[0].lstrip("+~") for item in state.overrides.task)
+        job = Job(values, _sweep_folder(swept_keys), choices, typed)
+        if job.swept:
+            logger.info("job %d: %s", state.job.num + 1, job.swept)
         try:
-            run_job(Job(values, _sweep_folder(swept_keys)))
+            run_job(job)
         except (MercuryError, OSError) as error:
             if os.getpid() != launcher_pid:
                 raise

@@ -27,7 +27,7 @@ _NOT_SAVED_BY_TRAINING = {
     "temperature_schedule",  # `mercury calibrate` chooses this one.
 }
 # Keys that a command reads or makes, although its YAML files do not have them.
-_RESERVED_KEYS = {"hydra", "defaults", "decoding", "family_options"}
+_RESERVED_KEYS = {"hydra", "defaults", "decoding", "family_options", "choices", "typed"}
 _UNLISTED_KEYS = {"sample": {"prompt"}, "evaluate": {"label", "published"}}
 _NAMED_FORMATS = ("text", "json_object")
 

@@ -1,7 +1,9 @@
 """`mercury train`: compose a run's settings with Hydra, and train."""
 
+import functools
 import importlib.util
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mercury.cli.launch import Job, launch
@@ -13,10 +15,25 @@ if TYPE_CHECKING:
     from mercury.training.config import RunConfig
 
 _MAX_REQUEUES = 1000
+_GROUPS_IN_REPORTS = ("experiment", "objective", "model", "schedule", "optimizer")
 
 
 def main(arguments: list[str]) -> None:
-    launch("train", arguments + _submitit_defaults(arguments), _train)
+    swept_runs: list[Path] = []
+    try:
+        job = functools.partial(_train, swept_runs)
+        launch("train", arguments + _submitit_defaults(arguments), job)
+    finally:
+        if swept_runs:
+            _print_table(swept_runs)
+
+
+def _print_table(folders: list[Path]) -> None:
+    from mercury.evaluation.report.formats import markdown
+    from mercury.evaluation.report.publish import tables_of
+    from mercury.evaluation.report.training_runs import find_training_runs
+
+    print(markdown(tables_of(find_training_runs(folders))))
 
 
 def _submitit_defaults(arguments: list[str]) -> list[str]:
@@ -47,14 +64,21 @@ def _submitit_defaults(arguments: list[str]) -> list[str]:
 
 def run_config(job: Job) -> "RunConfig":
     """Return the job's settings, checked. The import waits until here, so `--help` is fast."""
-    from mercury.training.config import RunConfig
+    from mercury.training.config import LIMITS, RunConfig
 
     values = {**with_family_options(job.values), "run_dir": str(job.run_dir())}
     decoding = {name: values.pop(name) for name in command_decoding_options("train")}
+    trainer = values["trainer"]
+    has_budget = any(trainer[name] is not None for name in LIMITS if name != "max_steps")
+    if has_budget and "trainer.max_steps" not in job.typed:  # Nearly every experiment sets it.
+        values["trainer"] = trainer | {"max_steps": None}
+    shown = {name: job.choices.get(name) for name in _GROUPS_IN_REPORTS}
+    values |= {"choices": shown, "typed": job.typed}
     return build(RunConfig, {**values, "decoding": with_parsed_kwargs(decoding)})
 
 
-def _train(job: Job) -> None:
+def _train(swept_runs: list[Path], job: Job) -> None:
+    """Run one job. If it is part of a sweep, add its folder to `swept_runs`."""
     config = run_config(job)
     is_one_process = config.trainer.devices == 1 and config.trainer.strategy == "ddp"
     if job.swept and not is_one_process and "SUBMITIT_EXECUTOR" not in os.environ:
@@ -68,3 +92,5 @@ def _train(job: Job) -> None:
 
     quieten_libraries()
     train(config)
+    if job.swept:
+        swept_runs.append(Path(config.run_dir))

@@ -26,6 +26,9 @@ class MicroBatch(NamedTuple):
     batches: list[Any]
     num_tokens: int  # of the data, each counted once though it may be in both streams
     num_step_targets: int  # in all of the step's micro-batches, which each loss is divided by
+    # The objective takes the batches through the model this many more times, with no gradient.
+    passes_without_gradient: int = 0
+    other_flops: float = 0.0  # These went into making the rows, such as by generating them.
 
     def to(self, device: torch.device) -> "MicroBatch":
         return self._replace(batches=[batch.to(device) for batch in self.batches])
@@ -49,14 +52,7 @@ class MicroBatches:
 
     def draws(self, step: int) -> tuple[list[int], list[int]]:
         """Return the epoch and the number in the corpus of each row of a whole step."""
-        size = len(self.corpus)
-        epochs = []
-        row_numbers = []
-        for drawn in range(step * self.batch_size, (step + 1) * self.batch_size):
-            epoch, place = divmod(drawn, size)
-            epochs.append(epoch)
-            row_numbers.append(_permutation(size, self.seed, epoch)[place])
-        return epochs, row_numbers
+        return shuffled_draws(len(self.corpus), self.seed, step, self.batch_size)
 
     def __getitem__(self, index: int) -> MicroBatch:
         step, offset = divmod(index, self.per_step)
@@ -81,6 +77,17 @@ class MicroBatches:
             num_tokens=sum(len(document.tokens) for row in rows for document in row.documents),
             num_step_targets=int(self.corpus.targets[row_numbers].sum()),
         )
+
+
+def shuffled_draws(size: int, seed: int, step: int, count: int) -> tuple[list[int], list[int]]:
+    """Return the epochs and the numbers of the `count` items that `step` draws from `size`."""
+    epochs = []
+    numbers = []
+    for drawn in range(step * count, (step + 1) * count):
+        epoch, place = divmod(drawn, size)
+        epochs.append(epoch)
+        numbers.append(int(_permutation(size, seed, epoch)[place]))
+    return epochs, numbers
 
 
 def _maybe_cut(row: Row, share: float) -> Row:

@@ -22,6 +22,7 @@ import numpy as np
 import mercury
 from mercury.atomic import made_once
 from mercury.data.columns import Columns
+from mercury.data.countdown import CountdownProblems
 from mercury.data.examples import (
     Example,
     example_of,
@@ -35,7 +36,9 @@ from mercury.data.files import cache_path, file_format, file_hash, find_files
 from mercury.data.first_release import first_release_example
 from mercury.data.hub import default_cache_dir, local_copy, on_hub
 from mercury.data.omissions import Omissions
+from mercury.data.problems import ProblemGenerator
 from mercury.data.rows import json_line, read_rows
+from mercury.data.sudoku import SudokuProblems
 from mercury.data.turns import exchange
 from mercury.data.word_problems import WordProblems
 from mercury.errors import MercuryError
@@ -53,12 +56,14 @@ _MAX_HELD_OUT = 2000  # This counts distinct examples.
 class DataConfig(Checked):
     """The `data.*` options of training, which docs/data.md describes.
 
-    `word_problems` generates the data if there is no `path`. `batch_size` is the number of rows in
-    one optimizer step, over all devices and accumulated micro-batches.
+    `word_problems`, `countdown` or `sudoku` generates the data if there is no `path`. `batch_size`
+    is the number of rows in one optimizer step, over all devices and accumulated micro-batches.
     """
 
     path: str | None = None
     word_problems: WordProblems | None = None
+    countdown: CountdownProblems | None = None
+    sudoku: SudokuProblems | None = None
     validation_path: str | None = None
     validation_share: Fraction = 0.02
     separator: str | None = None
@@ -76,10 +81,14 @@ class DataConfig(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.path is None and self.word_problems is None:
-            raise MercuryError("data.path is required (or try experiment=quickstart)")
+        if sum(x is not None for x in (self.word_problems, self.countdown, self.sudoku)) > 1:
+            raise MercuryError("give one of data.word_problems, data.countdown and data.sudoku")
         if self.tokenizer and self.vocab_size:
             raise MercuryError("data.vocab_size sizes a new tokenizer; leave out data.tokenizer")
+
+    @property
+    def generator(self) -> ProblemGenerator | None:
+        return None if self.path else self.word_problems or self.countdown or self.sudoku
 
 
 class _Summary(NamedTuple):
@@ -118,11 +127,10 @@ class Source:
             for files in (train_files, validation_files)
         ]
         self.hash = hashlib.sha256(repr(contents).encode()).hexdigest()
-        generator = None if config.path else config.word_problems
         validation_share = 0 if config.validation_path else config.validation_share
         read_options = (validation_share, config.separator, config.columns, config.limit)
         # The identity of data with no `encoding` names a released run's stored teacher replies.
-        self.identity = repr((self.hash, generator, read_options)) + (config.encoding or "")
+        self.identity = repr((self.hash, config.generator, read_options)) + (config.encoding or "")
         if prompts_only:
             self.identity += " prompts"
 
@@ -203,8 +211,8 @@ class Source:
 
     @functools.cached_property
     def _generated_examples(self) -> list[Example]:
-        assert self.config.word_problems is not None
-        problems = self.config.word_problems.generate("train")
+        generator = self.config.generator
+        problems = () if generator is None else generator.generate("train")
         chats = [exchange(problem.question, problem.answer) for problem in problems]
         return [Chat(chat[:-1]) if self.prompts_only else chat for chat in chats]
 

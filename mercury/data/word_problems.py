@@ -10,10 +10,11 @@ import random
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated
 
+from mercury.data.problems import Problem, ProblemGenerator, ProblemSplit
 from mercury.errors import MercuryError
-from mercury.schema import Checked, Count, Range, Seed
+from mercury.schema import Range
 
 _NAMES = "Ava Ben Cleo Dev Elsa Finn Gia Hugo Ivy Jon Kai Lena Mia Noah Omar Pia".split()
 _THINGS = "apples books cards coins eggs marbles pens plums shells stamps stickers toys".split()
@@ -26,22 +27,13 @@ _CHANGES = range(2, 10)
 _TEST_ONE_IN = 8  # One chain of arithmetic in this many belongs to the test split.
 
 
-class Problem(NamedTuple):
-    """A question, and its worked answer, whose last line is `#### ` and the result."""
-
-    question: str
-    answer: str
-
-
 @dataclass(frozen=True)
-class WordProblems(Checked):
-    """A generator of `count` problems, each of `min_steps` to `max_steps` sums or differences.
+class WordProblems(ProblemGenerator):
+    """Generates problems of `min_steps` to `max_steps` sums or differences.
 
-    Its repr is part of `Source.identity`, so the names of the class and its fields must stay.
+    The last line of an answer is `#### ` and the result.
     """
 
-    count: Count = 500
-    seed: Seed = 0
     min_steps: Annotated[int, Range(1, 100)] = 2
     max_steps: Annotated[int, Range(1, 100)] = 4
 
@@ -50,8 +42,7 @@ class WordProblems(Checked):
         if self.min_steps > self.max_steps:
             raise MercuryError(f"min_steps ({self.min_steps}) exceeds max_steps ({self.max_steps})")
 
-    def generate(self, split: Literal["train", "test"]) -> Iterator[Problem]:
-        """Yield the problems of one split. The same settings always give the same problems."""
+    def generate(self, split: ProblemSplit) -> Iterator[Problem]:
         rng = random.Random(f"{split} {self.seed}")
         for _ in range(self.count):
             steps = rng.randint(self.min_steps, self.max_steps)
@@ -71,7 +62,7 @@ def _running_totals(rng: random.Random, steps: int) -> list[int]:
     return totals
 
 
-def _split_of(totals: list[int]) -> Literal["train", "test"]:
+def _split_of(totals: list[int]) -> ProblemSplit:
     return "test" if zlib.crc32(bytes(totals)) % _TEST_ONE_IN == 0 else "train"
 
 

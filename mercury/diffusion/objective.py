@@ -75,6 +75,8 @@ class LossOutput:
     num_targets: Tensor  # [B]
     num_predictions: Tensor  # [batches]: the tokens that went through the head
     layouts: list[Layout]  # of the forward passes that were made
+    # For each of those passes and each term, [B, T]: the weighted loss at each position.
+    by_position: list[dict[str, Tensor]] = dataclasses.field(default_factory=list)
 
     @property
     def score_entropy(self) -> Tensor:
@@ -96,6 +98,7 @@ class LossOutput:
             num_targets=torch.cat([part.num_targets for part in parts]),
             num_predictions=torch.cat([part.num_predictions for part in parts]),
             layouts=[layout for part in parts for layout in part.layouts],
+            by_position=[nats for part in parts for nats in part.by_position],
         )
 
     def by_level(self) -> dict[str, float]:
@@ -157,15 +160,20 @@ class Objective:
         return self._evaluate(model, batch, self._choose_noise(batch), observer)
 
     def bound(
-        self, model: Transformer, batch: Batch, observer: RouteObserver | None = None
+        self,
+        model: Transformer,
+        batch: Batch,
+        observer: RouteObserver | None = None,
+        loss: Loss | None = None,
     ) -> LossOutput:
         """Return an output whose `score_entropy` estimates an upper bound on -log p(row).
 
-        The estimate is unbiased whatever the training loss is, and `next_token` is exact.
+        The estimate is unbiased whatever the training loss is, and `next_token` is exact. A `loss`
+        may weigh those two terms otherwise, as a policy gradient does.
         """
         plain = dataclasses.replace(self.config.objective, min_time=0, targets="tokens")
         objective = Objective(
-            dataclasses.replace(self.config, objective=plain), self.process.vocab_size
+            dataclasses.replace(self.config, objective=plain), self.process.vocab_size, loss
         )
         span = self.config.schedule.span()
         draw = masks_by_count if isinstance(self.process, Absorbing) else hits_by_importance
@@ -355,10 +363,10 @@ class Objective:
     ) -> LossOutput:
         """Sum each term by row, and name what the logs show."""
         num_targets = batch.num_targets.sum()
-        row_sums = {}
+        row_sums, by_position = {}, {}
         metrics = {"loss": _metric(total.detach(), num_targets)}
         for name, term in terms.items():
-            nats = torch.zeros_like(noised.sigma)
+            by_position[name] = nats = torch.zeros_like(noised.sigma)
             nats.put_(term.targets._index, losses[name] * term.weight)
             row_sums[name] = nats.sum(1).view(-1, len(batch.tokens)).mean(0)
             metrics[name] = _metric(row_sums[name].sum(), num_targets)
@@ -378,6 +386,7 @@ class Objective:
             num_targets=batch.num_targets,
             num_predictions=num_targets.new_tensor([sum(map(len, losses.values()))]),
             layouts=[copies.layout],
+            by_position=[by_position],
         )
 
     def _by_noise_bin(self, nats: Tensor, sigma: Tensor, can_be_hit: Tensor) -> dict[str, Tensor]:

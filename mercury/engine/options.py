@@ -35,7 +35,7 @@ STOPPING_OPTIONS = "stable_passes", "stop_entropy"
 ENTROPY_BOUND_OPTIONS = "entropy_bound", "final_temperature_ratio", *STOPPING_OPTIONS
 PENALTY_OPTIONS = "repetition_penalty", "presence_penalty", "frequency_penalty"
 TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
-_LATER_OPTIONS = (
+LATER_OPTIONS = (
     *PENALTY_OPTIONS,
     *TOOL_OPTIONS,
     *("top_k", "min_p", "min_tokens", "logit_bias", "logprobs", "max_reasoning_tokens"),
@@ -154,7 +154,7 @@ class Options(Checked):
         values = dataclasses.asdict(self)
         sampler_options = values.pop("sampler_options")
         # The first release's results do not have these names, so they appear only when set.
-        for name in _LATER_OPTIONS:
+        for name in LATER_OPTIONS:
             if values[name] in (BUILT_IN_OPTIONS[name].default, {}):
                 del values[name]
         return values | sampler_options

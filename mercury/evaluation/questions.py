@@ -93,6 +93,7 @@ def model_info(lm: LanguageModel) -> ModelInfo:
         chat=lm.config.chat,
         count_tokens=lambda prompt: len(lm.encode(prompt)),
         context_length=lm.config.model.context_length,
+        pretrained=bool(lm.config.origin or lm.config.base_model),
     )
 
 
@@ -192,15 +193,11 @@ def generate_rows(
                 {
                     "id": timing.key.id,
                     "sample": timing.key.sample,
-                    "text": sequence.text(),
-                    "finish_reason": sequence.finish_reason,
-                    "tokens": len(sequence.token_ids),
-                    "forward_passes": sequence.forward_passes,
+                    **reply_columns(sequence),
                     "flops": flops.total(*sequence.work),
                     "seconds": timing.seconds,
                     "first_token_seconds": timing.first_token_seconds,
                     "latency_seconds": clock - timing.submitted_at,
-                    **({CUT_IN_REASONING: True} if _is_cut_in_reasoning(sequence) else {}),
                 }
             )
         if finished_rows:
@@ -209,6 +206,17 @@ def generate_rows(
         resumed_at = steady_clock()
     if finished_rows:  # The last prompts were too long, so no pass followed them.
         yield finished_rows
+
+
+def reply_columns(sequence: Sequence) -> Fields:
+    """Return what a row says of a finished reply, apart from its cost in FLOPs and time."""
+    return {
+        "text": sequence.text(),
+        "finish_reason": sequence.finish_reason,
+        "tokens": len(sequence.token_ids),
+        "forward_passes": sequence.forward_passes,
+        **({CUT_IN_REASONING: True} if _is_cut_in_reasoning(sequence) else {}),
+    }
 
 
 def _is_cut_in_reasoning(sequence: Sequence) -> bool:

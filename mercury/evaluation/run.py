@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import track
 
 from mercury.atomic import locked
+from mercury.checkpoint.training_summary import training_summary
 from mercury.data.rows import Fields
 from mercury.diffusion.likelihood import Draws
 from mercury.errors import MercuryError
@@ -81,6 +82,8 @@ def evaluate(config: EvaluationConfig, executors: ExecutorCache) -> Results:
     if config.published:
         metadata["published"] = given(dataclasses.asdict(config.published))
     metadata |= plan.provenance
+    if config.checkpoint is not None and (training := training_summary(config.checkpoint)):
+        metadata["training"] = training
 
     folder = Path(config.run_dir)
     with locked(folder, "evaluating"):

@@ -98,6 +98,39 @@ def paired_difference(differences: Sequence[float]) -> Estimate:
     )
 
 
+def mean_estimate(values: Sequence[float]) -> Estimate:
+    """Return the mean of two or more independent `values`, with Student's 95% interval."""
+    from scipy.special import stdtrit
+
+    mean = statistics.fmean(values)
+    variance = sum((value - mean) ** 2 for value in values) / (len(values) - 1)
+    half_width = float(stdtrit(len(values) - 1, 0.975)) * math.sqrt(variance / len(values))
+    return Estimate(mean, mean - half_width, mean + half_width)
+
+
+def paired_speed_up(rows: Sequence[GradedRow], baseline: Sequence[GradedRow]) -> Estimate | None:
+    """Return the ratio of two runs' tokens per second, or None if they share fewer than 2 items.
+
+    The interval is the delta method's for the ratio's logarithm, over the items. It says how much
+    the ratio depends on the prompts, and cannot show that a machine's speed drifted between runs.
+    """
+    ratio = 1.0
+    influence: dict[int, float] = collections.defaultdict(float)
+    for of_run, power in ((rows, 1), (baseline, -1)):
+        for column, sign in (("tokens", power), ("seconds", -power)):
+            total = sum(row.get(column) or 0 for row in of_run)
+            if not total:
+                return None
+            ratio *= total**sign
+            for row in of_run:
+                influence[row["id"]] += sign * (row.get(column) or 0) / total
+    count = len(influence)
+    if count < 2:
+        return None
+    factor = math.exp(Z_95 * math.sqrt(count * statistics.variance(influence.values())))
+    return Estimate(ratio, ratio / factor, ratio * factor)
+
+
 def perplexity_of(nats_per_token: float) -> float:
     """Return exp(`nats_per_token`), capped so that it stays finite."""
     return math.exp(min(nats_per_token, _MAX_NATS))

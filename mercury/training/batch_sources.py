@@ -1,9 +1,9 @@
-"""Where a run's batches come from: the data itself, or a teacher's replies to its prompts."""
+"""Where a run's batches come from: the data, or a teacher's replies. `rl` adds rollouts."""
 
 import dataclasses
 import itertools
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -12,10 +12,13 @@ from mercury.checkpoint.export import Export
 from mercury.data.batches import MicroBatch, MicroBatches
 from mercury.data.corpus import Corpus, load_corpus
 from mercury.data.source import Source, Split
-from mercury.model.transformer import Transformer
+from mercury.diffusion.config import DiffusionConfig
 from mercury.training.config import RunConfig
 from mercury.training.signals import ignore_stop_signals
 from mercury.training.teacher import teacher_corpus
+
+if TYPE_CHECKING:
+    from mercury.training.module import DiffusionModule
 
 
 class BatchSource(ABC):
@@ -23,30 +26,16 @@ class BatchSource(ABC):
 
     `loader` reads ahead of training, perhaps in worker processes, so it cannot see the model.
     `prepare` is called just before each forward pass, with the model as it then is. Both must
-    depend on the step and not on earlier calls, so that a resumed run equals an unbroken one.
+    depend only on the step and on `state`, so that a resumed run equals an unbroken one.
     """
 
-    def __init__(self, config: RunConfig, data: Source, initial: Export) -> None:
+    def __init__(self, config: RunConfig) -> None:
         self.config = config
-        self.diffusion = initial.config.diffusion
-        self.corpus = self.build_corpus(data, initial)
+        self.metrics: dict[str, float] = {}  # These are logged with the latest step.
 
     @abstractmethod
-    def build_corpus(self, data: Source, initial: Export) -> Corpus:
-        """Return the rows that the steps are drawn from."""
-
     def micro_batches(self) -> Any:
         """Return the endless sequence of all ranks' micro-batches, which is read by index."""
-        config = self.config
-        return MicroBatches(
-            self.corpus,
-            self.diffusion,
-            config.data.batch_size,
-            config.micro_batches_per_step,
-            config.seed,
-            single_pass=config.trainer.strategy != "ddp",
-            short_share=config.data.short_share,
-        )
 
     def loader(self, first_step: int, rank: int) -> DataLoader:
         """Return the micro-batches of `rank` from `first_step` on. They never run out."""
@@ -60,29 +49,47 @@ class BatchSource(ABC):
             worker_init_fn=ignore_stop_signals,
         )
 
-    def prepare(self, loaded: MicroBatch, model: Transformer, step: int) -> MicroBatch:
-        """Return what to train on in `step`. An on-policy source generates its rollouts here."""
+    def prepare(self, loaded: Any, module: "DiffusionModule") -> MicroBatch:
+        """Return what to train on now, given an item of `micro_batches`."""
         return loaded
+
+    def state(self, steps_taken: int) -> Any:
+        """Return plain values that the next step needs and could not make again, or None."""
+        return None
+
+    def restore(self, state: Any) -> None:  # noqa: B027 (Most sources have no state.)
+        """Take back what `state` returned, when the run resumes."""
 
 
 class CorpusSource(BatchSource):
-    """Trains on the data as it is written."""
+    """Draws each step's rows from a corpus that is fixed before the first."""
 
-    def build_corpus(self, data: Source, initial: Export) -> Corpus:
-        return corpus_of(data, "train", initial)
+    def __init__(self, config: RunConfig, corpus: Corpus, diffusion: DiffusionConfig) -> None:
+        super().__init__(config)
+        self.corpus = corpus
+        self.diffusion = diffusion
+
+    def micro_batches(self) -> Any:
+        config = self.config
+        return MicroBatches(
+            self.corpus,
+            self.diffusion,
+            config.data.batch_size,
+            config.micro_batches_per_step,
+            config.seed,
+            single_pass=config.trainer.strategy != "ddp",
+            short_share=config.data.short_share,
+        )
 
 
-class TeacherSource(BatchSource):
-    """Trains on the initial model's replies to the data's prompts, written before step 1."""
-
-    def build_corpus(self, data: Source, initial: Export) -> Corpus:
-        return teacher_corpus(self.config, data)
-
-
-def batch_source_for(config: RunConfig, data: Source, initial: Export) -> BatchSource:
-    if config.teacher.sampler:
-        return TeacherSource(config, data, initial)
-    return CorpusSource(config, data, initial)
+def corpus_source(config: RunConfig, data: Source, initial: Export) -> CorpusSource:
+    """Return the data as it is written, or with a teacher the replies of `initial` to it."""
+    corpus = (
+        teacher_corpus(config, data)
+        if config.teacher.sampler
+        else corpus_of(data, "train", initial)
+    )
+    return CorpusSource(config, corpus, initial.config.diffusion)
 
 
 def corpus_of(data: Source, split: Split, initial: Export) -> Corpus:

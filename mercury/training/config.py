@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal
 from mercury.data.source import DataConfig
 from mercury.diffusion.losses import DefaultLoss, Loss, loss_from_dict
 from mercury.errors import MercuryError
+from mercury.evaluation.rewards import Reward, TaskReward, reward_from_dict
 from mercury.model.config import MoEConfig
 from mercury.schema import (
     ByteSize,
     Checked,
     Count,
+    Duration,
     Fraction,
     Index,
     NonNegative,
@@ -21,6 +23,9 @@ from mercury.schema import (
     given,
 )
 
+# Each limit on a run's length, and the field of `length.Totals` that it applies to.
+LIMITS = {"max_steps": "steps", "max_tokens": "tokens", "max_flops": "flops", "max_time": "seconds"}
+
 
 @dataclass(frozen=True)
 class OptimizerConfig(Checked):
@@ -29,6 +34,7 @@ class OptimizerConfig(Checked):
     name: Literal["adamw", "muon"] = "muon"
     lr: Positive | None = None
     muon_lr: Positive | None = None
+    default_lr_scale: Positive = 1.0
     betas: tuple[Fraction, ...] = (0.9, 0.95)
     weight_decay: NonNegative = 0.01
     warmup_steps: Index = 50
@@ -45,7 +51,7 @@ class OptimizerConfig(Checked):
 
     def peak_lr(self, num_parameters: int) -> float:
         """Return AdamW's rate. Its default is a rule of thumb: 3e-3 at 1M, and 1.4e-5 at 8B."""
-        return self.lr or 3e-3 * min(1e6 / num_parameters, 1) ** 0.6
+        return self.lr or self.default_lr_scale * 3e-3 * min(1e6 / num_parameters, 1) ** 0.6
 
     def peak_matrix_lr(self, num_parameters: int) -> float:
         """Return the rate for the matrices inside the layers."""
@@ -136,10 +142,32 @@ class TeacherConfig(Checked):
 
 
 @dataclass(frozen=True)
+class RLConfig(Checked):
+    """Sets reinforcement learning, in which a step's rows are the model's own graded replies."""
+
+    likelihood: Literal["grpo", "espo"] | None = None  # None trains on data.
+    group_size: Annotated[int, Range(2)] = 8
+    temperature: Positive = 1.0
+    sampler: str | None = None
+    advantage: Literal["standardised", "leave_one_out"] = "standardised"
+    steps_per_round: Count = 1
+    clip: Positive = 0.2
+    kl_weight: NonNegative = 0.0
+    noise_samples: Count = 2
+    other_stream_weight: NonNegative = 0.1
+    speed_weight: NonNegative = 0.0
+    questions: Count = 20000
+
+
+@dataclass(frozen=True)
 class TrainerConfig(Checked):
     """Says how long a run is, what it runs on, and how often it logs, validates and saves."""
 
-    max_steps: Count
+    # A run ends at the first of these limits that it reaches.
+    max_steps: Count | None = None
+    max_tokens: Positive | None = None
+    max_flops: Positive | None = None
+    max_time: Duration | None = None
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     devices: Count | None = 1  # This is for each node. `cluster.resolve_devices` replaces None.
     num_nodes: Count = 1
@@ -165,6 +193,8 @@ class TrainerConfig(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.limits:
+            raise MercuryError("give trainer.max_steps, max_tokens, max_flops or max_time")
         if (self.strategy == "deepspeed") != (self.zero_stage is not None):
             raise MercuryError("trainer.zero_stage goes with trainer=deepspeed, which needs one")
         if self.expert_parallel > 1 and self.strategy != "fsdp":
@@ -178,6 +208,11 @@ class TrainerConfig(Checked):
             raise MercuryError(
                 "trainer.compile cannot trace ZeRO-3's gathering; use zero_stage=2 or trainer=fsdp"
             )
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The limits on the run's length that are set, by their names."""
+        return given({name: getattr(self, name) for name in LIMITS})
 
     @property
     def world_size(self) -> int:
@@ -215,6 +250,8 @@ class RunConfig(Checked):
     drafter: DrafterConfig = field(default_factory=DrafterConfig)
     block_drafter: BlockDrafterSettings = field(default_factory=BlockDrafterSettings)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    rl: RLConfig = field(default_factory=RLConfig)
+    reward: dict[str, Any] = field(default_factory=dict)  # This holds its name and its options.
     task: dict[str, Any] | None = None  # It is scored at each validation.
     loss: dict[str, Any] = field(default_factory=dict)  # This holds its name and its options.
     seed: Annotated[int, Range(0, 2**32, "[)")] = 0
@@ -233,9 +270,18 @@ class RunConfig(Checked):
     objective: dict[str, Any] = field(default_factory=dict)
     balance: dict[str, Any] = field(default_factory=dict)
     decoding: dict[str, Any] = field(default_factory=dict)
+    # For reports: the command's choice in each config group, and the keys that it set itself.
+    choices: dict[str, Any] = field(default_factory=dict)
+    typed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.rl.likelihood:
+            self._check_rl()
+        elif self.rl != RLConfig() or self.build_reward() != TaskReward():
+            raise MercuryError("the options of rl and reward have no effect without experiment=rl")
+        elif self.data.path is None and self.data.generator is None:
+            raise MercuryError("data.path is required (or try experiment=quickstart)")
         self.build_loss()  # A wrong name or option is refused before any work is done.
         if self.data.batch_size % self.micro_batches_per_step:
             raise MercuryError(
@@ -274,6 +320,31 @@ class RunConfig(Checked):
                 "block_drafter's options have no effect without block_drafter.layers"
             )
 
+    def _check_rl(self) -> None:
+        if not self.init_from:
+            raise MercuryError("init_from is required: RL improves a trained model")
+        if self.task is None:
+            raise MercuryError("RL needs a task to reward, such as task=countdown")
+        self.build_reward()
+        if self.data.batch_size % self.rl.group_size:
+            raise MercuryError(
+                f"data.batch_size ({self.data.batch_size}) counts rollouts, and must be a multiple"
+                f" of rl.group_size ({self.rl.group_size})"
+            )
+        of_other_runs = {
+            "teacher.sampler": self.teacher.sampler,
+            "drafter.rank": self.drafter.rank,
+            "block_drafter.layers": self.block_drafter.layers,
+            "loss": not isinstance(self.build_loss(), DefaultLoss),
+            "objective": given(self.objective),
+            "dropout": self.dropout,
+            "data.validation_path": self.data.validation_path,
+            "data.fim_share": self.data.fim_share,
+        }
+        for name, value in of_other_runs.items():
+            if value:
+                raise MercuryError(f"{name} cannot go with RL")
+
     def _check_block_drafter(self) -> None:
         if not self.teacher.sampler:
             raise MercuryError(
@@ -303,6 +374,9 @@ class RunConfig(Checked):
 
     def with_trainer(self, **changes: Any) -> "RunConfig":
         return replace(self, trainer=replace(self.trainer, **changes))
+
+    def build_reward(self) -> Reward:
+        return reward_from_dict(self.reward)
 
     def build_loss(self) -> Loss:
         return loss_from_dict(self.loss)

@@ -1,4 +1,4 @@
-"""The model as it would be exported now, on every rank, for validation.
+"""The model as it would be exported now, on every rank, for validation and for rollouts.
 
 Usually each rank has a whole copy. If the weights are sharded and a copy would crowd the device,
 each layer is gathered just before it runs and dropped after. All ranks must then take part in every
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from mercury.model.transformer import Transformer
+from mercury.model.transformer import Transformer, meta_model
 from mercury.model.weights import ALL_ROWS, with_lora_merged
 from mercury.training.memory import device_memory, validates_whole_copy
 from mercury.training.module import DiffusionModule
@@ -21,9 +21,20 @@ Value = TypeVar("Value")
 
 
 class EmaModel:
-    """Fills a meta `model` with the EMA of the weights of `module`, with any LoRA merged in."""
+    """Fills a meta `model` with the EMA of the weights of `module`, with any LoRA merged in.
 
-    def __init__(self, module: DiffusionModule, model: Transformer) -> None:
+    Without `averaged` it takes the weights themselves, as rollouts do.
+    """
+
+    @classmethod
+    def of_backbone(cls, module: DiffusionModule, averaged: bool = True) -> "EmaModel":
+        """Return the module's own architecture, in the precision in which its device decodes."""
+        is_gpu = module.strategy.root_device.type == "cuda"
+        dtype = module.compute_dtype if is_gpu else torch.float32
+        return cls(module, meta_model(module.model.config, dtype), averaged)
+
+    def __init__(self, module: DiffusionModule, model: Transformer, averaged: bool = True) -> None:
+        self._averaged = averaged
         self.model = model.eval().requires_grad_(False)
         self._module = module
         self._strategy = module.strategy
@@ -76,7 +87,9 @@ class EmaModel:
     def _gather(self, name: str, rows: slice) -> Tensor:
         module = self._module
         if name in module.buffer_ema:
-            return module.buffer_ema[name][rows]
+            return (module.buffer_ema[name] if self._averaged else module.model.get_buffer(name))[
+                rows
+            ]
         parameter = module.model.get_parameter(name)
         has_ema = module.config.optimizer.ema_decay and parameter.requires_grad
-        return self._strategy.gather(parameter, EMA if has_ema else None)[rows]
+        return self._strategy.gather(parameter, EMA if has_ema and self._averaged else None)[rows]

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
@@ -13,10 +14,18 @@ from mercury.diffusion.layout import position_keys
 from mercury.diffusion.objective import LossOutput, metric_means, sum_metrics
 from mercury.model.attention import PADDING, Layout
 from mercury.model.devices import measured_peak
-from mercury.model.flops import flop_costs, multiplied_weights
+from mercury.model.flops import FlopCosts, flop_costs, multiplied_weights
 from mercury.model.transformer import Transformer
 
 AllReduce = Callable[[Tensor], Tensor]  # returns a tensor's sum over all ranks
+
+
+class StepCost(NamedTuple):
+    """What one step took, on all devices together."""
+
+    tokens: float
+    flops: float
+    seconds: float
 
 
 class StepMeter:
@@ -27,13 +36,14 @@ class StepMeter:
     """
 
     def __init__(self, model: Transformer) -> None:
-        self._flops_per_token = sum(
-            _training_flops(matrix.weight, matrix.active_values)
-            for matrix in multiplied_weights(model)
+        self._forward_costs = flop_costs(model.config)
+        self._training_costs = FlopCosts(
+            per_token=sum(_training_flops(*matrix) for matrix in multiplied_weights(model)),
+            # The backward pass of attention costs twice the forward pass.
+            per_attention_pair=3 * self._forward_costs.per_attention_pair,
+            per_prediction=_training_flops(model.head.weight, model.head.weight.numel()),
         )
-        self._flops_per_prediction = _training_flops(model.head.weight, model.head.weight.numel())
-        # The backward pass of attention costs twice the forward pass.
-        self._flops_per_pair = 3 * flop_costs(model.config).per_attention_pair
+        self._has_first_pass = model.config.self_conditioning
         self._metrics: list[dict[str, Tensor]] = []
         self._work: list[Tensor] = []  # the FLOPs and the tokens of each micro-batch
         self.restart_clock()
@@ -43,35 +53,40 @@ class StepMeter:
         self._start_time = time.perf_counter()
 
     def add(self, micro_batch: MicroBatch, output: LossOutput) -> None:
-        flops = self._flops_per_prediction * output.num_predictions.sum().double()
-        for layout in output.layouts:
-            num_tokens = (layout.document != PADDING).sum().double()
-            flops = flops + self._flops_per_token * num_tokens
-            flops = flops + self._flops_per_pair * _attention_pairs(layout)
+        flops = flops_of(output, self._training_costs) + micro_batch.other_flops
+        if passes := micro_batch.passes_without_gradient + self._has_first_pass:
+            flops = flops + passes * flops_of(output, self._forward_costs)
         self._work.append(torch.stack([flops, flops.new_tensor(micro_batch.num_tokens)]))
         self._metrics.append(output.metrics)
 
     def finish_step(
-        self, all_reduce: AllReduce, peak: float
-    ) -> tuple[dict[str, float], dict[str, float]]:
-        """Return the loss's metrics and those of speed, over all ranks, and begin a new step.
+        self, all_reduce: AllReduce, world_size: int
+    ) -> tuple[dict[str, float], StepCost]:
+        """Return the loss's metrics and the step's cost, and begin a new step.
 
-        `peak` is the FLOPs per second of all the devices together.
+        Every rank gets the same numbers, so that all of them end the run at the same step.
         """
         metrics = sum_metrics(self._metrics)
         work = torch.stack(self._work).sum(0)
         self._metrics.clear()
         self._work.clear()
         names = sorted(metrics)
-        *sums, work = all_reduce(torch.stack([*(metrics[name] for name in names), work])).cpu()
-        flops, tokens = work.tolist()
-        seconds = time.perf_counter() - self._start_time
-        speed = {
-            "tokens_per_second": tokens / seconds,
-            "flops": flops,
-            "mfu": flops / seconds / peak,
-        }
-        return metric_means(dict(zip(names, sums, strict=True))), speed
+        totals = torch.stack([*(metrics[name] for name in names), work]).flatten()
+        work.tolist()  # This waits for the device, so that the clock includes its work.
+        own_seconds = totals.new_tensor([time.perf_counter() - self._start_time])
+        summed = all_reduce(torch.cat([totals, own_seconds / world_size])).cpu()
+        flops, tokens, seconds = summed[-3:].tolist()
+        means = metric_means(dict(zip(names, summed[:-3].view(-1, 2), strict=True)))
+        return means, StepCost(tokens, flops, seconds)
+
+
+def flops_of(output: LossOutput, costs: FlopCosts) -> Tensor:
+    """Return what the passes that gave `output` come to, at these `costs`."""
+    flops = costs.per_prediction * output.num_predictions.sum().double()
+    for layout in output.layouts:
+        flops = flops + costs.per_token * (layout.document != PADDING).sum().double()
+        flops = flops + costs.per_attention_pair * _attention_pairs(layout)
+    return flops
 
 
 def _training_flops(weight: Tensor, active_values: int) -> int:

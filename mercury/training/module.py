@@ -15,6 +15,7 @@ from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
 from mercury.training.batch_sources import BatchSource
 from mercury.training.config import RunConfig, balance_for
+from mercury.training.length import Totals
 from mercury.training.meter import StepMeter, peak_flops
 from mercury.training.optimizer import MuonAdamW, learning_rate_factor, parameter_groups
 from mercury.training.routing import Balancer
@@ -56,6 +57,7 @@ class DiffusionModule(lightning.LightningModule):
         self.groups = parameter_groups(model, config.optimizer)
         self.buffer_ema: dict[str, Tensor] = {}  # The optimizer holds the EMA of the parameters.
         self.metrics: dict[str, float] = {}  # of the latest step
+        self.totals = Totals()
         self.skipped_steps = 0
         self.compute_dtype = torch.bfloat16 if config.trainer.is_mixed else torch.float32
         self._consecutive_skips = 0
@@ -78,7 +80,7 @@ class DiffusionModule(lightning.LightningModule):
         ]
         return MuonAdamW(groups, self.config.optimizer, self._orthogonalise)
 
-    def _autocast(self) -> torch.autocast:
+    def autocast(self) -> torch.autocast:
         settings = self.config.trainer
         # Autocast's cache would keep a whole copy of weights that are sharded.
         return torch.autocast(
@@ -89,7 +91,7 @@ class DiffusionModule(lightning.LightningModule):
         )
 
     def _orthogonalise(self, directions: list[Tensor]) -> None:
-        with self._autocast():  # For a small batch, Muon's products are a large part of a step.
+        with self.autocast():  # For a small batch, Muon's products are a large part of a step.
             self.strategy.orthogonalise(directions)
 
     def train_dataloader(self) -> Any:
@@ -105,13 +107,13 @@ class DiffusionModule(lightning.LightningModule):
         device_peak = peak_flops(self.strategy.root_device, self.compute_dtype)
         self._peak_flops = device_peak * self.trainer.world_size
 
-    def training_step(self, loaded: MicroBatch, batch_idx: int) -> Tensor:
+    def training_step(self, loaded: Any, batch_idx: int) -> Tensor:
         """Return this micro-batch's share of the step's loss per target token."""
         if self.config.dropout:  # A resumed run must drop out what an unbroken one would.
             in_step = batch_idx % self.trainer.accumulate_grad_batches
             place = self.config.seed, self.global_step, self.global_rank, in_step
             torch.manual_seed(int(np.random.default_rng(place).integers(2**63)))
-        micro_batch = self.batch_source.prepare(loaded, self.model, self.global_step)
+        micro_batch = self.batch_source.prepare(loaded, self)
         # This is DDP's or DeepSpeed's wrapper around this module. Calling it runs `forward` below.
         wrapped = self.strategy.model
         assert wrapped is not None
@@ -121,7 +123,7 @@ class DiffusionModule(lightning.LightningModule):
 
     def forward(self, micro_batch: MicroBatch) -> Tensor:
         """Return the summed loss. The head is used here too, where sharded weights are whole."""
-        with self._autocast():
+        with self.autocast():
             output = LossOutput.join(
                 self.objective.loss(self.model, batch, self.balancer)
                 for batch in micro_batch.batches
@@ -133,7 +135,8 @@ class DiffusionModule(lightning.LightningModule):
         """Take the step, unless its gradient is not finite, and gather its metrics."""
         optimizer = self.strategy.optimizer
         step = self.global_step
-        lr_factor = learning_rate_factor(step, self.trainer.max_steps, self.config.optimizer)
+        expected_steps = self.totals.expected_steps(self.config.trainer)
+        lr_factor = learning_rate_factor(step, expected_steps, self.config.optimizer)
         optimizer.prepare(step - self.skipped_steps, lr_factor)
         super().optimizer_step(*arguments, **options)
         was_applied = math.isfinite(self.strategy.grad_norm)
@@ -143,8 +146,15 @@ class DiffusionModule(lightning.LightningModule):
             self._note_skipped(step + 1)
 
         all_reduce = self.strategy.all_reduce
-        of_loss, of_trainer = self._meter.finish_step(all_reduce, self._peak_flops)
-        of_trainer["grad_norm"] = self.strategy.grad_norm
+        of_loss, cost = self._meter.finish_step(all_reduce, self.trainer.world_size)
+        self.totals = self.totals.after_step(*cost)
+        self.trainer.should_stop |= self.totals.reached_limit(self.config.trainer) is not None
+        of_trainer = self.batch_source.metrics | {
+            "tokens_per_second": cost.tokens / cost.seconds,
+            "flops": cost.flops,
+            "mfu": cost.flops / cost.seconds / self._peak_flops,
+            "grad_norm": self.strategy.grad_norm,
+        }
         for group in optimizer.param_groups:
             of_trainer["muon_lr" if group.get("muon") else "lr"] = group["lr"]
         of_trainer["skipped_steps"] = self.skipped_steps

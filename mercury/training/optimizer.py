@@ -8,6 +8,7 @@ PyTorch's own Muon would be a second optimizer, takes no sharded or stacked weig
 bfloat16, which most CPUs multiply several times slower than float32.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -56,11 +57,13 @@ def parameter_groups(model: Transformer, config: OptimizerConfig) -> list[ParamG
     return [group for group in groups if group["names"]]
 
 
-def learning_rate_factor(step: int, max_steps: int, config: OptimizerConfig) -> float:
+def learning_rate_factor(step: int, max_steps: float, config: OptimizerConfig) -> float:
     """Warmup-stable-decay: return the factor on the learning rate at `step`, which counts from 0.
 
     Both ramps are linear, and the second would reach zero just after the last step.
     """
+    if max_steps == math.inf:
+        return (step + 1) / (config.warmup_steps + 1)
     warmup = (step + 1) / (min(config.warmup_steps, max_steps // 4) + 1)
     decay = (max_steps - step) / max(config.decay_share * max_steps, 1)
     return min(warmup, 1.0, decay)

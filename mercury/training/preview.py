@@ -9,6 +9,7 @@ import numpy as np
 from mercury.data.corpus import Corpus
 from mercury.data.source import Source
 from mercury.diffusion.layout import Document
+from mercury.errors import MercuryError
 from mercury.text.tokenizer import Tokenizer
 from mercury.training.batch_sources import corpus_of
 from mercury.training.config import RunConfig
@@ -19,6 +20,8 @@ _MAX_FILES_SHOWN = 3
 
 def preview(config: RunConfig, num_rows: int) -> str:
     """Return what `mercury data` prints: the first rows, and then counts for the whole data."""
+    if config.rl.likelihood:
+        raise MercuryError("an RL run writes its own rows; mercury evaluate shows a task's replies")
     data = Source(config.data)
     start = starting_model(config, data, planned_model(config))
     data.omissions.warn(start.tokenizer.template if start.tokenizer else None)
@@ -35,16 +38,17 @@ def preview(config: RunConfig, num_rows: int) -> str:
     if len(data.files) > _MAX_FILES_SHOWN:
         files.append("...")
     num_too_long = corpus.too_long + held_out.too_long
-    rows_in_run = config.trainer.max_steps * config.data.batch_size
-    epochs = rows_in_run / max(len(corpus), 1)
     summary = {
         "files": ", ".join(files) or "none",
         "training": _size_of(corpus),
         "held out": _size_of(held_out),
         "truncated": "none: a text runs on into the next row, and an answer is never cut",
         "left out": f"{num_too_long:,} longer than data.max_length={config.data.max_length}",
-        "the run": f"{rows_in_run:,} rows, or {epochs:.2f} times through the data",
     }
+    if config.trainer.max_steps:
+        rows_in_run = config.trainer.max_steps * config.data.batch_size
+        epochs = rows_in_run / max(len(corpus), 1)
+        summary["the run"] = f"{rows_in_run:,} rows, or {epochs:.2f} times through the data"
     if config.teacher.sampler:
         summary["teacher"] = (
             "its replies will replace each last answer, and each text after its start"

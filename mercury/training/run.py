@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import lightning
 import torch
@@ -13,26 +14,23 @@ import torch
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.checkpoint.export import Export, holds_weights, read_export_config, save_export
 from mercury.checkpoint.training_checkpoint import TrainingCheckpoint
-from mercury.data.corpus import Corpus
+from mercury.checkpoint.training_summary import summarise
 from mercury.data.source import Source
-from mercury.diffusion.objective import Objective
 from mercury.errors import MercuryError
 from mercury.model.block_drafter import BlockDrafter
 from mercury.model.devices import choose_device
 from mercury.model.transformer import Transformer, meta_model
 from mercury.model.weights import ALL_ROWS, deferred
 from mercury.training import cluster
-from mercury.training.batch_sources import BatchSource, batch_source_for, corpus_of
-from mercury.training.block_drafter.batches import DrafterSource
-from mercury.training.block_drafter.objective import DrafterObjective
 from mercury.training.block_drafter.start import export_with_drafter, target_with_new_drafter
-from mercury.training.block_drafter.validation import DrafterValidation
-from mercury.training.callbacks import MetricsLogger, ProgressBar, Validation
+from mercury.training.callbacks import MetricsLogger, ProgressBar
 from mercury.training.callbacks.loggers import check_logger
 from mercury.training.checkpointing import Checkpointer, RunFolder, RunRecord, SavedRun, recipe_of
-from mercury.training.checkpointing.recipe import without_later_settings
+from mercury.training.checkpointing.recipe import command_of, without_later_settings
 from mercury.training.config import RunConfig, balance_for
-from mercury.training.module import DiffusionModule, TrainingObjective
+from mercury.training.module import DiffusionModule
+from mercury.training.parts import parts_of
+from mercury.training.rl.questions import Questions
 from mercury.training.sizing import Sizing, accumulations
 from mercury.training.start import (
     planned_model,
@@ -41,7 +39,7 @@ from mercury.training.start import (
     with_decoding_defaults,
 )
 from mercury.training.strategies import make_strategy
-from mercury.training.teacher import remove_parts, teacher_corpus
+from mercury.training.teacher import remove_parts
 
 logger = logging.getLogger(__name__)
 
@@ -76,21 +74,19 @@ def train(config: RunConfig, callbacks: Sequence[lightning.Callback] = ()) -> Pa
         recipe = recipe_of(config, data)
         if saved is not None:
             folder.check_recipe(saved, recipe)
-        has_steps_left = saved is None or saved.step < config.trainer.max_steps
+        has_steps_left = not _reached_limit(config, saved)
         if config.teacher.sampler and has_steps_left and trainer.strategy.launcher is not None:
             # The other ranks would start only with the fit, after the teacher has written.
             trainer.strategy.launcher.launch(lambda: None)
         start = _start(config, data, planned, saved)
         if has_steps_left:
-            record = RunRecord(start.config, recipe, secrets.token_hex(6))
-            if saved is not None:  # It keeps its id and its packing.
-                run_id = saved.record.run_id or record.run_id
-                record = RunRecord(start.config, recipe, run_id, saved.record.packing_version)
+            record = _record(config, start, recipe, saved)
             with cluster.lost_peer_explained():
                 _fit(trainer, config, data, folder, start, saved, record, callbacks)
         elif is_rank_zero and saved is not None:
+            limit = _reached_limit(config, saved)
             logger.info(
-                "%s has taken %d steps; raise trainer.max_steps to go on", folder.path, saved.step
+                f"{folder.path} has taken {saved.step} steps; raise trainer.{limit} to go on"
             )
         if is_rank_zero:
             remove_parts(config)
@@ -114,7 +110,7 @@ def make_trainer(config: RunConfig) -> lightning.Trainer:
         num_nodes=config.trainer.num_nodes,
         strategy=make_strategy(config.trainer, device),
         plugins=cluster.environment(),
-        max_steps=config.trainer.max_steps,
+        max_steps=-1,  # The module stops the run, at whichever limit it reaches first.
         max_epochs=-1,
         default_root_dir=config.run_dir,
         # Our callbacks and the batch source do these jobs, in steps and not in epochs.
@@ -125,6 +121,21 @@ def make_trainer(config: RunConfig) -> lightning.Trainer:
         enable_autolog_hparams=False,
         use_distributed_sampler=False,
     )
+
+
+def _reached_limit(config: RunConfig, saved: SavedRun | None) -> str | None:
+    return None if saved is None else saved.totals.reached_limit(config.trainer)
+
+
+def _record(
+    config: RunConfig, start: Export, recipe: dict[str, Any], saved: SavedRun | None
+) -> RunRecord:
+    """Return what the checkpoints will say of the run. A resumed one keeps its id and packing."""
+    record = RunRecord(start.config, recipe, secrets.token_hex(6), command=command_of(config))
+    if saved is None:
+        return record
+    run_id = saved.record.run_id or record.run_id
+    return dataclasses.replace(record, run_id=run_id, packing_version=saved.record.packing_version)
 
 
 def _planned(config: RunConfig, folder: RunFolder, saved: SavedRun | None) -> Export | None:
@@ -149,16 +160,17 @@ def _sized_run_and_data(
         _check_experts(config, planned.config)
         sizing = Sizing(config, planned, trainer.strategy.root_device)
         config = sizing.config
-    if not trainer.is_global_zero or (saved and saved.step >= config.trainer.max_steps):
+    if not trainer.is_global_zero or _reached_limit(config, saved):
         sizing = None
     if sizing is not None:
         sizing.check_weights()
-    data = Source(config.data, prompts_only=planned is None)
+    is_rl = bool(config.rl.likelihood)
+    data = Questions(config) if is_rl else Source(config.data, prompts_only=planned is None)
     if trainer.is_global_zero:
         logger.info(cluster.describe_devices(config))
     if sizing is not None:
         # Texts are packed into full rows.
-        sizing.check_rows(lambda: not (config.teacher.sampler or data.has_chats))
+        sizing.check_rows(lambda: not (is_rl or config.teacher.sampler or data.has_chats))
     return config, data
 
 
@@ -212,34 +224,11 @@ def _fit(
     """Take the steps that remain. The last one ends in a checkpoint."""
     if trainer.is_global_zero:
         data.omissions.warn(start.tokenizer.template if start.tokenizer else None)
-    batch_source: BatchSource
-    objective: TrainingObjective
-    if config.block_drafter.layers:
-        batch_source = DrafterSource(config, data, start)
-        held_out = teacher_corpus(config, data, "validation")
-        objective = DrafterObjective(config.block_drafter.label_temperature)
-    else:
-        batch_source = batch_source_for(config, data, start)
-        held_out = corpus_of(data, "validation", start)
-        vocab_size = start.config.model.vocab_size
-        objective = Objective(start.config.diffusion, vocab_size, config.build_loss())
-    corpus = batch_source.corpus
-    if not corpus:
-        too_long = f"every row is longer than data.max_length={config.data.max_length}"
-        cause = too_long if corpus.too_long else "it has no text to learn"
-        raise MercuryError(f"nothing to train on in {config.data.path or 'the data'}: {cause}")
-    if trainer.is_global_zero:
-        _log_data(config, corpus, held_out)
-
+    batch_source, objective, validation = parts_of(config, data, start, trainer.is_global_zero)
     checkpointer = Checkpointer(folder, config.trainer.checkpoint_every_n_steps, record, saved)
     callbacks: list[lightning.Callback] = [MetricsLogger(config, record.run_id)]
     if config.trainer.enable_progress_bar:
         callbacks.append(ProgressBar())
-    validation: lightning.Callback
-    if config.block_drafter.layers:
-        validation = DrafterValidation(config, start, held_out)
-    else:
-        validation = Validation(config, start, held_out, corpus)
     # Saving comes before validating, so that a validation that fails loses no steps.
     callbacks += [checkpointer, validation, *extra_callbacks]
     trainer.callbacks += callbacks  # type: ignore[attr-defined]
@@ -260,7 +249,8 @@ def _fit(
 
 def _export(config: RunConfig, folder: RunFolder, start: Export, saved: SavedRun | None) -> None:
     """Export the last checkpoint's EMA, with any LoRA adapters merged in."""
-    _, read = TrainingCheckpoint(folder.checkpoint).exported_weights()
+    checkpoint = TrainingCheckpoint(folder.checkpoint)
+    _, read = checkpoint.exported_weights()
     if config.block_drafter.layers:
         export = export_with_drafter(config, start, read)
     else:
@@ -269,7 +259,7 @@ def _export(config: RunConfig, folder: RunFolder, start: Export, saved: SavedRun
     if saved is not None and holds_weights(folder.export, export):
         tuned = _keep_tuning(export.config, saved.record.config, folder.export)
         export = dataclasses.replace(export, config=tuned)
-    save_export(export, folder.export)
+    save_export(dataclasses.replace(export, training=summarise(checkpoint)), folder.export)
 
 
 def _keep_tuning(
@@ -290,18 +280,6 @@ def _keep_tuning(
     return dataclasses.replace(stored, decoding=new.decoding, tuned=tuned, origin=new.origin)
 
 
-def _log_data(config: RunConfig, corpus: Corpus, held_out: Corpus) -> None:
-    targets = corpus.targets.sum()
-    logger.info(f"data: {len(corpus):,} rows with {targets:,} targets, {len(held_out):,} held out")
-    if dropped := corpus.too_long + held_out.too_long:
-        max_length = config.data.max_length
-        logger.warning(f"warning: left out {dropped} rows longer than data.max_length={max_length}")
-    if not held_out:
-        logger.warning(
-            "warning: nothing is held out, so no validation is logged; see data.validation_path"
-        )
-
-
 def _log_start(config: RunConfig, start: Export, saved: SavedRun | None) -> None:
     parameters = list(_trained_model(start).parameters())
     total = sum(parameter.numel() for parameter in parameters)
@@ -318,4 +296,5 @@ def _log_start(config: RunConfig, start: Export, saved: SavedRun | None) -> None
     if saved is None:
         logger.info(f"starting from {config.init_from or 'random weights'}")
     else:
-        logger.info(f"resuming {config.run_dir} at step {saved.step} of {config.trainer.max_steps}")
+        of_all = f" of {config.trainer.max_steps}" if config.trainer.max_steps else ""
+        logger.info(f"resuming {config.run_dir} at step {saved.step}{of_all}")

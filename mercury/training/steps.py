@@ -10,4 +10,4 @@ def ends_step(trainer: lightning.Trainer, micro_batch_index: int) -> bool:
 
 def is_due(trainer: lightning.Trainer, period: int) -> bool:
     """Return whether the steps taken are a multiple of `period`, or are all of the run's."""
-    return trainer.global_step % period == 0 or trainer.global_step == trainer.max_steps
+    return trainer.global_step % period == 0 or trainer.should_stop

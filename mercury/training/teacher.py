@@ -29,6 +29,7 @@ from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.model.weights import share_of_rows
 from mercury.schema import given
+from mercury.text.tokenizer import Tokenizer
 from mercury.training import cluster
 from mercury.training.config import RunConfig
 
@@ -78,7 +79,7 @@ def remove_parts(config: RunConfig) -> None:
     shutil.rmtree(Path(config.run_dir, "teacher", _PARTS), ignore_errors=True)
 
 
-def load_teacher(config: RunConfig) -> LanguageModel:
+def load_initial(config: RunConfig) -> LanguageModel:
     """Return `init_from`, ready to decode on this rank's device."""
     assert config.init_from is not None
     device = cluster.own_device(config)
@@ -100,14 +101,13 @@ def _write_rows(
     """Yield a row for each example of one part of the data, in the examples' order."""
     share = share_of_rows(sum(1 for _ in data.examples(split)), part, num_parts)
     examples = itertools.islice(enumerate(data.examples(split)), share.start, share.stop)
-    teacher = load_teacher(config)
+    teacher = load_initial(config)
     options = _decoding_options(teacher, config)
     max_length = min(config.data.max_length, teacher.config.model.context_length)
     # The data's own reply is replaced, so it may have any length.
     packer = packer_for(teacher.config, teacher.tokenizer, sys.maxsize)
     if variables := config.decoding.get("chat_template_kwargs"):
         packer = dataclasses.replace(packer, template_variables=variables)
-    filler = REPEAT_LAST if teacher.tokenizer is None else teacher.tokenizer.end_id
     num_too_long = 0
     unwritten_seeds: deque[int | None] = deque()
 
@@ -136,7 +136,9 @@ def _write_rows(
     finished = (sequence for step in steps for sequence in step.finished)
     by_seed = {}  # These replies wait for an earlier one.
     for count, sequence in enumerate(finished, 1):
-        by_seed[sequence.options.seed] = _document_of(sequence)._replace(filler=filler)
+        document = document_of(sequence, teacher.tokenizer)
+        order = sequence.unmasked_in_pass[: len(document.tokens)]
+        by_seed[sequence.options.seed] = document._replace(order=order)
         while unwritten_seeds and unwritten_seeds[0] in by_seed:
             yield [by_seed.pop(unwritten_seeds.popleft())]
         if count % _REPORT_EVERY == 0 and part == 0:
@@ -164,13 +166,18 @@ def _prompt_of(document: Document) -> list[int]:
     return document.tokens[:length].tolist()
 
 
-def _document_of(sequence: Sequence) -> Document:
-    has_end_token = sequence.finish_reason == "stop"
-    length = sequence.num_committed + int(has_end_token)
+def document_of(sequence: Sequence, tokenizer: Tokenizer | None) -> Document:
+    """Return a finished sequence as training lays it out, with the reply as its targets."""
+    end = sequence.num_committed
+    # A reply may also stop at a stop string, or where its grammar is complete.
+    has_stopped = sequence.finish_reason == "stop" and end < sequence.canvas_end
+    has_end_token = has_stopped and not sequence.is_masked[end]
+    has_end_token = has_end_token and sequence.tokens[end] in sequence.request.end_ids
+    length = end + int(has_end_token)
     return Document(
         tokens=sequence.tokens[:length],
         target=np.arange(length) >= sequence.num_prompt_tokens,
         ends=has_end_token,
         canvas=len(sequence.tokens),
-        order=sequence.unmasked_in_pass[:length],
+        filler=REPEAT_LAST if tokenizer is None else tokenizer.end_id,
     )

@@ -52,15 +52,18 @@ class CrossEntropy(BuiltInFunction):
     """The negative log-probability of each target, among the tokens that `head` does not ban."""
 
     head: Head
+    temperature: float = 1.0
 
     def __call__(self, logits: Tensor, targets: Targets) -> Tensor:
         return self._loss(logits, targets.token)
 
     def head_terms(self, targets: Targets, weight: Tensor) -> list[HeadTerm]:
-        return [HeadTerm(self._loss, weight, (targets.token,), self._fused_loss)]
+        fused = self._fused_loss if self.temperature == 1 else None
+        return [HeadTerm(self._loss, weight, (targets.token,), fused)]
 
     def _loss(self, logits: Tensor, tokens: Tensor) -> Tensor:
-        return -self.head.token_log_probs(logits, tokens)
+        temperature = None if self.temperature == 1 else self.temperature
+        return -self.head.token_log_probs(logits, tokens, temperature)
 
     def _fused_loss(self, logits: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
         from mercury.kernels.score_entropy import masked_entropy  # This imports Triton.

@@ -125,7 +125,7 @@ def _text_rows(
         if not isinstance(cell, Estimate):
             return escape_number(column.number_format.format(cell))
         value, low, high = map(column.number_format.format, cell)
-        return escape_number(f"{value} [{low.rstrip('%')}, {high.rstrip('%')}]")
+        return escape_number(f"{value} [{low.rstrip('%x')}, {high.rstrip('%x')}]")
 
     columns = [
         [escape_text(column.heading), *(render(column, cell) for cell in column.cells)]

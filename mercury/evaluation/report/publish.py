@@ -3,35 +3,61 @@
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from mercury.atomic import replacing
 from mercury.errors import MercuryError
 from mercury.evaluation.report.formats import FORMATS, merge_tables
+from mercury.evaluation.report.replies import differ_tables, samples_table, wrong_table
 from mercury.evaluation.report.runs import Run, comparable_groups, select_baselines
-from mercury.evaluation.report.tables import Table, breakdown_tables, main_table, samples_table
+from mercury.evaluation.report.selection import check_names, select
+from mercury.evaluation.report.tables import Table, breakdown_tables, main_table, training_table
+from mercury.evaluation.report.training_runs import TrainingRun
 
 
-def tables_of(
-    runs: Sequence[Run], baseline: str | None = None, by: bool = False, samples: int = 0
-) -> list[Table]:
-    """Return a table for each task and data among `runs`.
+class Contents(NamedTuple):
+    """What a report shows. The fields are the flags of `mercury report`."""
 
-    The arguments are the flags of `mercury report`: `by` adds the scores by the task's groups, and
-    `samples` adds that many replies of each run.
-    """
-    baselines = select_baselines(runs, baseline)
+    baseline: str | None = None
+    over: Sequence[str] = ()
+    best: Sequence[str] = ()
+    by: bool = False
+    samples: int = 0
+    wrong: bool = False
+    differ: bool = False
+
+
+def tables_of(runs: Sequence[Run], contents: Contents = Contents()) -> list[Table]:  # noqa: B008
+    """Return a table for the training runs, and one for each task and data among the others."""
+    check_names(runs, contents.over, contents.best)
+    evaluations = [run for run in runs if not isinstance(run, TrainingRun)]
+    for flag in ("baseline", "by", "samples", "wrong", "differ"):
+        if getattr(contents, flag) and not evaluations:
+            raise MercuryError(f"--{flag} is for evaluations, and these are training runs")
+    baselines = select_baselines(evaluations, contents.baseline)
     tables = []
     for group in comparable_groups(runs):
-        own_baselines = [run for run in group if run in baselines]
-        tables.append(main_table(group, own_baselines))
-        if by:
-            tables += breakdown_tables(group, own_baselines)
-        if samples:
-            tables.append(samples_table(group, samples))
+        selection = select(group, contents.over, contents.best)
+        if isinstance(group[0], TrainingRun):
+            tables.append(training_table(selection))
+            continue
+        shown = [run for row in selection.rows for run in row]
+        own_baselines = [run for run in shown if run in baselines]
+        tables.append(main_table(selection, own_baselines))
+        if contents.by:
+            tables += breakdown_tables(shown, own_baselines)
+        if contents.wrong:
+            tables.append(wrong_table(shown, contents.samples or None))
+        if contents.differ:
+            tables += differ_tables(shown, own_baselines, contents.samples or None)
+        if contents.samples and not (contents.wrong or contents.differ):
+            tables.append(samples_table(shown, contents.samples))
     return tables
 
 
-def write_report(runs: Sequence[Run], tables: Sequence[Table], folder: Path) -> list[Path]:
+def write_report(
+    runs: Sequence[Run], contents: Contents, tables: Sequence[Table], folder: Path
+) -> list[Path]:
     """Write the tables in every format and the runs' plots to `folder`, and return the files."""
     # Matplotlib is slow to import, and a report that is only printed does not need it.
     from mercury.evaluation.report.plots import save_plots
@@ -42,7 +68,8 @@ def write_report(runs: Sequence[Run], tables: Sequence[Table], folder: Path) -> 
         with replacing(path) as scratch:
             scratch.write_text(table_format.render(tables) + "\n", encoding="utf-8")
         paths.append(path)
-    return paths + save_plots(comparable_groups(runs), folder)
+    groups = comparable_groups(runs)
+    return paths + save_plots([select(x, contents.over, contents.best) for x in groups], folder)
 
 
 def send_to_wandb(project: str, tables: Sequence[Table], files: Sequence[Path]) -> None:

@@ -6,8 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from mercury.checkpoint.training_checkpoint import is_training_checkpoint
+from mercury.checkpoint.training_summary import TrainingSummary
 from mercury.data.rows import Fields
 from mercury.engine.decoding import SAMPLERS
+from mercury.engine.options import BUILT_IN_OPTIONS, LATER_OPTIONS
 from mercury.errors import MercuryError
 from mercury.evaluation.results import (
     RESULTS,
@@ -18,6 +21,8 @@ from mercury.evaluation.results import (
     read_samples,
 )
 from mercury.evaluation.scores import item_scores, natural_sort_key
+
+TRAINED = "train."  # This begins the name of a setting with which an evaluated model was trained.
 
 # Besides the data itself, these settings decide which prompts a run answered.
 _PROMPT_SETTINGS = (
@@ -42,10 +47,22 @@ class Run:
         settings = {"label": self.results.get("label"), **self.results["settings"]}
         if "machine" in self.results:
             settings["machine"] = self.results["machine"]
+        if "checkpoint" in settings and "sampler" in settings:  # These are stored only when set.
+            unset = {name: BUILT_IN_OPTIONS[name].default for name in LATER_OPTIONS}
+            settings = settings | unset | {"draft_model": None} | settings
+        trained = self.training.get("settings", {})
+        if self.training and is_training_checkpoint(settings["checkpoint"]):
+            trained = trained | {"step": self.training["steps"]}
+        settings |= {TRAINED + name: value for name, value in trained.items()}
         # There is no decoder if nothing was generated, or if it is from a plugin that is absent.
         decoder = SAMPLERS.get(str(settings.get("sampler")))
         ignored = set() if decoder is None else decoder.ignored_options()
         return {name: value for name, value in settings.items() if name not in ignored}
+
+    @property
+    def training(self) -> TrainingSummary:
+        """How the model was trained. It is empty if that is not known."""
+        return self.results.get("training") or {}
 
     @functools.cached_property
     def rows(self) -> list[Fields]:
@@ -79,7 +96,7 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
     for path in paths:
         found = [path] if path.is_file() else sorted(path.rglob(RESULTS))
         if not found:
-            raise MercuryError(f"no {RESULTS} in {path}")
+            raise MercuryError(f"no {RESULTS} in {path}, and no training run")
         files += [file.resolve() for file in found]
     runs = [Run(file.parent, read_results(file)) for file in dict.fromkeys(files)]
     for run in runs:
@@ -108,13 +125,43 @@ def comparable_groups(runs: Sequence[Run]) -> list[list[Run]]:
 def differing_settings(runs: Sequence[Run]) -> list[str]:
     """Return the names of the settings that have more than one value among the runs that have them.
 
-    They are in the order of the run with the most settings.
+    They are in the order of the run with the most settings. A config group, such as `objective`,
+    stands for those of its settings that merely follow from the choice.
     """
     values_by_name: dict[str, set[str]] = {}
     for run in sorted(runs, key=lambda run: len(run.settings), reverse=True):
         for name, value in run.settings.items():
             values_by_name.setdefault(name, set()).add(repr(value))  # A list cannot be hashed.
-    return [name for name, values in values_by_name.items() if len(values) > 1]
+    names = [name for name, values in values_by_name.items() if len(values) > 1]
+    return [name for name in names if not _follows_from_group(name, names, runs)]
+
+
+def label_of(run: Run, names: Sequence[str]) -> str:
+    """Return the run's values of the settings `names`, such as "entropy, temperature 0.7"."""
+    if any(name.startswith(TRAINED) for name in names) and run.training:
+        names = [name for name in names if name != "checkpoint"]  # Its settings stand for it.
+    parts = []
+    for name in names:
+        value, bare = run.settings.get(name), name.removeprefix(TRAINED)
+        if value is not None:
+            is_plain = bare in ("sampler", "label", "objective", "experiment")
+            parts.append(str(value) if is_plain else f"{name} {value}")
+    return ", ".join(parts)
+
+
+def settings_named(runs: Sequence[Run], name: str) -> list[str]:
+    """Return the settings that a user's `name` stands for: an evaluation's, and its model's."""
+    return [x for x in (name, TRAINED + name) if any(x in run.settings for run in runs)]
+
+
+def _follows_from_group(name: str, differing: Sequence[str], runs: Sequence[Run]) -> bool:
+    bare = name.removeprefix(TRAINED)
+    group = name.removesuffix(bare) + bare.partition(".")[0]
+    is_typed = any(bare in run.training.get("typed", ()) for run in runs)
+    if group == name or group not in differing or is_typed:
+        return False
+    pairs = {(repr(run.settings.get(group)), repr(run.settings.get(name))) for run in runs}
+    return len(pairs) == len(dict(pairs))
 
 
 def select_baselines(runs: Sequence[Run], choice: str | None) -> list[Run]:
@@ -130,8 +177,11 @@ def select_baselines(runs: Sequence[Run], choice: str | None) -> list[Run]:
     else:
         name, _, value = choice.partition("=")
         spellings = {value, f"{value}.0"}  # `temperature=0` is stored as 0.0.
+        names = settings_named(runs, name)[:1]
         chosen = [
-            run for run in runs if name in run.settings and str(run.settings[name]) in spellings
+            run
+            for run in runs
+            if any(x in run.settings and str(run.settings[x]) in spellings for x in names)
         ]
     if not chosen:
         raise MercuryError(

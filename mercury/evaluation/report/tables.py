@@ -1,18 +1,22 @@
 """The content of a report's tables. `formats.py` renders them as text."""
 
+import itertools
 import json
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mercury.evaluation.report.runs import Run, differing_settings, nearest_baseline
+from mercury.evaluation.report.runs import TRAINED, Run, differing_settings, nearest_baseline
+from mercury.evaluation.report.selection import Row, Selection
 from mercury.evaluation.scores import (
     Z_95,
     Estimate,
+    mean_estimate,
     paired_difference,
+    paired_speed_up,
     perplexity_of,
     wilson_interval,
 )
-from mercury.evaluation.tasks import TASKS
 
 Metrics = Mapping[str, Any]  # A run's results, or a part of them with the same names.
 
@@ -39,7 +43,8 @@ class ColumnSpec(NamedTuple):
     number_format: str | None = None
 
 
-_INTEGER = "{}"
+_INTEGER = "{:.0f}"
+_NATS = "{:.3f}"
 _PERCENT = "{:.1%}"
 _THROUGHPUT = "{:,.1f}"
 _SECONDS = "{:.3g}"
@@ -47,14 +52,15 @@ _SPEED_UP = "{:.2f}x"
 
 # Each of these maps a metric's name in `results.json` to its column.
 _QUALITY_COLUMNS = {
+    "cell_accuracy": ColumnSpec("blank cells", _PERCENT),
     "strict_accuracy": ColumnSpec("strict", _PERCENT),
     "flexible_accuracy": ColumnSpec("flexible", _PERCENT),
     "pass_at_k": ColumnSpec("pass@k", _PERCENT),
     "majority_accuracy": ColumnSpec("majority", _PERCENT),
-    "bound": ColumnSpec("bound (nats/token)", "{:.3f}"),
+    "bound": ColumnSpec("bound (nats/token)", _NATS),
     "bound_monte_carlo_stderr": ColumnSpec("Monte Carlo error", "{:.3f}"),
     "bound_perplexity": ColumnSpec("perplexity at most", "{:.2f}"),
-    "causal": ColumnSpec("causal (nats/token)", "{:.3f}"),
+    "causal": ColumnSpec("causal (nats/token)", _NATS),
     "causal_perplexity": ColumnSpec("causal perplexity", "{:.2f}"),
     "judge_perplexity": ColumnSpec("judge perplexity", "{:.2f}"),
     "entropy": ColumnSpec("entropy", "{:.2f}"),
@@ -76,6 +82,26 @@ COST_COLUMNS = {
     "latency_p95_seconds": ColumnSpec("p95 (s)", _SECONDS),
     "flops_per_token": ColumnSpec("FLOPs/token", "{:.2e}"),
 }
+_COMPUTE_COLUMNS = {
+    "parameters": ColumnSpec("parameters", "{:,.0f}"),
+    "steps": ColumnSpec("steps", "{:,.0f}"),
+    "tokens": ColumnSpec("tokens", "{:.2e}"),
+    "flops": ColumnSpec("FLOPs", "{:.2e}"),
+    "seconds": ColumnSpec("seconds", "{:,.0f}"),
+}
+_TRAINED_COLUMNS = {
+    "parameters": _COMPUTE_COLUMNS["parameters"],
+    "flops": ColumnSpec("training FLOPs", "{:.2e}"),
+}
+_VALIDATION_COLUMNS = {
+    **{name: _QUALITY_COLUMNS[name] for name in ("bound", "causal")},
+    "accuracy": ColumnSpec("accuracy", _PERCENT),
+    "cell_accuracy": _QUALITY_COLUMNS["cell_accuracy"],
+    "tokens_per_forward": SPEED_COLUMNS["tokens_per_forward"],
+    "accepted": ColumnSpec("drafted tokens accepted", "{:.2f}"),
+}
+# When runs are pooled, these columns get an interval even if a single run has none.
+_SCORE_HEADINGS = {"accuracy", "blank cells", "drafted tokens accepted"}
 _PUBLISHED_COLUMNS = {
     "accuracy": ColumnSpec("published accuracy", _PERCENT),
     "perplexity": ColumnSpec("published perplexity", "{:.2f}"),
@@ -84,38 +110,66 @@ _PUBLISHED_COLUMNS = {
 }
 
 
-def main_table(runs: Sequence[Run], baselines: Sequence[Run]) -> Table:
-    """Return a row for each run: the settings that differ, then its quality, then its cost.
+def main_table(selection: Selection, baselines: Sequence[Run]) -> Table:
+    """Return the evaluations' rows: the settings that differ, then quality, then cost.
 
     Each run is compared with the nearest of `baselines`. A column with no value is left out.
     """
+    rows = selection.rows
+    runs = [run for row in rows for run in row]
     results = [run.results for run in runs]
     baseline_of = {run: nearest_baseline(run, baselines) for run in runs}
     # With several baselines the rows are numbered, so that each can say which one it is against.
     row_number: dict[Run | None, int] = {}
-    if len(baselines) > 1:
-        row_number = {run: number for number, run in enumerate(runs, 1)}
+    if sum(row[0] in baselines for row in rows) > 1:
+        row_number = {run: number for number, row in enumerate(rows, 1) for run in row}
     differences = [_accuracy_difference(run, baseline_of[run]) for run in runs]
     speed_ups, speed_up_notes = _speed_ups(baseline_of)
     published = [metrics.get("published") or {} for metrics in results]
     failure_columns = metric_columns(results, _FAILURE_COLUMNS)
+    trained = metric_columns([run.training for run in runs], _TRAINED_COLUMNS)
 
-    columns = [
-        *_setting_columns(runs),
-        Column("row", [row_number.get(run) for run in runs], _INTEGER),
+    scores = [
+        *(trained if any(name.startswith(TRAINED) for name in differing_settings(runs)) else ()),
         *_score_columns(results),
         *metric_columns(published, _PUBLISHED_COLUMNS),
-        Column("against row", [row_number.get(baseline_of[run]) for run in runs], _INTEGER),
+    ]
+    comparisons = [
         Column("difference", differences, "{:+.1%}"),
         *(column for column in failure_columns if any(column.cells)),
         *metric_columns(results, SPEED_COLUMNS),
         Column("speed-up", speed_ups, _SPEED_UP),
         *metric_columns(results, COST_COLUMNS),
     ]
-    notes = [_caption(runs), *speed_up_notes]
+    columns = [
+        *_row_headings(selection, ["task", "label"]),
+        Column("row", [row_number.get(row[0]) for row in rows], _INTEGER),
+        *(_pooled(column, rows) for column in scores),
+        Column("against row", [row_number.get(baseline_of[row[0]]) for row in rows], _INTEGER),
+        *(_pooled(column, rows) for column in comparisons),
+    ]
+    notes = [_caption(runs), *selection.notes, *speed_up_notes]
     if any(metrics.get("prompts_too_long") for metrics in results):
         notes.append("Some prompts exceeded the context, and count as wrong.")
-    return Table(_without_empty(columns), notes)
+    return Table(without_empty(columns), notes)
+
+
+def training_table(selection: Selection) -> Table:
+    """Return the training runs' rows: the settings that differ, the compute, and the scores."""
+    runs = [run for row in selection.rows for run in row]
+    results = [run.results for run in runs]
+    columns = [
+        *metric_columns([run.training for run in runs], _COMPUTE_COLUMNS),
+        *metric_columns(results, _VALIDATION_COLUMNS),
+    ]
+    if not any(name in metrics for name in _VALIDATION_COLUMNS for metrics in results):
+        columns += metric_columns(results, {"train/loss": ColumnSpec("training loss", _NATS)})
+    headings = _row_headings(selection, [])
+    if not selection.names and len(runs) == len(selection.rows):
+        headings = [Column("run", [run.folder.name for run in runs])]
+    columns = headings + [_pooled(column, selection.rows) for column in columns]
+    notes = ["Brackets are 95% intervals. Scores are those of the last validation."]
+    return Table(without_empty(columns), notes + selection.notes)
 
 
 def breakdown_tables(runs: Sequence[Run], baselines: Sequence[Run]) -> list[Table]:
@@ -139,27 +193,14 @@ def breakdown_tables(runs: Sequence[Run], baselines: Sequence[Run]) -> list[Tabl
                 speed_ups.append(_speed_up_in_group(run, baseline, name, value))
         if values:
             columns = [
-                *_setting_columns(row_runs),
+                *setting_columns(row_runs),
                 Column(name, values),
                 *_score_columns(row_metrics),
                 *metric_columns(row_metrics, SPEED_COLUMNS),
                 Column("speed-up", speed_ups, _SPEED_UP),
             ]
-            tables.append(Table(_without_empty(columns)))
+            tables.append(Table(without_empty(columns)))
     return tables
-
-
-def samples_table(runs: Sequence[Run], count: int) -> Table:
-    """Return the first `count` replies of each run, unless the task's questions are private."""
-    task_class = TASKS.get(runs[0].results["task"])
-    if getattr(task_class, "private", False):
-        return Table([], ["This task's text is left out, since replies quote its questions."])
-    row_runs = [run for run in runs for _ in run.rows[:count]]
-    rows = [row for run in runs for row in run.rows[:count]]
-    columns = _setting_columns(row_runs)
-    for name in ("id", "question", "text", "gold", "correct"):
-        columns.append(Column(name, [_as_text(row.get(name)) for row in rows]))
-    return Table(_without_empty(columns))
 
 
 def accuracy_estimate(metrics: Metrics) -> Estimate | None:
@@ -199,9 +240,45 @@ def _metric_cell(metrics: Metrics, name: str) -> Any:
     return Estimate(value, value - Z_95 * standard_error, value + Z_95 * standard_error)
 
 
-def _setting_columns(runs: Sequence[Run]) -> list[Column]:
-    names = dict.fromkeys(["task", "label", *differing_settings(runs)])
-    return [Column(name, [_as_text(run.settings.get(name)) for run in runs]) for name in names]
+def setting_columns(runs: Sequence[Run], names: Sequence[str] | None = None) -> list[Column]:
+    """Return the runs' values of `names`: by default the task, the label and whatever differs."""
+    names = ["task", "label", *differing_settings(runs)] if names is None else names
+    return [
+        Column(name, [as_text(run.settings.get(name)) for run in runs])
+        for name in dict.fromkeys(names)
+    ]
+
+
+def _row_headings(selection: Selection, always: Sequence[str]) -> list[Column]:
+    """Return the settings of each row, and if runs are pooled how many each row has."""
+    columns = setting_columns([row[0] for row in selection.rows], [*always, *selection.names])
+    sizes = [len(row) for row in selection.rows]
+    return [*columns, Column("runs", sizes, _INTEGER)] if max(sizes) > 1 else columns
+
+
+def _pooled(column: Column, rows: Sequence[Row]) -> Column:
+    """Turn a column with a cell for each run into one with a cell for each row."""
+    if all(len(row) == 1 for row in rows):
+        return column
+    has_intervals = column.heading in _SCORE_HEADINGS
+    has_intervals |= any(isinstance(cell, Estimate) for cell in column.cells)
+
+    def pool(cells: list[Any]) -> Any:
+        values = [cell.value if isinstance(cell, Estimate) else cell for cell in cells]
+        if None in values:
+            return None
+        if len(set(values)) == 1 and (len(values) == 1 or not has_intervals):
+            return values[0]
+        if column.number_format is None:
+            return "several"
+        if not has_intervals:
+            return statistics.fmean(values)
+        mean, low, high = mean_estimate(values)
+        is_share = column.number_format == _PERCENT
+        return Estimate(mean, max(low, 0), min(high, 1)) if is_share else Estimate(mean, low, high)
+
+    cells = iter(column.cells)
+    return column._replace(cells=[pool(list(itertools.islice(cells, len(row)))) for row in rows])
 
 
 def _score_columns(rows: Sequence[Metrics]) -> list[Column]:
@@ -212,7 +289,7 @@ def _score_columns(rows: Sequence[Metrics]) -> list[Column]:
     ]
 
 
-def _as_text(value: Any) -> str | None:
+def as_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, float):
@@ -220,7 +297,7 @@ def _as_text(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _without_empty(columns: Sequence[Column]) -> list[Column]:
+def without_empty(columns: Sequence[Column]) -> list[Column]:
     return [column for column in columns if any(cell is not None for cell in column.cells)]
 
 
@@ -233,12 +310,12 @@ def _accuracy_difference(run: Run, baseline: Run | None) -> Estimate | None:
     return paired_difference(differences) if differences else None
 
 
-def _speed_ups(baseline_of: Mapping[Run, Run | None]) -> tuple[list[float | None], list[str]]:
+def _speed_ups(baseline_of: Mapping[Run, Run | None]) -> tuple[list[Any], list[str]]:
     """Return each run's throughput over its baseline's, and notes on why any is left out."""
-    speed_ups: list[float | None] = []
+    speed_ups = []
     notes = []
     for run, baseline in baseline_of.items():
-        speed_up = None
+        speed_up: Estimate | float | None = None
         if baseline is not None and len(baseline_of) > 1:
             speed = run.results.get("tokens_per_second")
             baseline_speed = baseline.results.get("tokens_per_second")
@@ -246,8 +323,10 @@ def _speed_ups(baseline_of: Mapping[Run, Run | None]) -> tuple[list[float | None
                 mismatch = None if baseline is run else run.timing_mismatch(baseline)
                 if mismatch:
                     notes.append(f"No speed-up is given for runs timed {mismatch}.")
+                elif baseline is run:
+                    speed_up = 1.0
                 else:
-                    speed_up = speed / baseline_speed
+                    speed_up = paired_speed_up(run.rows, baseline.rows) or speed / baseline_speed
         speed_ups.append(speed_up)
     return speed_ups, list(dict.fromkeys(notes))
 

@@ -32,6 +32,8 @@ _SHORT_GOLD_LENGTH = 40
 # A row has this column if its reply ended in reasoning that the prompt had opened. Such a text has
 # no tag to show that, and no answer.
 CUT_IN_REASONING = "cut_in_reasoning"
+# A task that can tell how nearly right a reply is gives that in this column, from 0 to 1.
+PARTIAL_CREDIT = "partial_credit"
 
 Prompt = str | list[Message]
 Parsed = TypeVar("Parsed")
@@ -55,6 +57,7 @@ class ModelInfo(NamedTuple):
     chat: bool  # Whether the model is asked in chat turns, as opposed to continuing a text.
     count_tokens: Callable[[Prompt], int]
     context_length: int | None = None
+    pretrained: bool = True  # If false, Mercury trained it from random weights.
 
 
 TASKS = Registry[type["Task"]]("task")
@@ -202,6 +205,10 @@ class QuestionTask(GenerativeTask):
     def examples(self) -> Iterator[Item]:
         """Yield the items from which worked examples are taken."""
         raise MercuryError(f"task={self.name} has no worked examples for task.shots")
+
+    def training_items(self, count: int) -> Iterator[Item] | None:
+        """Return `count` questions that are kept apart from `items`, if the task can make such."""
+        return None
 
     def prompter(self, items: Mapping[int, Item], model: ModelInfo) -> Callable[[Item], Prompt]:
         as_turns = model.chat and self.shots_as_turns

@@ -89,7 +89,10 @@ class WordProblemsTask(WordProblems, QuestionTask):
     def examples(self) -> Iterator[Item]:
         if self.shots_path:
             return GSM8K(encoding=self.encoding).read(self.shots_path)
-        problems = dataclasses.replace(self, count=2 * self.shots).generate("train")
+        return self.training_items(2 * self.shots)
+
+    def training_items(self, count: int) -> Iterator[Item]:
+        problems = dataclasses.replace(self, count=count).generate("train")
         return (_numeric_item(question, answer) for question, answer in problems)
 
     def grade(self, item: Item, text: str) -> Grade:

@@ -23,9 +23,10 @@ from mercury.data.source import Source
 from mercury.errors import MercuryError
 from mercury.model.attention import Layout
 from mercury.model.block_drafter import BlockDrafter, LayerOutputs
-from mercury.model.transformer import Transformer
-from mercury.training.batch_sources import TeacherSource
+from mercury.training.batch_sources import CorpusSource
 from mercury.training.config import RunConfig
+from mercury.training.module import DiffusionModule
+from mercury.training.teacher import teacher_corpus
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +133,7 @@ class _DrafterMicroBatches:
         )
 
 
-class DrafterSource(TeacherSource):
+class DrafterSource(CorpusSource):
     """Supplies the target's replies with its states, which it stores or computes as it goes.
 
     On a CPU the target's pass costs more than the drafter's whole step, so by default the states
@@ -140,7 +141,7 @@ class DrafterSource(TeacherSource):
     """
 
     def __init__(self, config: RunConfig, data: Source, initial: Export) -> None:
-        super().__init__(config, data, initial)
+        super().__init__(config, teacher_corpus(config, data), initial.config.diffusion)
         if len(self.corpus) and self.corpus.targets.max() < 2:
             raise MercuryError("no reply of init_from has a second token for a drafter to learn")
         self._start = initial
@@ -155,7 +156,7 @@ class DrafterSource(TeacherSource):
         order = dataclasses.replace(order, single_pass=order.single_pass or not self._on_cpu)
         return _DrafterMicroBatches(order, self.config.block_drafter.blocks_per_row)
 
-    def prepare(self, loaded: MicroBatch, model: Transformer, step: int) -> MicroBatch:
+    def prepare(self, loaded: MicroBatch, module: DiffusionModule) -> MicroBatch:
         if self._stored is None:
             batches = [with_computed_states(batch, self._start) for batch in loaded.batches]
         else:

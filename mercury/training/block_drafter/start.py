@@ -16,7 +16,7 @@ from mercury.model.config import ModelConfig
 from mercury.model.weights import ALL_ROWS, ReadWeights
 from mercury.training.config import RunConfig
 from mercury.training.start import with_decoding_defaults
-from mercury.training.teacher import load_teacher, teacher_corpus
+from mercury.training.teacher import load_initial, teacher_corpus
 
 _DEFAULT_BLOCK_SIZE = 4
 _DEFAULT_LAYER_DEPTHS = (0.27, 0.73, 1.0)  # as fractions of the target's
@@ -27,7 +27,7 @@ def target_with_new_drafter(config: RunConfig, data: Source) -> Export:
 
     The drafter's vocabulary comes from the target's replies, so those are written first.
     """
-    target = load_teacher(config).export()
+    target = load_initial(config).export()
     shape, settings = target.config.model, config.block_drafter
     if not target.config.diffusion.predicts_next_token:
         raise MercuryError("a block drafter needs an init_from that predicts the next token")

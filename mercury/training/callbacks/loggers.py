@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import importlib.util
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import lightning
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
@@ -19,8 +20,10 @@ _WANDB_ADVICE = "run `wandb login`, or give logger.offline=true"
 
 
 def log_metrics(trainer: lightning.Trainer, prefix: str, metrics: dict[str, float]) -> None:
-    """Log each of `metrics` as `prefix/name` at the current step, and flush the loggers."""
+    """Log each of `metrics` as `prefix/name` at the current step, with the run's totals."""
     named = {f"{prefix}/{name}": value for name, value in metrics.items()}
+    totals = cast(DiffusionModule, trainer.lightning_module).totals
+    named |= {f"total/{name}": getattr(totals, name) for name in ("tokens", "flops", "seconds")}
     for logger in trainer.loggers:
         logger.log_metrics(named, trainer.global_step)
         logger.save()
@@ -91,7 +94,7 @@ class MetricsLogger(PeriodicCallback):
             loggers.append(wandb)
         trainer.loggers = loggers
         for logger in loggers:
-            logger.log_hyperparams(dataclasses.asdict(self._config))
+            logger.log_hyperparams(json.loads(json.dumps(dataclasses.asdict(self._config))))
 
     def after_step(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
         log_metrics(trainer, "train", module.metrics)

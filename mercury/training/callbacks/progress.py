@@ -1,6 +1,7 @@
 """What the terminal shows while a run trains."""
 
 import logging
+import math
 import sys
 import time
 import warnings
@@ -50,19 +51,22 @@ class ProgressBar(PeriodicCallback):
                 redirect_stdout=False,
                 refresh_per_second=2,
             )
-            self._bar.add_task("", total=trainer.max_steps, completed=trainer.global_step)
+            self._bar.add_task("", total=None, completed=trainer.global_step)
             self._bar.start()
 
     def after_step(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
         if not trainer.is_global_zero:
             return
         step = trainer.global_step
-        status = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s".format_map(module.metrics)
+        metrics = module.metrics
+        shown = "reward" if "reward" in metrics else "loss"
+        status = f"{shown} {metrics[shown]:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        total = max(math.ceil(module.totals.expected_steps(module.config.trainer)), step)
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], completed=step, description=status)
+            self._bar.update(self._bar.task_ids[0], completed=step, total=total, description=status)
         elif time.monotonic() > self._last_line_time + _SECONDS_BETWEEN_LINES:
             self._last_line_time = time.monotonic()
-            logger.info(f"step {step}/{trainer.max_steps}  {status}")
+            logger.info(f"step {step}/{total}  {status}")
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:

@@ -15,7 +15,6 @@ from typing import Any
 
 import lightning
 import numpy as np
-import torch
 
 from mercury.api import LanguageModel
 from mercury.checkpoint.export import Export
@@ -28,7 +27,7 @@ from mercury.evaluation import questions
 from mercury.evaluation.costs import cost_metrics
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import QuestionTask
-from mercury.model.transformer import Transformer, meta_model
+from mercury.model.transformer import Transformer
 from mercury.schema import given
 from mercury.training.callbacks.loggers import log_metrics, log_table
 from mercury.training.callbacks.periodic import PeriodicCallback
@@ -42,25 +41,28 @@ logger = logging.getLogger(__name__)
 _TASK_BATCH_SIZE = 32
 _CHEAP_FLOPS = 4e11  # These take a laptop some seconds.
 _LIKELIHOOD_BATCH_SIZE = 256  # A pass is also limited in tokens.
-_TASK_METRICS = ("accuracy", "unparsed_rate", "tokens_per_forward")
+_TASK_METRICS = ("accuracy", "cell_accuracy", "unparsed_rate", "tokens_per_forward")
 
 
 class Validation(PeriodicCallback):
     """Validates every `trainer.val_every_n_steps` steps, on the same rows, noise and seeds."""
 
-    def __init__(self, config: RunConfig, start: Export, held_out: Corpus, train: Corpus) -> None:
+    def __init__(
+        self, config: RunConfig, start: Export, held_out: Corpus, train: Corpus | None
+    ) -> None:
         super().__init__(config.trainer.val_every_n_steps)
         self._config = config
         self._start = start
         self._rows = validation_rows(held_out, config.trainer.val_rows)
         # A validation reads no more tokens than training does between two, unless they are cheap.
-        steps = min(config.trainer.val_every_n_steps, config.trainer.max_steps)
+        steps = min(config.trainer.val_every_n_steps, config.trainer.max_steps or math.inf)
         trained_tokens = steps * config.data.batch_size * config.data.max_length
         num_parameters = sum(parameter.numel() for parameter in start.model.parameters())
         self._max_tokens = max(trained_tokens, _CHEAP_FLOPS / (2 * num_parameters))
-        corpus = held_out or train
-        rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))
-        self._prompts = [self._prompt_of(documents[0]) for documents in rows]
+        self._prompts = []
+        if corpus := held_out or train:
+            rows = corpus.take(np.arange(config.trainer.val_samples) % len(corpus))
+            self._prompts = [self._prompt_of(documents[0]) for documents in rows]
         self._task: QuestionTask | None = None
         if config.task is not None:
             self._prepare_task(config.task)
@@ -92,14 +94,18 @@ class Validation(PeriodicCallback):
         questions.refuse_if_none_fits(lm, self._task_prompts, self._options)
 
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        """Log the likelihood of `init_from`, which is what training is to improve on."""
-        if self._config.init_from and trainer.global_step == 0 and self._rows:
-            self._log_likelihood(module, self._ema_model(module))
+        """Log what training is to improve on: the likelihood of `init_from`, or its accuracy."""
+        if not self._config.init_from or trainer.global_step:
+            return
+        if self._rows:
+            self._log_likelihood(module, EmaModel.of_backbone(module))
+        elif self._config.rl.likelihood:
+            self.after_step(trainer, module)
 
     def after_step(self, trainer: lightning.Trainer, module: DiffusionModule) -> None:
         if not (self._rows or self._prompts or self._task):
             return
-        ema = self._ema_model(module)
+        ema = EmaModel.of_backbone(module)
         lm = LanguageModel(Export(self._start.config, ema.model, self._start.tokenizer))
         if self._rows:
             self._log_likelihood(module, ema)
@@ -107,11 +113,6 @@ class Validation(PeriodicCallback):
             self._log_samples(module, ema, lm)
         if self._task:
             self._log_accuracy(module, ema, lm, self._task)
-
-    def _ema_model(self, module: DiffusionModule) -> EmaModel:
-        is_gpu = module.strategy.root_device.type == "cuda"
-        dtype = module.compute_dtype if is_gpu else torch.float32
-        return EmaModel(module, meta_model(self._start.config.model, dtype))
 
     def _log_likelihood(self, module: DiffusionModule, ema: EmaModel) -> None:
         trainer, strategy = module.trainer, module.strategy
@@ -142,7 +143,7 @@ class Validation(PeriodicCallback):
             self._append_rows(trainer, "expert_load", [loads])
         log_metrics(trainer, "val", metrics | measured.by_level)
         logger.info(message)
-        if trainer.global_step == trainer.max_steps:
+        if trainer.should_stop:
             self._warn_if_worse_than_guessing(metrics)
 
     def _warn_if_worse_than_guessing(self, metrics: Mapping[str, float]) -> None:
@@ -191,7 +192,8 @@ class Validation(PeriodicCallback):
             return
         samples = sorted(itertools.chain.from_iterable(graded), key=questions.row_key)
         metrics = task.metrics(samples) | cost_metrics(samples)
-        log_metrics(trainer, f"val/{task.name}", {name: metrics[name] for name in _TASK_METRICS})
+        logged = {name: metrics[name] for name in _TASK_METRICS if name in metrics}
+        log_metrics(trainer, f"val/{task.name}", logged)
         answers = self._append_rows(trainer, "answers", samples)
         if not task.private:
             log_table(trainer, "val/answers", answers)

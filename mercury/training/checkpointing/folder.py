@@ -4,7 +4,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from mercury.data.source import Source
 from mercury.errors import MercuryError
 from mercury.text.tokenizer import Tokenizer
 from mercury.training.checkpointing.recipe import first_difference
+from mercury.training.length import Totals
 
 PACKING_VERSION = 2
 _KEPT_CHECKPOINT = re.compile(rf"step_(\d+)\{SUFFIX}")
@@ -39,6 +40,7 @@ class RunRecord:
     run_id: str | None  # With this, a resumed run continues its wandb run.
     # A run of the first release has no `packing_version`, and keeps that release's examples.
     packing_version: int = PACKING_VERSION
+    command: Mapping[str, Any] = field(default_factory=dict)  # See `recipe.command_of`.
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -46,6 +48,7 @@ class RunRecord:
             "card": config_to_dict(self.config),
             "run_id": self.run_id,
             "packing_version": self.packing_version,
+            "command": self.command,
         }
 
     @classmethod
@@ -64,6 +67,10 @@ class SavedRun:
     @property
     def step(self) -> int:
         return self.checkpoint.step
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(**self.checkpoint.totals)
 
 
 class RunFolder:

@@ -14,7 +14,7 @@ from typing import Any
 from mercury.data.files import same_file
 from mercury.data.source import DataConfig, Source
 from mercury.diffusion.losses import DefaultLoss, loss_to_dict
-from mercury.schema import flatten
+from mercury.schema import flatten, given
 from mercury.training.config import RunConfig
 
 # Each key, and the attribute of `RunConfig` that it is read from. An attribute that holds a group
@@ -22,6 +22,8 @@ from mercury.training.config import RunConfig
 # their paths, but by a hash of their contents.
 RECIPE_ATTRIBUTES = {
     "data.word_problems": "data.word_problems",
+    "data.countdown": "data.countdown",
+    "data.sudoku": "data.sudoku",
     "data.validation_share": "data.validation_share",
     "data.separator": "data.separator",
     "data.columns.text": "data.columns.text",
@@ -37,6 +39,7 @@ RECIPE_ATTRIBUTES = {
     "optimizer.name": "optimizer.name",
     "optimizer.lr": "optimizer.lr",
     "optimizer.muon_lr": "optimizer.muon_lr",
+    "optimizer.default_lr_scale": "optimizer.default_lr_scale",
     "optimizer.betas": "optimizer.betas",
     "optimizer.weight_decay": "optimizer.weight_decay",
     "optimizer.warmup_steps": "optimizer.warmup_steps",
@@ -69,13 +72,18 @@ RECIPE_ATTRIBUTES = {
 }
 _DATA_HASH = "the data's hash"
 _DATA_HASH_LENGTH = 16
+_NOT_REPORTED = ("run_dir", "logger", "data.cache_dir")
 
 # The keys that version 1 did not have, and what it means when one is absent. The options of a loss
 # are written whenever its name is.
 _ADDED_LATER = {
     "loss.name": DefaultLoss.name,
     "dropout": 0.0,
+    "optimizer.default_lr_scale": 1.0,
+    "rl.likelihood": None,
     "data.encoding": None,
+    "data.countdown": None,
+    "data.sudoku": None,
     "data.short_share": DataConfig.short_share,
     "chat_template_kwargs": None,
     "attention": None,
@@ -101,11 +109,27 @@ def recipe_of(config: RunConfig, data: Source | None) -> dict[str, Any]:
         # Whether the target's states are stored changes nothing that is learnt.
         drafter = dataclasses.asdict(config.block_drafter)
         settings["block_drafter"] = {x: y for x, y in drafter.items() if x != "store_states"}
+    if config.rl.likelihood:
+        assert config.task is not None
+        settings["rl"] = dataclasses.asdict(config.rl)
+        settings["reward"] = config.reward
+        settings["task"] = {x: y for x, y in config.task.items() if not x.endswith("path")}
+        settings["decoding"] = json.dumps(given(config.decoding), sort_keys=True)
     recipe = flatten(settings)
     for key, default in _ADDED_LATER.items():
         if recipe.get(key) == default:
             recipe.pop(key, None)
     return recipe if data is None else {**recipe, _DATA_HASH: data.hash[:_DATA_HASH_LENGTH]}
+
+
+def command_of(config: RunConfig) -> dict[str, Any]:
+    """Return what a report shows of a run besides its recipe. A resume may change any of it."""
+    every = flatten(dataclasses.asdict(config)) | config.decoding
+    limits = [f"trainer.{name}" for name in config.trainer.limits]
+    names = ["data.path", *limits, *(x for x in config.typed if not x.startswith(_NOT_REPORTED))]
+    settings = config.choices | {name: every[name] for name in names if name in every}
+    # The round trip leaves only plain values, which a checkpoint can hold.
+    return json.loads(json.dumps({"settings": settings | _ADDED_LATER, "typed": config.typed}))
 
 
 def without_later_settings(config: RunConfig) -> RunConfig:

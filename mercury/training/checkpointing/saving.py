@@ -14,7 +14,7 @@ from typing import Any
 import lightning
 import torch
 
-from mercury.checkpoint.training_checkpoint import RECORD_KEY
+from mercury.checkpoint.training_checkpoint import RECORD_KEY, TOTALS_KEY
 from mercury.errors import MercuryError
 from mercury.training.checkpointing.folder import RunFolder, RunRecord, SavedRun
 from mercury.training.checkpointing.state import restore_state
@@ -25,6 +25,7 @@ from mercury.training.steps import ends_step, is_due
 
 logger = logging.getLogger(__name__)
 
+_BATCH_SOURCE_KEY = "batch_source"
 _KILLED_BY_SIGNAL = 128  # A shell reports this, plus the signal's number, as the exit status.
 
 
@@ -45,11 +46,17 @@ class Checkpointer(lightning.Callback):
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[RECORD_KEY] = self._record.to_dict()
         checkpoint["skipped_steps"] = module.skipped_steps
+        checkpoint[TOTALS_KEY] = module.totals._asdict()
+        if (state := module.batch_source.state(trainer.global_step)) is not None:
+            checkpoint[_BATCH_SOURCE_KEY] = state
         self._contents = checkpoint
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         assert self._saved is not None
         restore_state(module, self._saved.checkpoint, checkpoint)
+        module.totals = self._saved.totals
+        if _BATCH_SOURCE_KEY in checkpoint:
+            module.batch_source.restore(checkpoint[_BATCH_SOURCE_KEY])
 
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
         self._writer = (ShardWriter if trainer.world_size > 1 else WholeWriter)(
