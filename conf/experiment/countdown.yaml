@@ -5,19 +5,20 @@ defaults:
   - override /task: countdown
 
 run_dir: runs/countdown
+refinement_steps: 16
 
 task:
   numbers: ${data.countdown.numbers}
 
 data:
   countdown:
-    count: 60000
+    count: 100000
     seed: 0
     numbers: 3
   max_length: 128
   batch_size: 32
 
 trainer:
-  max_steps: 2000
+  max_steps: 4000
   val_samples: 0
   val_rows: 64

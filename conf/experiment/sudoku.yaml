@@ -5,6 +5,7 @@ defaults:
   - override /task: sudoku
 
 run_dir: runs/sudoku
+refinement_steps: 16
 block_size: 17           # a grid of 4 x 4, and its end token
 
 task:
@@ -22,5 +23,6 @@ data:
 
 trainer:
   max_steps: 1500
+  val_every_n_steps: 250
   val_samples: 0
   val_rows: 64

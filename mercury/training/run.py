@@ -159,7 +159,8 @@ def _sized_run_and_data(
     else:
         _check_experts(config, planned.config)
         sizing = Sizing(config, planned, trainer.strategy.root_device)
-        config = sizing.config
+        accumulation = sizing.config.trainer.accumulate_grad_batches
+        config = config.with_trainer(accumulate_grad_batches=accumulation)
     if not trainer.is_global_zero or _reached_limit(config, saved):
         sizing = None
     if sizing is not None:

@@ -1,5 +1,6 @@
 """Fit a run to its devices: choose the accumulation, and say early if the memory will not do."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 
@@ -30,7 +31,10 @@ class Sizing:
     def __init__(self, config: RunConfig, planned: Export, device: torch.device) -> None:
         self._planned, self._device_type = planned, device.type
         self.memory = device_memory(config.trainer, device)
-        self.config = config
+        max_length = min(config.data.max_length, planned.config.model.context_length)
+        config = dataclasses.replace(
+            config, data=dataclasses.replace(config.data, max_length=max_length)
+        )
         for accumulation in accumulations(config):
             self.config = config.with_trainer(accumulate_grad_batches=accumulation)
             self.estimate = estimate(self.config, planned, device.type, self.rows)

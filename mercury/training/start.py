@@ -45,7 +45,7 @@ def planned_model(config: RunConfig) -> Export:
     else:
         named = config.data.tokenizer
         planned = _new_model(config, Tokenizer.load(named) if named else None)
-    if config.data.max_length > planned.config.model.context_length:
+    if config.data.max_length > planned.config.model.context_length and not config.rl.likelihood:
         raise MercuryError(
             f"data.max_length ({config.data.max_length}) exceeds model.context_length"
             f" ({planned.config.model.context_length})"
@@ -181,7 +181,10 @@ def _inherited_shape(config: RunConfig, base: CheckpointConfig) -> ModelConfig:
     """Return the shape of `base`, of which a run may change only the context length."""
     old = dataclasses.asdict(base.model)
     chosen = flatten(given({"model": config.model, "noise": config.noise}))
-    long_enough = max(base.model.context_length, config.data.max_length)
+    # A rollout ends with the model's context, so RL needs no longer one.
+    long_enough = max(
+        base.model.context_length, 0 if config.rl.likelihood else config.data.max_length
+    )
     context_length = chosen.pop("model.context_length", long_enough)
     shape = build(ModelConfig, {**old, "context_length": context_length}, "model.")
     fixed = flatten({"model": old, "noise": base.diffusion.noise})

@@ -34,6 +34,7 @@ from mercury.training.callbacks.periodic import PeriodicCallback
 from mercury.training.config import RunConfig
 from mercury.training.ema_model import EmaModel
 from mercury.training.module import DiffusionModule
+from mercury.training.rl.rollouts import rollout_sampler
 from mercury.training.routing import LEVELS, RoutingStats
 
 logger = logging.getLogger(__name__)
@@ -84,6 +85,8 @@ class Validation(PeriodicCallback):
         task.check()
         lm = LanguageModel(self._start)
         chosen = given({"max_tokens": self._start.config.decoding.get("max_tokens")})
+        if self._config.rl.likelihood:  # The sampler of the rollouts is the one that RL improves.
+            chosen["sampler"] = rollout_sampler(lm, self._config.rl)
         if task.samples > 1:
             chosen["temperature"] = lm.options().temperature
         self._options = questions.task_options(lm, task, chosen)

@@ -144,9 +144,9 @@ def advantages(rows: abc.Sequence[Fields], config: RLConfig) -> list[float]:
     return (centred * len(rows) / (len(rows) - 1)).tolist()  # less the mean of the others
 
 
-def _rollout_options(lm: LanguageModel, config: RLConfig, data: Questions) -> Options:
-    """Return the checkpoint's options, with no filter or penalty between the policy and a draw."""
-    diffusion, defaults = lm.config.diffusion, lm.config.defaults
+def rollout_sampler(lm: LanguageModel, config: RLConfig) -> str:
+    """Return the sampler of the rollouts, which must draw from the stream that is the policy."""
+    diffusion = lm.config.diffusion
     is_exact = config.likelihood == "grpo"
     if is_exact and not diffusion.predicts_next_token:
         raise MercuryError("this model has no exact likelihood; give rl.likelihood=espo")
@@ -159,6 +159,12 @@ def _rollout_options(lm: LanguageModel, config: RLConfig, data: Questions) -> Op
             f"rl.likelihood={config.likelihood} does not describe replies of {sampler};"
             f" give {wanted} as rl.sampler"
         )
+    return sampler
+
+
+def _rollout_options(lm: LanguageModel, config: RLConfig, data: Questions) -> Options:
+    """Return the checkpoint's options, with no filter or penalty between the policy and a draw."""
+    sampler, defaults = rollout_sampler(lm, config), lm.config.defaults
     chosen = {
         "sampler": sampler,
         "temperature": config.temperature,
