@@ -1,7 +1,9 @@
 """The environment of every test, the order of the files, and the fixtures that several use."""
 
+import csv
 import gc
 import importlib.util
+import io
 import json
 import os
 import tempfile
@@ -145,6 +147,20 @@ def train(tmp_path, monkeypatch):
         )
         mercury_cli("train", *arguments, f"run_dir={tmp_path / name}")
         return tmp_path / name
+
+    return command
+
+
+@pytest.fixture
+def report(capsys):
+    """Run the report command, and return what it prints: as rows if that is CSV."""
+    from helpers import mercury_cli
+
+    def command(*arguments):
+        capsys.readouterr()
+        mercury_cli("report", *arguments)
+        printed = capsys.readouterr().out
+        return list(csv.DictReader(io.StringIO(printed))) if "csv" in arguments else printed
 
     return command
 

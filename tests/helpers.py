@@ -172,6 +172,18 @@ class AfterStep(lightning.Callback):
         self.action(trainer, module)
 
 
+class CutOff(BaseException):
+    pass
+
+
+def cut_off_after(step):
+    def action(trainer, module):
+        if trainer.global_step == step:
+            raise CutOff
+
+    return AfterStep(action)
+
+
 def evaluate(run_dir, *arguments):
     mercury_cli("evaluate", *arguments, f"run_dir={run_dir}")
     return json.loads((run_dir / "results.json").read_text()), load_rows(run_dir / "samples.jsonl")

@@ -10,15 +10,11 @@ import json
 import math
 import sys
 
-from helpers import AfterStep, mercury_cli
+from helpers import AfterStep, CutOff, mercury_cli
 from speedups import speed_up_hydra
 
 from mercury.model import mlp
 from mercury.training import memory, run
-
-
-class CutOff(BaseException):
-    pass
 
 
 def meddle(last, poisoned, trainer, module):

@@ -1,7 +1,5 @@
 """Tables, intervals and plots."""
 
-import csv
-import io
 import json
 import shutil
 
@@ -32,17 +30,6 @@ def sweep(export, tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def report(capsys):
-    def command(*arguments):
-        capsys.readouterr()
-        mercury_cli("report", *arguments)
-        printed = capsys.readouterr().out
-        return list(csv.DictReader(io.StringIO(printed))) if "csv" in arguments else printed
-
-    return command
-
-
 @pytest.mark.parametrize(("right", "count"), [(0, 30), (7, 30), (30, 30), (1000, 1319)])
 def test_the_interval_is_wilsons(right, count):
     wanted = binomtest(right, count).proportion_ci(method="wilson")
@@ -69,7 +56,8 @@ def test_a_sweep_becomes_one_table_and_its_plots(sweep, report, tmp_path):
         ratio = float(row["tokens/s"]) / float(rows[0]["tokens/s"])
         assert float(row["speed-up"]) == pytest.approx(ratio)
         assert float(row["first token (s)"]) <= float(row["median (s)"]) <= float(row["p95 (s)"])
-    plots = ["word_problems-speed.png", "word_problems-steps_by_temperature.png"]
+    names = "flops", "passes", "speed", "steps_by_temperature"
+    plots = [f"word_problems-{name}.{suffix}" for name in names for suffix in ("pdf", "png")]
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "table.csv",
         "table.md",

@@ -121,7 +121,7 @@ def paired_speed_up(rows: Sequence[GradedRow], baseline: Sequence[GradedRow]) ->
             total = sum(row.get(column) or 0 for row in of_run)
             if not total:
                 return None
-            ratio *= total**sign
+            ratio *= float(total) ** sign
             for row in of_run:
                 influence[row["id"]] += sign * (row.get(column) or 0) / total
     count = len(influence)
