@@ -24,6 +24,7 @@ data:
   limit: null            # only the first examples
   fim_share: 0.0         # of the texts, learnt as a gap between a prefix and a suffix
   short_share: 0.5       # of a whole-sequence model's rows of text, cut into shorter ones in training
+  prompt_dropout: 0.0    # the share of rows whose prompt is masked, which prepares for `guidance`
   columns:               # if the rows have none of the usual names
     text: null
     prompt: null

@@ -11,6 +11,7 @@ from nbclient import NotebookClient
 
 SIZE = [*QUICK[1:], "model.layers=2", "trainer.max_steps=4", "trainer.val_every_n_steps=2"]
 SMALL = f"RUN, SIZE, STEPS, TEMPERATURES, PROBLEMS = 'run', {SIZE}, [1, 2], [0, 0.7], 2"
+SMALL += f"\nEXAMPLE, OPTIONS, DRAWINGS = '{ROOT}/examples/digits', ['trainer.max_steps=4'], 1"
 
 
 @pytest.mark.slow

@@ -48,6 +48,7 @@ class LanguageModel:
         self.cache = cache or CacheConfig()
         self.drafting = DraftingState(export.draft_model)
         self._requests = RequestMaker(self.tokenizer, self.config.model.vocab_size)
+        self._last_warning: str | None = None  # A file of prompts would repeat it for each.
 
     def generate(
         self, prompt: Prompt | abc.Sequence[Prompt], *, batch_size: int = 32, **options: Any
@@ -188,6 +189,7 @@ class LanguageModel:
         each of its passes reads all the positions that the reply may fill.
         """
         is_set = any(x.get("max_tokens") is not None for x in (chosen, self.config.defaults))
+        is_set |= chosen.get("template") is not None
         return is_set or self.config.diffusion.objective.whole_sequence
 
     def engine(
@@ -212,7 +214,11 @@ class LanguageModel:
 
     def request(self, prompt: Prompt, options: Options, plain: bool = False) -> Request:
         """Tokenise a prompt, and return what the engine needs to answer it."""
-        return self._requests.make(self.config, prompt, options, plain)
+        request = self._requests.make(self.config, prompt, options, plain)
+        if request.warning and request.warning != self._last_warning:
+            self._last_warning = request.warning
+            logger.warning("warning: %s", request.warning)
+        return request
 
     def run(self, requests: abc.Sequence[Request], batch_size: int) -> Iterator[Generation]:
         """Yield the generations in order, each as soon as it and those before it are finished."""
@@ -227,7 +233,7 @@ class LanguageModel:
         """Build and check the kernels, compile any schema, and measure what drafting costs."""
         if options.offers_tools:
             self.request([{"role": "user", "content": "?"}], options)
-        short = dataclasses.replace(options, max_tokens=2, suffix=None)
+        short = dataclasses.replace(options, max_tokens=2, suffix=None, template=None)
         short = dataclasses.replace(short, tools=None, tool_choice="auto")
         list(self.run([self.request([0], short)], 1))
 

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from mercury.api.prompts import Encoder, Prompt
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.engine.options import Options
-from mercury.engine.request import Request
+from mercury.engine.request import GAP, PromptTooLongError, Request
+from mercury.engine.template import Part, blind_gap_warning
 from mercury.errors import MercuryError
 from mercury.text import reasoning
 from mercury.text.grammar import Grammars
@@ -49,6 +50,8 @@ class RequestMaker:
         end_ids = (*end_ids, *(token for token in specials if token is not None))
         request = Request(ids, options, suffix, end_ids)
         request.room(config.model.context_length)  # refused now, before any work is done
+        if options.template is not None:
+            request = _with_template(request, encoder)
         if self.tokenizer is None and options.grammar_option is None:
             return request
         return self._with_text(request, encoder.require_tokenizer(), is_chat)
@@ -83,6 +86,34 @@ class RequestMaker:
     def _grammars(self) -> Grammars:
         assert self.tokenizer is not None
         return Grammars(self.tokenizer, self._vocab_size)
+
+
+def _with_template(request: Request, encoder: Encoder) -> Request:
+    """Return `request` with its template in tokens. The reply has exactly that length."""
+    options, config = request.options, encoder.config
+    room = request.room(config.model.context_length)
+    tokens: list[int] = []
+    for part in cast(list[Part], options.template):
+        try:
+            tokens += [GAP] * min(part, room + 1) if isinstance(part, int) else encoder.reply(part)
+        except MercuryError as error:
+            raise MercuryError(f"template: {error}") from error
+        if len(tokens) > room:
+            raise PromptTooLongError(
+                f"template is too long: after the prompt, the context has room for {room} tokens"
+            )
+    if len(tokens) > options.max_tokens:
+        raise MercuryError(
+            f"template has {len(tokens)} tokens, and max_tokens is {options.max_tokens}"
+        )
+    request = dataclasses.replace(
+        request,
+        options=dataclasses.replace(options, max_tokens=len(tokens)),
+        template=tokens,
+        end_ids=(),
+        banned=request.end_ids,
+    )
+    return dataclasses.replace(request, warning=blind_gap_warning(request, config.diffusion))
 
 
 def layout_of(

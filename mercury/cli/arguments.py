@@ -10,7 +10,7 @@ from mercury.errors import MercuryError
 # The spellings of a text option that are not literal text, and so are left to Hydra.
 _HYDRA_SPELLING = re.compile(
     r"""
-      (stop|suffix|response_format|tools|name|system)=null  # The option is unset.
+      (stop|suffix|response_format|tools|template|name|system)=null  # The option is unset.
     | stop=[\['"].*                            # A list, or a quoted string.
     | suffix=\[[\d,\ ]+\]                      # Token ids.
     """,

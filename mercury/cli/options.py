@@ -17,7 +17,7 @@ from mercury.registry import plugin_options
 from mercury.schema import Option, without_none
 
 # The decoding options whose values are a user's text, which Hydra must not parse.
-TEXT_OPTIONS = ("suffix", "stop", "response_format", "tools")
+TEXT_OPTIONS = ("suffix", "stop", "response_format", "tools", "template")
 
 # A training run saves its decoding options as the export's defaults, with these exceptions.
 _NOT_SAVED_BY_TRAINING = {
@@ -87,6 +87,9 @@ def with_grouped_options(values: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(decoding.get("tools"), str):
         tools = _read_json("tools", decoding["tools"], "JSON or a file that holds it")
         decoding["tools"] = [tools] if isinstance(tools, dict) else tools
+    if isinstance(decoding.get("template"), str):
+        expected = "a JSON list, or a file that holds one"
+        decoding["template"] = _read_json("template", decoding["template"], expected)
     return with_family_options(others) | {"decoding": with_parsed_kwargs(decoding)}
 
 

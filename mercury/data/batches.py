@@ -16,7 +16,9 @@ from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import Document, Row, make_batch, make_batches, noise_seed
 
 _MIN_PIECE_LENGTH = 8
-_CUTTING_STREAM = 1  # It is appended to a row's seed, so that cutting and noise are independent.
+# These are appended to a row's seed, so that cutting, dropping and noise are independent.
+_CUTTING_STREAM = 1
+_DROPPING_STREAM = 2
 
 
 class MicroBatch(NamedTuple):
@@ -49,6 +51,7 @@ class MicroBatches:
     # Devices that shard weights must make the same number of passes, whatever their rows' lengths.
     single_pass: bool = False
     short_share: float = 0.0  # of the rows of joined texts, which are cut into shorter documents
+    prompt_dropout: float = 0.0  # the share of the rows that have masks in place of their prompt
 
     def draws(self, step: int) -> tuple[list[int], list[int]]:
         """Return the epoch and the number in the corpus of each row of a whole step."""
@@ -68,6 +71,10 @@ class MicroBatches:
         # With shifted logits or a clean stream, nothing could predict a piece's first token.
         if not (self.diffusion.logit_shift or self.diffusion.has_clean_stream):
             rows = [_maybe_cut(row, self.short_share) for row in rows]
+        if self.prompt_dropout:
+            assert self.diffusion.mask_token_id is not None
+            mask = self.diffusion.mask_token_id
+            rows = [_maybe_without_prompt(row, self.prompt_dropout, mask) for row in rows]
         if self.single_pass:
             batches = [make_batch(rows, self.diffusion)]
         else:
@@ -109,6 +116,16 @@ def _maybe_cut(row: Row, share: float) -> Row:
     pieces = [Document(*pair, ends=False) for pair in zip(tokens, targets, strict=True)]
     pieces[0] = pieces[0]._replace(uncounted=document.uncounted)
     return row._replace(documents=pieces)
+
+
+def _maybe_without_prompt(row: Row, share: float, mask_token_id: int) -> Row:
+    """With probability `share`, mask all that a chat gives, as guidance's second row has it."""
+    document = row.documents[0]
+    has_prompt = document.canvas > 0
+    if not has_prompt or np.random.default_rng([*row.seed, _DROPPING_STREAM]).random() >= share:
+        return row
+    tokens = np.where(document.target, document.tokens, mask_token_id)
+    return row._replace(documents=[document._replace(tokens=tokens)])
 
 
 def validation_rows(corpus: Corpus, max_rows: int) -> list[Row]:

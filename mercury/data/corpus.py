@@ -12,6 +12,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mercury.atomic import made_once
 from mercury.data.files import cache_path
@@ -73,6 +74,11 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self._kept_rows)
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any row is a prompt with its reply, and not text."""
+        return bool(pc.max(pc.list_flatten(self._table.data.column("canvas"))).as_py())
 
     def rows(self) -> Iterator[list[Document]]:
         """Yield every row, and then an empty one for each example that was too long."""

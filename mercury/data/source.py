@@ -72,6 +72,7 @@ class DataConfig(Checked):
     limit: Count | None = None
     fim_share: Annotated[float, Range(0, 1)] = 0.0
     short_share: Annotated[float, Range(0, 1)] = 0.5
+    prompt_dropout: Annotated[float, Range(0, 1)] = 0.0
     tokenizer: str | None = None
     vocab_size: Annotated[int, Range(MIN_VOCAB_SIZE)] | None = None
     max_length: Annotated[int, Range(2)] = 1024

@@ -32,6 +32,7 @@ from mercury.engine.decoding.rules import Prediction, Refined, Rule
 from mercury.engine.drafting.planner import DraftPlanner
 from mercury.engine.drafting.state import DraftingState
 from mercury.engine.estimates import estimates_of_pass, remember_estimates
+from mercury.engine.guidance import guided_hidden
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
 from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache
 from mercury.engine.logprobs import log_probabilities, record_logprobs
@@ -184,6 +185,8 @@ class Engine:
             yield PassReport(submitted, self.step())
 
     def _prepare(self, request: Request) -> tuple[Sequence, Decoder]:
+        if request.options.guidance != 1 and self.model.config.logit_soft_cap:
+            raise MercuryError("guidance needs a model whose logits have no soft cap")
         decoder = new_decoder(request)
         setup = DecodingSetup(
             self.model.config, self.diffusion, self.cache.quantises, self._drafting
@@ -194,18 +197,28 @@ class Engine:
 
     def _run_model(self, batch: list[Scheduled], groups: list[list[Query]]) -> list[Tensor]:
         """Return, for each group of queries, the hidden states [N, width] that predict it."""
-        index_of = {scheduled.sequence: index for index, scheduled in enumerate(batch)}
-        predicting = [
-            (index_of[query.sequence], query.predicted_from) for group in groups for query in group
-        ]
+        guided = [one.unconditional for one in batch if one.unconditional]
+        queries = [query for group in groups for query in group]
+        predicting = []
+        for first, part in (0, batch), (len(batch), guided):
+            index_of = {one.sequence: index for index, one in enumerate(part, first)}
+            predicting += [
+                (index_of[query.sequence], query.predicted_from)
+                for query in queries
+                if query.sequence in index_of
+            ]
+        for one in batch:
+            if not one.is_chunk:  # A prompt counts as one pass, however it is cut.
+                one.sequence.forward_passes += 1
+        batch = batch + guided
         metadata = attention_metadata(self.cache, [one.span for one in batch], predicting)
-        tokens = []
-        for index, (sequence, _, plan, span, is_chunk) in enumerate(batch):
-            tokens.append(plan.input.tokens[span.start : span.stop])
-            predictions = sum(len(query.positions) for query in plan.queries)
-            sequence.count_work(len(tokens[-1]), metadata.attention_pairs(index), predictions)
-            if not is_chunk:  # A prompt counts as one pass, however it is cut.
-                sequence.forward_passes += 1
+        tokens = [one.plan.input.tokens[one.span.start : one.span.stop] for one in batch]
+        for index, one in enumerate(batch):
+            is_unconditional = index >= len(batch) - len(guided)  # It never goes through the head.
+            predictions = 0 if is_unconditional else sum(len(x.positions) for x in one.plan.queries)
+            one.sequence.count_work(
+                len(tokens[index]), metadata.attention_pairs(index), predictions
+            )
         inputs = {"tokens": np.concatenate(tokens)}
         config = self.model.config
         if config.time_conditioning or self.diffusion.noise == "uniform":
@@ -218,6 +231,8 @@ class Engine:
             inputs["estimate"] = estimates_of_pass(batch, config.width)
         has_draft_model = any(one.plan.input.has_draft_model for one in batch)
         hidden = self._runner.run(self.cache, metadata, inputs, has_draft_model)
+        if guided:
+            hidden = guided_hidden(hidden, queries)
         if len(groups) == 1:
             return [hidden]
         sizes = [sum(len(query.positions) for query in group) for group in groups]

@@ -28,7 +28,8 @@ def remember_estimates(
 def estimates_of_pass(batch: list[Scheduled], width: int) -> np.ndarray:
     """Return [rows, width] for the rows of a pass. A row that has no estimate is zero."""
     parts = []
-    for sequence, _, _, span, _ in batch:
+    for scheduled in batch:
+        sequence, span = scheduled.sequence, scheduled.span
         parts.append(np.zeros((span.stop - span.start, width), np.float32))
         for position, estimate in sequence.estimates.items():
             is_noise = sequence.mask_token_id is None or sequence.is_masked[position]

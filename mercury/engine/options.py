@@ -42,6 +42,7 @@ LATER_OPTIONS = (
     *ENTROPY_BOUND_OPTIONS,
     *("chat_template_kwargs", "draft_tokens", "draft_lookup"),
     *("editing_threshold", "max_post_steps", "sub_block_size", "causal_first_token"),
+    *("template", "guidance"),
 )
 
 
@@ -113,6 +114,13 @@ class Options(Checked):
     ignore_eos: bool = option(False, "true runs on to max_tokens")
     # Text or token ids, which `LanguageModel.request` checks.
     suffix: object = option(None, "text after the reply, for models that fill a gap")
+    # A list of texts, lists of token ids and numbers, which `engine/template.py` checks.
+    template: object = option(
+        None, 'the reply with gaps, each a number of tokens, such as \'["The ", 3, " sat."]\''
+    )
+    guidance: NonNegative = option(
+        1.0, "classifier-free guidance: the factor on what the prompt adds to the logits; 1 is off"
+    )
     cache: CacheMode = option(
         "exact", "exact or none; for whole-sequence models none, prefix or dual"
     )
@@ -172,7 +180,7 @@ BUILT_IN_OPTIONS = {
 # With these, a draw depends on temperature and top-p alone, whatever a checkpoint's defaults are.
 PLAIN_SAMPLING: dict[str, Any] = {"logit_bias": {}} | {
     name: BUILT_IN_OPTIONS[name].default
-    for name in (*PENALTY_OPTIONS, "top_k", "min_p", "min_tokens")
+    for name in (*PENALTY_OPTIONS, "top_k", "min_p", "min_tokens", "guidance")
 }
 
 

@@ -63,13 +63,14 @@ def _adjustments(query: Query) -> _Adjustments:
     committed = sequence.tokens[start : sequence.num_committed if options.has_penalties else start]
     recent = _uncommitted_before(query) if options.has_penalties else []
     # Token 0 keeps the list from being empty.
-    lists = [0], list(biases), request.end_ids, prompt, committed, *recent, *choices
+    lists = [0], list(biases), request.end_ids, request.banned, prompt, committed, *recent, *choices
     tokens = np.unique(np.concatenate([np.asarray(ids, np.int64) for ids in lists]))
 
     shape = len(indices), len(tokens)
     bias, counts = np.zeros((2, *shape), np.float32)
     bias[:, tokens.searchsorted(list(biases))] = list(biases.values())
     bias[np.ix_(indices < options.min_tokens, np.isin(tokens, request.end_ids))] = -_DECISIVE_BIAS
+    bias[:, tokens.searchsorted(request.banned)] = -_DECISIVE_BIAS
     for row, allowed in enumerate(choices):
         bias[row, tokens.searchsorted(allowed)] = _DECISIVE_BIAS
     counts += np.bincount(tokens.searchsorted(committed), minlength=len(tokens))

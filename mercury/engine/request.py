@@ -39,6 +39,8 @@ class Request:
     template: Sequence[int] = ()
     # For some gaps, by their index in the reply, the only tokens that may fill them.
     choices: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    banned: Sequence[int] = ()  # tokens that may not be drawn, such as an end token in a gap
+    warning: str | None = None  # what the caller should know of how this will be answered
     scored: Sequence[int] = ()  # a reply that is only read, for its log-probabilities
 
     @property
@@ -51,7 +53,7 @@ class Request:
         """Whether anything but temperature and top-p comes between the logits and the draw."""
         options = self.options
         filters = options.temperature > 0 and (options.top_k > 0 or options.min_p > 0)
-        biases = bool(options.logit_bias or options.min_tokens or self.choices)
+        biases = bool(options.logit_bias or options.min_tokens or self.choices or self.banned)
         return filters or biases or options.has_penalties
 
     def room(self, context_length: int) -> int:

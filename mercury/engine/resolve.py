@@ -14,6 +14,7 @@ from typing import Any
 from mercury.diffusion.config import DiffusionConfig
 from mercury.engine.decoding import SAMPLERS
 from mercury.engine.decoding.base import Sampler
+from mercury.engine.decoding.speculative import Drafter
 from mercury.engine.options import (
     BUILT_IN_OPTIONS,
     ENTROPY_BOUND_OPTIONS,
@@ -22,6 +23,7 @@ from mercury.engine.options import (
     Options,
     decoding_options,
 )
+from mercury.engine.template import check_template, has_text_after_a_gap
 from mercury.errors import MercuryError, unknown
 from mercury.schema import build, options_of, without_none
 from mercury.text.grammar import check_format
@@ -29,6 +31,7 @@ from mercury.text.tools import check_choice, check_tools
 
 _LOAD_OPTIONS = "kv_cache", "kv_budget", "quantize", "device", "dtype", "draft_model"
 _APPROXIMATE_CACHES = "prefix", "dual"
+_NO_LIMIT = 2**31  # A template sets its own length.
 
 
 def resolve_options(
@@ -51,6 +54,8 @@ def resolve_options(
     full_attention = diffusion.objective.whole_sequence and sampler.uses_noisy_stream
 
     options = _resolve_grammar(options, chosen, sampler)
+    options = _resolve_template(options, chosen, sampler)
+    options = _resolve_guidance(options, chosen, sampler, diffusion)
     options = _resolve_logit_options(options, chosen)
     options = _resolve_schedule(options, chosen, sampler, diffusion)
     options = _resolve_revision(options, chosen, sampler, diffusion.can_verify, kv_cache)
@@ -130,6 +135,37 @@ def _resolve_grammar(
             raise MercuryError(f"{name} cannot go with {cause}")
         options = dataclasses.replace(options, **{name: BUILT_IN_OPTIONS[name].default})
     return options
+
+
+def _resolve_template(
+    options: Options, chosen: Mapping[str, Any], sampler: type[Sampler]
+) -> Options:
+    """Check the template, and turn off whatever could change or cut what it gives."""
+    if options.template is None:
+        return options
+    parts = check_template(options.template)
+    if sampler.matches_autoregressive and has_text_after_a_gap(parts):
+        raise MercuryError(
+            f"template gives text after a gap, which sampler={sampler.name} cannot see; that takes"
+            " a diffusion sampler, on a model with a noisy stream"
+        )
+    if not sampler.takes_template:
+        raise MercuryError(f"template cannot go with sampler={sampler.name}")
+    if options.grammar_option:
+        raise MercuryError(f"template cannot go with {options.grammar_option}")
+    for name in ("stop", "revision", "min_tokens"):
+        options = _kept_if(False, name, "a reply with no template", options, chosen)
+    max_tokens = options.max_tokens if "max_tokens" in chosen else _NO_LIMIT
+    return dataclasses.replace(options, template=parts, max_tokens=max_tokens)
+
+
+def _resolve_guidance(
+    options: Options, chosen: Mapping[str, Any], sampler: type[Sampler], diffusion: DiffusionConfig
+) -> Options:
+    has_mask = diffusion.mask_token_id is not None
+    options = _kept_if(has_mask, "guidance", "a model with a mask token", options, chosen)
+    drafts = issubclass(sampler, Drafter)
+    return _kept_if(not drafts, "guidance", "a sampler that does not draft", options, chosen)
 
 
 def _resolve_logit_options(options: Options, chosen: Mapping[str, Any]) -> Options:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mercury.engine.decoding.base import Decoder, Plan
+from mercury.engine.guidance import is_guided, unconditional_plan
 from mercury.engine.kv_cache.block_manager import KVCache, PassInput, Span
 from mercury.engine.kv_cache.quantisation import PAGE
 from mercury.engine.sequence import Sequence
@@ -38,6 +39,7 @@ class Scheduled(NamedTuple):
     plan: Plan  # what the decoder asked for
     span: Span  # the positions that the model must compute, and the pages that are reserved
     is_chunk: bool  # The plan is for a chunk of the prompt, and its decoder gets no result.
+    unconditional: "Scheduled | None" = None  # Under guidance, this is the sequence's second row.
 
 
 class Scheduler:
@@ -62,7 +64,7 @@ class Scheduler:
             # A pass after a chunk also holds that chunk's unfinished page, and its window's pages.
             windows = self._cache.windows
             written_at_once += windows.reach + 2 * PAGE if windows else PAGE
-        needed = self._cache.peak_bytes(length, written_at_once)
+        needed = self._cache.peak_bytes(length, written_at_once) * (2 if is_guided(sequence) else 1)
         if needed > self._cache.budget:
             raise CacheTooSmallError(
                 f"one request of {length} tokens needs {ByteSize(needed).readable()} of"
@@ -80,6 +82,7 @@ class Scheduler:
         queue.remove(sequence)
         del self._decoders[sequence]
         self._cache.release(sequence.block_table)
+        self._cache.release(sequence.unconditional_table)
 
     def upcoming(self) -> dict[Sequence, Decoder]:
         """Return the sequences of the next pass, unless the cache or a long prompt delays some."""
@@ -151,11 +154,24 @@ class Scheduler:
 
     def _reserve(self, sequence: Sequence, plan: Plan, is_chunk: bool) -> Scheduled | None:
         """Hold the pages for a plan. Return None if the cache has no room for them."""
-        span = self._cache.reserve(sequence.block_table, plan.input)
-        decoder = self._decoders[sequence]
-        return None if span is None else Scheduled(sequence, decoder, plan, span, is_chunk)
+        cache, decoder = self._cache, self._decoders[sequence]
+        if not is_guided(sequence):
+            span = cache.reserve(sequence.block_table, plan.input)
+            return None if span is None else Scheduled(sequence, decoder, plan, span, is_chunk)
+        # Reserving counts a pass's keys as cached, so either both rows get their pages or neither.
+        table, other_plan = sequence.unconditional_table, unconditional_plan(sequence, plan)
+        spare = cache.bytes_to_reserve(table, other_plan.input)
+        span = cache.reserve(sequence.block_table, plan.input, spare)
+        if span is None:
+            return None
+        other_span = cache.reserve(table, other_plan.input)
+        assert other_span is not None
+        other = Scheduled(sequence, decoder, other_plan, other_span, is_chunk)
+        return Scheduled(sequence, decoder, plan, span, is_chunk, other)
 
     def _preempt_newest(self) -> None:
         sequence = self._running.pop()
         self._waiting.appendleft(sequence)
         self._cache.swap_out(sequence.block_table)
+        if is_guided(sequence):
+            self._cache.swap_out(sequence.unconditional_table)

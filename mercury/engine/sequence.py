@@ -85,7 +85,9 @@ class Sequence:
         self.logprobs: dict[int, TokenLogprob] = {}  # by position, if the request asks for them
         self.processes_logits = request.processes_logits
 
+        self.is_given = np.zeros(len(self.tokens), bool)  # by a template
         self.block_table = BlockTable()
+        self.unconditional_table = BlockTable()  # Under guidance, the second row's keys are here.
         self.forward_passes = 0
         self.work = Work()
         self.finish_reason: FinishReason | None = None
@@ -130,8 +132,13 @@ class Sequence:
     ) -> None:
         """Put `tokens` at `positions`, which become masked wherever `unmasked` is false.
 
-        Each array is [N]. No position may be committed already.
+        Each array is [N]. No position may be committed already. One that a template gives stays as
+        it is.
         """
+        if self.request.template:
+            is_free = ~self.is_given[positions]
+            arrays = positions, tokens, unmasked, confidence
+            positions, tokens, unmasked, confidence = (array[is_free] for array in arrays)
         self.tokens[positions] = tokens
         self.is_masked[positions] = ~unmasked
         self.unmasked_in_pass[positions] = self.forward_passes
@@ -172,6 +179,7 @@ class Sequence:
         ones = np.ones(len(given))
         self.end_at(self.num_prompt_tokens + len(template))
         self.write(self.num_prompt_tokens + given, template[given], ones.astype(bool), ones)
+        self.is_given[self.num_prompt_tokens + given] = True
 
     def _first_end_token(self, default: int) -> int:
         """Return the position of the first unmasked end token, if that is before `default`."""

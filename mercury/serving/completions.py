@@ -48,6 +48,8 @@ class CompletionCall(Call):
             "model": model["id"],
             "system_fingerprint": model["weights"][:16],
         }
+        if warning := next((request.warning for request in requests if request.warning), None):
+            self._header["warning"] = warning  # Inception's API has this field.
 
     def add(self, index: int, update: Update) -> None:
         body = self._body

@@ -79,6 +79,7 @@ class CorpusSource(BatchSource):
             config.seed,
             single_pass=config.trainer.strategy != "ddp",
             short_share=config.data.short_share,
+            prompt_dropout=config.data.prompt_dropout,
         )
 
 

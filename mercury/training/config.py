@@ -340,6 +340,7 @@ class RunConfig(Checked):
             "dropout": self.dropout,
             "data.validation_path": self.data.validation_path,
             "data.fim_share": self.data.fim_share,
+            "data.prompt_dropout": self.data.prompt_dropout,
         }
         for name, value in of_other_runs.items():
             if value:
@@ -354,6 +355,7 @@ class RunConfig(Checked):
             "lora.rank": self.lora.rank,
             "drafter.rank": self.drafter.rank,
             "noise": self.noise,
+            "data.prompt_dropout": self.data.prompt_dropout,
             "task": self.task,
             "loss": not isinstance(self.build_loss(), DefaultLoss),
             "balance": given(self.balance),

@@ -50,6 +50,8 @@ def parts_of(config: RunConfig, data: Source, start: Export, is_rank_zero: bool)
         return Parts(replies, drafting, DrafterValidation(config, start, held_out))
     source, held_out = corpus_source(config, data, start), corpus_of(data, "validation", start)
     _check_data(config, source.corpus, held_out, is_rank_zero)
+    if config.data.prompt_dropout and not source.corpus.has_prompts:
+        raise MercuryError("data.prompt_dropout has no effect on texts, which have no prompts")
     objective = Objective(diffusion, vocab_size, config.build_loss())
     return Parts(source, objective, Validation(config, start, held_out, source.corpus))
 

@@ -57,6 +57,8 @@ def starting_model(config: RunConfig, data: Source, planned: Export) -> Export:
     """Return `planned` with what depends on the data, such as a new tokenizer."""
     needs_tokenizer = not (config.init_from or config.data.tokenizer)
     start = _new_model(config, _trained_tokenizer(config, data)) if needs_tokenizer else planned
+    if config.data.prompt_dropout and start.config.diffusion.mask_token_id is None:
+        raise MercuryError("data.prompt_dropout masks prompts, and this model has no mask token")
     completed = dataclasses.replace(
         start.config,
         chat=start.config.chat or data.has_chats,

@@ -18,6 +18,7 @@ class Autoregressive(Decoder):
     matches_autoregressive = True
     uses_noisy_stream = False
     follows_grammar = True
+    takes_template = True
 
     @classmethod
     def ignored_options(cls) -> set[str]:

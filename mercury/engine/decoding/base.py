@@ -138,6 +138,7 @@ class Sampler(Registered):
     renoises: ClassVar[bool] = False
     uses_threshold: ClassVar[bool] = False
     follows_grammar: ClassVar[bool] = False
+    takes_template: ClassVar[bool] = False
     # `revision` is refused unless `refinement_steps` is above this.
     min_passes_before_review: ClassVar[int] = MIN_DRAFTING_PASSES
 

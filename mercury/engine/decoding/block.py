@@ -31,6 +31,7 @@ class BlockDecoder(Decoder):
     """Denoises block after block. A subclass says which positions each pass unmasks."""
 
     follows_grammar = True
+    takes_template = True
 
     block_size: int
     block_start: int  # the first position of the block that is being denoised

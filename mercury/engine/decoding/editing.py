@@ -57,10 +57,10 @@ class EditingDecoder(Decoder):
         return self._blocks.max_unquantised_tokens(sequence)
 
     def _visible_positions(self, sequence: Sequence) -> np.ndarray:
-        """Return the block's unmasked positions, without the prompt's or any after an end token."""
+        """Return the block's unmasked positions that the model has written, up to an end token."""
         start = sequence.num_committed
         end = min(self._blocks.block_end(sequence), sequence.eos_position + 1)
-        return start + (~sequence.is_masked[start:end]).nonzero()[0]
+        return start + np.flatnonzero(~(sequence.is_masked | sequence.is_given)[start:end])
 
     def _edit(self, sequence: Sequence, result: Result) -> bool:
         """Replace the tokens that the model confidently rejects, and say if there were any."""

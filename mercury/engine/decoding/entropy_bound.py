@@ -42,7 +42,8 @@ class EntropyBound(RuleDecoder):
     def masked_positions(self, sequence: Sequence) -> np.ndarray:
         if self._has_masks:
             return super().masked_positions(sequence)
-        return np.arange(self.block_start, self.block_end(sequence))
+        positions = np.arange(self.block_start, self.block_end(sequence))
+        return positions[~sequence.is_given[positions]]
 
     def block_query(self, sequence: Sequence) -> Query:
         options, query = sequence.options, super().block_query(sequence)

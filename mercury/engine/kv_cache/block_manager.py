@@ -114,6 +114,19 @@ class BlockTable:
             self.key_moves = list(zip(branches, range(in_place, num_tokens), strict=True))
 
 
+class _PassPages(NamedTuple):
+    """The pages that one sequence's pass needs. Finding them holds none."""
+
+    start: int
+    cached: list[Page]
+    finished: list[Page]
+    written: list[Page | None]
+    superseded: list[Page]
+    table: list[Page]  # after the pass, when quantised copies have replaced their originals
+    in_window: WindowPages
+    to_hold: list[Page]
+
+
 class KVCache:
     """A pool of pages for each format in use, and the accounts of which sequence holds which.
 
@@ -175,23 +188,19 @@ class KVCache:
         """Return the position from which a pass over `pass_input` would compute."""
         return self._cached_prefix(table, pass_input)[0]
 
-    def reserve(self, table: BlockTable, pass_input: PassInput) -> Span | None:
-        """Hold the pages for a sequence's next pass. Return None if they do not fit the budget."""
-        start, cached_pages = self._cached_prefix(table, pass_input)
-        length = len(pass_input.tokens)
-        first_page = start // PAGE
-        finished, written, superseded = self._pages_for(pass_input, first_page, cached_pages)
-        # This is the block table after the pass, in which quantised copies replace their originals.
-        pages = finished + [page for page in written if page][len(superseded) :]
+    def bytes_to_reserve(self, table: BlockTable, pass_input: PassInput) -> int:
+        """Return how much more of the budget `reserve` would take."""
+        return _unheld_bytes(self._pages_of_pass(table, pass_input).to_hold)
 
-        held = set(table.pages)
-        to_hold = [page for page in pages + superseded if page not in held]
-        window_pages: WindowPages = {}
-        if self.windows and pass_input.use_cache:
-            num_final_tokens = pass_input.num_final_tokens
-            window_pages = self.windows.pages_of_pass(table.window, num_final_tokens, length)
-            to_hold += [page for page in window_pages.values() if not page.ref_count]
-        extra_bytes = sum(page.pool.page_bytes for page in to_hold if not page.ref_count)
+    def reserve(self, table: BlockTable, pass_input: PassInput, spare: int = 0) -> Span | None:
+        """Hold the pages for a sequence's next pass.
+
+        Return None if they do not fit the budget with `spare` bytes left over.
+        """
+        needed = self._pages_of_pass(table, pass_input)
+        start, cached_pages, finished, written, superseded, pages, window_pages, to_hold = needed
+        length, first_page, held = len(pass_input.tokens), start // PAGE, bool(table.pages)
+        extra_bytes = _unheld_bytes(to_hold) + spare
         if extra_bytes and self.bytes_in_use + extra_bytes > self.budget:
             return None
         for page in to_hold:
@@ -225,6 +234,21 @@ class KVCache:
             branch_parents=pass_input.branch_parents,
             clean_block_offset=pass_input.clean_block_offset,
             window_pages=window_pages,
+        )
+
+    def _pages_of_pass(self, table: BlockTable, pass_input: PassInput) -> _PassPages:
+        start, cached_pages = self._cached_prefix(table, pass_input)
+        finished, written, superseded = self._pages_for(pass_input, start // PAGE, cached_pages)
+        pages = finished + [page for page in written if page][len(superseded) :]
+        held = set(table.pages)
+        to_hold = [page for page in pages + superseded if page not in held]
+        window_pages: WindowPages = {}
+        if self.windows and pass_input.use_cache:
+            num_final_tokens, length = pass_input.num_final_tokens, len(pass_input.tokens)
+            window_pages = self.windows.pages_of_pass(table.window, num_final_tokens, length)
+            to_hold += [page for page in window_pages.values() if not page.ref_count]
+        return _PassPages(
+            start, cached_pages, finished, written, superseded, pages, window_pages, to_hold
         )
 
     def _move_window(self, table: BlockTable, pages: WindowPages, num_final_tokens: int) -> None:
@@ -361,6 +385,10 @@ class KVCache:
         usable = shared[: (pass_input.num_final_tokens - 1) // PAGE]
         pages = [page for page in itertools.takewhile(bool, usable) if page]
         return len(pages) * PAGE, pages
+
+
+def _unheld_bytes(pages: list[Page]) -> int:
+    return sum(page.pool.page_bytes for page in pages if not page.ref_count)
 
 
 def _move_slots(
