@@ -138,6 +138,7 @@ def test_sudoku_scores_blank_cells_beside_solved_grids(tmp_path):
     texts = [SOLUTION, "1" + SOLUTION[1:], SOLUTION[:4], "no"]
     results, rows = regrade(tmp_path, texts, "task=sudoku", f"task.path={path}")
     assert [row["right_blanks"] for row in rows] == [8, 7, 2, 0]
+    assert [row["partial_credit"] for row in rows] == [1, 7 / 8, 0, 0]
     assert (results["accuracy"], results["cell_accuracy"]) == (0.25, 17 / 32)
 
 

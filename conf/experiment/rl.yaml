@@ -2,7 +2,6 @@
 # Improve a checkpoint (init_from) on a task by reinforcement learning. See docs/rl.md.
 defaults:
   - finetune
-  - override /optimizer: adamw
   - _self_
 
 run_dir: runs/rl

@@ -152,6 +152,8 @@ class Sudoku(sudoku.SudokuProblems, _PuzzleTask):
         num_right = sum(given == "0" and digit == gold for given, gold, digit in cells)
         num_blanks = item.question.count("0")
         credit = num_right / num_blanks if num_blanks else float(columns["correct"])
+        if len(grid) != len(item.gold):  # Otherwise RL would have no reason to end a reply.
+            credit = 0.0
         return columns | {"blanks": num_blanks, "right_blanks": num_right, PARTIAL_CREDIT: credit}
 
     def metrics(self, rows: Sequence[Fields]) -> dict[str, Any]:
