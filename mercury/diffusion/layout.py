@@ -18,7 +18,7 @@ both streams, which is up to about twice `data.max_length`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ REPEAT_LAST = -1
 _MIN_FILL = 0.8  # A row shares a batch only if it has this fraction of the longest row's length.
 _POSITION_BITS = 24
 _DOCUMENT_BITS = 20
+
+Item = TypeVar("Item")
 
 
 class Document(NamedTuple):
@@ -181,14 +183,17 @@ def make_batch(rows: Sequence[Row], config: DiffusionConfig) -> Batch:
 def make_batches(rows: Sequence[Row], config: DiffusionConfig) -> list[Batch]:
     """Sort `rows` into batches of similar length, so that little work goes to padding."""
     laid_out = [_lay_out(row, config) for row in rows]
-    groups: list[list[_LaidOutRow]] = []
-    longest = 0
-    for row in sorted(laid_out, key=lambda row: -len(row.records)):
-        if not groups or len(row.records) < _MIN_FILL * longest:
+    return [_collate(group) for group in of_similar_length(laid_out, lambda row: len(row.records))]
+
+
+def of_similar_length(items: Sequence[Item], length: Callable[[Item], int]) -> list[list[Item]]:
+    """Return `items` in groups that need little padding, the longest first."""
+    groups: list[list[Item]] = []
+    for item in sorted(items, key=lambda item: -length(item)):
+        if not groups or length(item) < _MIN_FILL * length(groups[-1][0]):
             groups.append([])
-            longest = len(row.records)
-        groups[-1].append(row)
-    return [_collate(group) for group in groups]
+        groups[-1].append(item)
+    return groups
 
 
 def _collate(rows: Sequence[_LaidOutRow]) -> Batch:

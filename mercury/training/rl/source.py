@@ -16,6 +16,7 @@ from typing import Any
 from mercury.api import LanguageModel
 from mercury.checkpoint.export import Export
 from mercury.data.batches import MicroBatch
+from mercury.diffusion.layout import of_similar_length
 from mercury.errors import MercuryError
 from mercury.model.flops import flop_costs
 from mercury.model.transformer import Transformer
@@ -61,13 +62,17 @@ class RolloutSource(BatchSource):
         if round_number != self._round_number:
             flops = self._begin_round(module, round_number)
         rollouts = self._rollouts[offset::per_step]
-        batch = self._objective.batch(rollouts, is_on_policy=step_in_round == 0)
+        # Devices that shard weights must make the same number of passes.
+        groups = [rollouts]
+        if rollouts and self.config.trainer.strategy == "ddp":
+            groups = of_similar_length(rollouts, lambda rollout: len(rollout.document.tokens))
+        batches = [self._objective.batch(group, step_in_round == 0) for group in groups]
         return MicroBatch(
-            [batch],
+            batches,
             num_tokens=sum(len(x.document.tokens) for x in rollouts),
             # The rollouts' own lengths would bias the gradient (Liu et al., 2025).
             num_step_targets=self.config.data.batch_size * self._maker.options.max_tokens,
-            passes_without_gradient=int(self._objective.needs_first_pass(batch)),
+            passes_without_gradient=int(self._objective.needs_first_pass(batches[0])),
             other_flops=flops,
         ).to(module.strategy.root_device)
 
