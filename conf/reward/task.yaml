@@ -1,3 +1,3 @@
 # The verdict of the task's grader.
 name: task
-partial_credit: true     # where the task has it, such as Sudoku's share of right cells
+partial_credit: false    # true rewards nearly right replies, such as by Sudoku's share of right cells

@@ -29,11 +29,11 @@ class Reward(Registered):
 @register_class
 @dataclass(frozen=True)
 class TaskReward(Reward):
-    """The verdict of the task's grader: 1 if the reply is right, and else 0 or partial credit."""
+    """The verdict of the task's grader: 1 if the reply is right, and 0 if it is wrong."""
 
     name = "task"
 
-    partial_credit: bool = True
+    partial_credit: bool = False
 
     def score(self, item: Item, row: Mapping[str, Any]) -> float:
         if self.partial_credit and PARTIAL_CREDIT in row:
