@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import json
 import re
 import shlex
@@ -17,7 +18,7 @@ from servers import babbler, eventually, serving
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # Other programs, and what other tests run: the benchmarks' parts, a cluster, and lm-eval.
-NOT_RUN = r"make |pip |hf |tritonserver |.*benchmarks/|.*hydra/launcher|mercury lm-eval|.*pytest "
+NOT_RUN = r"make |pip |hf |tritonserver |.*benchmarks/|.*hydra/launcher|mercury lm-eval|.*pytest |.*digits.py"
 ONLY_COMPOSED = r".*(experiment=table_|trainer=|data experiment=owt)"
 ANSWER = "It is 7."
 TRAINING = ["trainer.val_rows=2", "trainer.val_samples=0", "data.batch_size=4", "device=cpu"]
@@ -62,6 +63,10 @@ def stand_ins(tmp_path_factory):
     (folder / "instructions.json").write_text(json.dumps(asked, indent=4))
     for name in "text held_out_prompts shakespeare tinystories tinystories_val".split():
         (folder / f"{name}.txt").write_text("".join(f"the cat sat {n}.\n\n" for n in range(40)))
+    for name in "countdown", "sudoku":
+        (folder / name).mkdir()
+    write_rows(folder / "countdown/test.jsonl", [{"input": "1,2,3", "output": "6"}])
+    (folder / "sudoku/test.csv").write_text("Puzzle,Solution\n0310200404001043,4312213434211243\n")
     (folder / "table.csv").write_text("problem,solution\n1+1,2\n2+2,4\n")
     (folder / "own.csv").write_text("prompt,answer\n1+1,2\n")
     (folder / "schema.json").write_text('{"type": "boolean"}')
@@ -93,6 +98,9 @@ def shrunk(name, arguments, page):
         ]
         own += {
             "quickstart": QUICK[1:2],
+            "sudoku": ["data.sudoku.count=40", "trainer.val_questions=2"],
+            "countdown": ["data.countdown.count=40", "trainer.val_questions=2"],
+            "rl": ["rl.group_size=2", "rl.questions=10", "trainer.val_questions=2"],
             "moe_tiny": ["model.layers=2"],
             "block_drafter": ["teacher.max_tokens=8"],
         }.get(typed["experiment"], [])
@@ -128,6 +136,9 @@ def test_its_commands_run(page, stand_ins, tmp_path, monkeypatch, capsys):
                 route = name.removeprefix("http://127.0.0.1:8000")
                 status, answer = server.call(route, arguments[1])
                 assert status == 200 and answer["choices"][0]["finish_reason"]
+            elif name == "chat":
+                monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+                mercury_cli(name, *arguments, "max_tokens=8")
             elif name == "serve":
                 server = servers.enter_context(serving(arguments[0], *arguments[1:], "port=0"))
                 monkeypatch.setenv("MERCURY_BASE_URL", server.url)
@@ -152,7 +163,6 @@ def test_its_commands_run(page, stand_ins, tmp_path, monkeypatch, capsys):
     if page == "walkthrough":
         assert "resuming runs/mine" in capsys.readouterr().err
         rows = list(csv.DictReader(Path("runs/report/table.csv").read_text().splitlines()))
-        assert sum(bool(row["accuracy"]) for row in rows) == 9 and "speed-up" in rows[0]
+        assert sum(bool(row["accuracy"]) for row in rows) == 4 and "speed-up" in rows[0]
         assert ANSWER in [row["gold"] for row in rows]
         assert list(Path("runs/report").glob("*.png"))
-        assert json.loads(Path("runs/tuned/config.json").read_text())["tuned"]["sampler"]

@@ -82,15 +82,20 @@ def test_a_run_logs_noise_levels_speed_and_the_accuracy_that_its_export_has(trai
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_composes_and_takes_two_small_steps(name, train, text, export, tmp_path):
     inherits, configs = name in ("finetune", "convert", "drafter", "block_drafter", "distill"), []
-    needed = [f"experiment={name}", *[text[1]] * (name != "quickstart")]
-    needed += [f"init_from={export}"] * inherits
+    is_rl = name.startswith("rl")
+    generated = {"quickstart": "word_problems", "sudoku": "sudoku", "countdown": "countdown"}
+    needed = [f"experiment={name}", *[text[1]] * (name not in generated and not is_rl)]
+    needed += [f"init_from={export}"] * (inherits := inherits or is_rl) + ["task=countdown"] * is_rl
     launch("train", needed, lambda job: configs.append(run_config(job)))
     (full,) = configs
     shrunken = [*SMALL[4 * inherits :], "trainer.max_steps=2", "data.workers=0"]
     shrunken += [f"trainer.{key}=1" for key in ("devices", "num_nodes", "expert_parallel")]
     shrunken += ["trainer.strategy=ddp", "trainer.val_samples=1"]
-    if name == "quickstart":
-        shrunken += ["data.word_problems.count=50"]
+    shrunken += ["trainer.val_questions=2"]
+    if name in generated:
+        shrunken += [f"data.{generated[name]}.count=50"]
+    elif is_rl:
+        shrunken += ["rl.group_size=2", "rl.questions=10", "task.count=2"]
     else:
         shrunken += ["data.max_length=32"]
     if name == "block_drafter":  # Greedy, this model may end every reply at once.
