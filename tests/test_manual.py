@@ -18,7 +18,8 @@ from servers import babbler, eventually, serving
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # Other programs, and what other tests run: the benchmarks' parts, a cluster, and lm-eval.
-NOT_RUN = r"make |pip |hf |tritonserver |.*benchmarks/|.*hydra/launcher|mercury lm-eval|.*pytest |.*digits.py"
+NOT_RUN = r"make |pip |hf |tritonserver |mercury lm-eval"
+NOT_RUN += r"|.*(benchmarks/|hydra/launcher|pytest |digits\.py)"
 ONLY_COMPOSED = r".*(experiment=table_|trainer=|data experiment=owt)"
 ANSWER = "It is 7."
 TRAINING = ["trainer.val_rows=2", "trainer.val_samples=0", "data.batch_size=4", "device=cpu"]

@@ -86,6 +86,17 @@ def test_runs_are_read_without_checkpoints_and_from_the_first_release(sweep, rep
     )
 
 
+def test_runs_that_are_no_replicas_are_not_pooled(sweep, report, train, tmp_path):
+    common = *QUICK, "objective=block", "optimizer.lr=0.01", "trainer.val_samples=0", "seed=2"
+    short = train("short", *common, "trainer.max_steps=1", "trainer.val_every_n_steps=3")
+    other = train("other", *common, "trainer.max_flops=4e8")
+    rows = report(
+        *sweep[0].glob("*=block,*=0.01,*"), short, other, "--over", "seed", "--format", "csv"
+    )
+    assert sorted(row["runs"] for row in rows) == ["1", "1", "2"]
+    assert all(row["bound (nats/token) low"] for row in rows)
+
+
 def test_wrong_and_differing_rows(report, tmp_path):
     golds = [row["gold"] for row in regrade(tmp_path / "c", [""] * 4, "task=word_problems")[1]]
     regrade(tmp_path / "a", [golds[0], golds[1], "0", "0"], "task=word_problems")

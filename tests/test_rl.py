@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import (
     QUICK,
+    AfterStep,
     CutOff,
     cut_off_after,
     diffusion_config,
@@ -29,6 +30,7 @@ from mercury.evaluation.rewards import TaskReward
 from mercury.extend import Grade, Item, QuestionTask
 from mercury.model.attention import Layout
 from mercury.training.config import RLConfig
+from mercury.training.rl import rollouts as rollouts_module
 from mercury.training.rl.objective import PolicyObjective
 from mercury.training.rl.rollouts import Rollout, RolloutMaker, advantages
 
@@ -274,6 +276,21 @@ def test_a_run_that_is_cut_off_within_a_round_ends_in_the_same_weights(train, rl
         assert logged(broken, name) == logged(whole, name)
     assert logged(whole, "train/kl")[1] == pytest.approx(0, abs=1e-8)
     assert "rl.clip is 0.2" in refusal("train", *command, "rl.clip=0.1", f"run_dir={whole}")
+
+
+def test_a_round_with_no_signal_is_counted_once_and_moves_no_weight(train, rl, monkeypatch):
+    command = [x for x in rl if "max_steps" not in x] + ["trainer.max_tokens=4000"]
+    weights, real = [], rollouts_module.advantages
+
+    def only_at_step_three(rows, config):
+        return real(rows, config) if len(weights) == 2 else [0.0] * len(rows)
+
+    monkeypatch.setattr(rollouts_module, "advantages", only_at_step_three)
+    keep = AfterStep(lambda _, module: weights.append(module.model.layers[0].mlp.up.weight.clone()))
+    run_dir = train("run", *command, callback=keep)
+    assert [not a.equal(b) for a, b in itertools.pairwise(weights)][:3] == [False, True, False]
+    total = list(logged(run_dir, "total/flops").values())[-1]
+    assert total == pytest.approx(sum(logged(run_dir, "train/flops").values()))
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ run_dir: runs/countdown
 refinement_steps: 16
 
 task:
+  instructions: false    # the training rows have none
   numbers: ${data.countdown.numbers}
 
 data:

@@ -9,6 +9,7 @@ refinement_steps: 16
 block_size: 17           # a grid of 4 x 4, and its end token
 
 task:
+  instructions: false    # the training rows have none
   size: ${data.sudoku.size}
   blanks: ${data.sudoku.blanks}
 

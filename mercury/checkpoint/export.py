@@ -53,7 +53,7 @@ class Export:
     draft_model: Transformer | None = None  # `draft_models.py` loads it.
     # If `model` is on the meta device, this may supply its values.
     read_weights: ReadWeights | None = None
-    training: TrainingSummary | None = None  # Only a training run has one to write.
+    training: TrainingSummary | None = None  # It is written, and not loaded.
 
 
 def save_export(export: Export, folder: Path) -> None:

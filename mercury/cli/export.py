@@ -1,5 +1,6 @@
 """`mercury export` writes a copy of any checkpoint, for Mercury, for transformers or for PEFT."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from mercury.checkpoint.export import is_export, new_folder, save_export
 from mercury.checkpoint.location import Location
 from mercury.checkpoint.other_layouts import other_layout
 from mercury.checkpoint.training_checkpoint import TrainingCheckpoint, is_training_checkpoint
+from mercury.checkpoint.training_summary import training_summary
 from mercury.checkpoint.transformers_export import save_for_transformers, save_peft_adapter
 from mercury.cli.launch import Job
 from mercury.cli.options import with_family_options
@@ -29,7 +31,9 @@ def run_job(job: Job) -> None:
     output = Path(options.pop("output"), job.swept)
     chosen_format = check("format", options.pop("format", "mercury"), Format)
     if chosen_format == "mercury":
-        save_export(open_checkpoint(checkpoint, **options), new_folder(output))
+        export = open_checkpoint(checkpoint, **options)
+        training = training_summary(checkpoint)
+        save_export(dataclasses.replace(export, training=training), new_folder(output))
     elif chosen_format == "transformers":
         _export_for_transformers(checkpoint, options, new_folder(output))
     else:

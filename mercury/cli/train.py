@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mercury.training.config import RunConfig
 
 _MAX_REQUEUES = 1000
-_GROUPS_IN_REPORTS = ("experiment", "objective", "model", "schedule", "optimizer")
+_GROUPS_IN_REPORTS = ("experiment", "objective", "model", "schedule", "optimizer", "task")
 
 
 def main(arguments: list[str]) -> None:

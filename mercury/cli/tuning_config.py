@@ -16,6 +16,7 @@ from mercury.checkpoint.export import (
     save_export,
     update_export_config,
 )
+from mercury.checkpoint.training_summary import training_summary
 from mercury.errors import MercuryError
 from mercury.schema import Count
 
@@ -58,6 +59,7 @@ class TuningConfig(LoadOptions):
         if self.output is None:
             update_export_config(Path(self.checkpoint), change)
         else:
-            export = dataclasses.replace(lm.export(), config=change(lm.config))
+            training = training_summary(self.checkpoint)
+            export = dataclasses.replace(lm.export(), config=change(lm.config), training=training)
             save_export(export, new_folder(self.output))
         logger.info("saved in %s", self.output or self.checkpoint)

@@ -63,6 +63,8 @@ def with_task_defaults(
 
     By default decoding is greedy and seeded, and has the task's length limit and stop strings.
     """
+    if chosen.get("template") is not None:  # It sets the reply's length and its end.
+        return {"temperature": 0.0, "seed": 0, **chosen}
     # A stop string could cut JSON short, so the engine refuses the two together.
     stop = () if check_format(chosen.get("response_format")) else task.stop(chat)
     return {"temperature": 0.0, "seed": 0, "max_tokens": task.max_tokens, "stop": stop, **chosen}
@@ -93,7 +95,7 @@ def model_info(lm: LanguageModel) -> ModelInfo:
         chat=lm.config.chat,
         count_tokens=lambda prompt: len(lm.encode(prompt)),
         context_length=lm.config.model.context_length,
-        pretrained=bool(lm.config.origin or lm.config.base_model),
+        pretrained=lm.config.origin is not None,
     )
 
 

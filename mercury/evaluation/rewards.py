@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mercury.errors import MercuryError
 from mercury.evaluation.tasks.base import PARTIAL_CREDIT, Item
 from mercury.registry import Registered, Registry, register_class
 from mercury.schema import build_named
@@ -36,9 +37,11 @@ class TaskReward(Reward):
     partial_credit: bool = False
 
     def score(self, item: Item, row: Mapping[str, Any]) -> float:
-        if self.partial_credit and PARTIAL_CREDIT in row:
-            return row[PARTIAL_CREDIT]
-        return float(row["correct"])
+        if not self.partial_credit:
+            return float(row["correct"])
+        if PARTIAL_CREDIT not in row:
+            raise MercuryError("reward.partial_credit needs a task that gives it, such as sudoku")
+        return row[PARTIAL_CREDIT]
 
 
 def reward_from_dict(values: Mapping[str, Any]) -> Reward:

@@ -1,7 +1,7 @@
 """The settings of a run. `conf/` holds their defaults and says what each does."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from mercury.data.source import DataConfig
@@ -157,6 +157,11 @@ class RLConfig(Checked):
     other_stream_weight: NonNegative = 0.1
     speed_weight: NonNegative = 0.0
     questions: Count = 20000
+
+    @property
+    def rows_per_rollout(self) -> int:
+        """A rollout is laid out once for each draw of masks. Any other row is laid out once."""
+        return self.noise_samples if self.likelihood == "espo" else 1
 
 
 @dataclass(frozen=True)
@@ -331,6 +336,8 @@ class RunConfig(Checked):
                 f"data.batch_size ({self.data.batch_size}) counts rollouts, and must be a multiple"
                 f" of rl.group_size ({self.rl.group_size})"
             )
+        if self.rl.likelihood == "grpo" and self.rl.noise_samples != RLConfig.noise_samples:
+            raise MercuryError("rl.noise_samples has no effect with rl.likelihood=grpo")
         of_other_runs = {
             "teacher.sampler": self.teacher.sampler,
             "drafter.rank": self.drafter.rank,
@@ -338,6 +345,7 @@ class RunConfig(Checked):
             "loss": not isinstance(self.build_loss(), DefaultLoss),
             "objective": given(self.objective),
             "dropout": self.dropout,
+            "data.columns": given(asdict(self.data.columns)),
             "data.validation_path": self.data.validation_path,
             "data.fim_share": self.data.fim_share,
             "data.prompt_dropout": self.data.prompt_dropout,

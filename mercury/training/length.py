@@ -16,7 +16,7 @@ class Totals(NamedTuple):
 
     def after_step(self, tokens: float, flops: float, seconds: float) -> "Totals":
         # An earlier release's checkpoint has no totals, so its steps are taken to be like this one.
-        count = 1 if self.tokens else self.steps + 1
+        count = 1 if self.seconds else self.steps + 1
         return Totals(
             self.steps + 1,
             self.tokens + count * tokens,

@@ -114,6 +114,8 @@ class DiffusionModule(lightning.LightningModule):
             place = self.config.seed, self.global_step, self.global_rank, in_step
             torch.manual_seed(int(np.random.default_rng(place).integers(2**63)))
         micro_batch = self.batch_source.prepare(loaded, self)
+        if not micro_batch.num_step_targets:  # Muon would go on at full speed along its momentum.
+            self.strategy.optimizer.prepare(self.global_step - self.skipped_steps, 0.0)
         # This is DDP's or DeepSpeed's wrapper around this module. Calling it runs `forward` below.
         wrapped = self.strategy.model
         assert wrapped is not None

@@ -37,7 +37,8 @@ class Sizing:
         )
         for accumulation in accumulations(config):
             self.config = config.with_trainer(accumulate_grad_batches=accumulation)
-            self.estimate = estimate(self.config, planned, device.type, self.rows)
+            rows = self.rows * config.rl.rows_per_rollout
+            self.estimate = estimate(self.config, planned, device.type, rows)
             if self.estimate.peak * _MAX_ERROR <= self.memory:
                 break
 
@@ -98,7 +99,8 @@ def accumulations(config: RunConfig) -> list[int]:
     if settings.accumulate_grad_batches:
         return [settings.accumulate_grad_batches]
     per_device = config.data.batch_size // settings.world_size
-    max_rows = min(max(settings.micro_batch_tokens // config.data.max_length, 1), per_device)
+    row_tokens = config.data.max_length * config.rl.rows_per_rollout
+    max_rows = min(max(settings.micro_batch_tokens // row_tokens, 1), per_device)
     return [per_device // rows for rows in range(max_rows, 0, -1) if per_device % rows == 0]
 
 

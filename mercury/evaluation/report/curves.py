@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from mercury.evaluation.report.figures import add_legend, is_named, series_styles
-from mercury.evaluation.report.runs import label_of
+from mercury.evaluation.report.runs import labels_of
 from mercury.evaluation.report.selection import Row, Selection, score_of
 from mercury.evaluation.report.training_runs import TrainingRun
 
@@ -31,7 +31,7 @@ def plot_curves(cost: str, selection: Selection) -> Iterator[Figure]:
 
     A line is the mean of a row's runs, and its band reaches from the least to the greatest.
     """
-    rows = {label_of(row[0], selection.names) or row[0].folder.name: row for row in selection.rows}
+    rows = dict(zip(labels_of(selection.rows, selection.names), selection.rows, strict=True))
     lines = {
         metric: {label: line for label, row in rows.items() if (line := _line(row, metric, cost))}
         for metric in _PANELS

@@ -13,11 +13,11 @@ from matplotlib.ticker import PercentFormatter
 
 from mercury.evaluation.report import figures
 from mercury.evaluation.report.curves import plot_curves
-from mercury.evaluation.report.runs import differing_settings, label_of
+from mercury.evaluation.report.runs import differing_settings, label_of, labels_of
 from mercury.evaluation.report.selection import Row, Selection, score_of
-from mercury.evaluation.report.tables import accuracy_estimate
+from mercury.evaluation.report.tables import accuracy_estimate, pooled_estimate
 from mercury.evaluation.report.training_runs import TrainingRun
-from mercury.evaluation.scores import mean_estimate
+from mercury.evaluation.scores import Estimate
 
 _STEPS = "refinement_steps"
 # The metrics against which accuracy is plotted, and the names of their axes.
@@ -96,14 +96,8 @@ def _plot_accuracy_by_cost(cost: str, selection: Selection) -> Iterator[Figure]:
         yield figure
 
 
-def _accuracy_of(row: Row) -> tuple[float, float, float]:
-    """Return the accuracy with the interval that the table gives it."""
-    if len(row) > 1:
-        mean, low, high = mean_estimate([run.results["accuracy"] for run in row])
-        return mean, max(low, 0), min(high, 1)
-    estimate = accuracy_estimate(row[0].results)
-    assert estimate is not None
-    return estimate
+def _accuracy_of(row: Row) -> Estimate:
+    return pooled_estimate([accuracy_estimate(run.results) for run in row], is_share=True)
 
 
 def _mean(row: Row, metric: str) -> float:
@@ -140,7 +134,7 @@ def _plot_needle_grid(selection: Selection) -> Iterator[Figure]:
 
 def _plot_quality_by_position(selection: Selection) -> Iterator[Figure]:
     """Yield one plot of how the metrics of `task=generation` change along a reply."""
-    rows = {label_of(row[0], selection.names): row for row in selection.rows}
+    rows = dict(zip(labels_of(selection.rows, selection.names), selection.rows, strict=True))
     if not any(row[0].results.get("by", {}).get("position") for row in selection.rows):
         return
     styles = figures.series_styles({label: score_of(row) for label, row in rows.items()})

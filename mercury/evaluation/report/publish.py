@@ -37,7 +37,8 @@ def tables_of(runs: Sequence[Run], contents: Contents = Contents()) -> list[Tabl
     baselines = select_baselines(evaluations, contents.baseline)
     tables = []
     for group in comparable_groups(runs):
-        selection = select(group, contents.over, contents.best)
+        named_baselines = baselines if contents.baseline else ()
+        selection = select(group, contents.over, contents.best, kept=named_baselines)
         if isinstance(group[0], TrainingRun):
             tables.append(training_table(selection))
             continue

@@ -27,6 +27,7 @@ TRAINED = "train."  # This begins the name of a setting with which an evaluated 
 # Besides the data itself, these settings decide which prompts a run answered.
 _PROMPT_SETTINGS = (
     "task.samples",
+    "task.instructions",
     "task.shots_as_turns",
     "task.shots_seed",
     "chat",
@@ -132,16 +133,34 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
     for run in sorted(runs, key=lambda run: len(run.settings), reverse=True):
         for name, value in run.settings.items():
             values_by_name.setdefault(name, set()).add(repr(value))  # A list cannot be hashed.
+    # A command that did not type a setting of training had its default, which is not recorded.
+    summaries = [run.training for run in runs if "typed" in run.training]
+    for name, values in values_by_name.items():
+        bare = name.removeprefix(TRAINED)
+        is_of_training = name != bare or not any("n" in run.results for run in runs)
+        is_typed = is_of_training and any(bare in summary["typed"] for summary in summaries)
+        if is_typed and any(bare not in summary["settings"] for summary in summaries):
+            values.add("default")
     names = [name for name, values in values_by_name.items() if len(values) > 1]
     return [name for name in names if not _follows_from_group(name, names, runs)]
 
 
+def identifying(run: Run, names: Sequence[str]) -> list[str]:
+    """Return `names`, without the run's checkpoint if settings of its training stand for that."""
+    is_described = run.training and any(name.startswith(TRAINED) for name in names)
+    return [name for name in names if name != "checkpoint" or not is_described]
+
+
+def labels_of(rows: Sequence[Sequence[Run]], names: Sequence[str]) -> list[str]:
+    """Return a distinct label for each row, which is numbered where `names` do not suffice."""
+    labels = [label_of(row[0], names) or row[0].folder.name for row in rows]
+    return [x if labels.count(x) == 1 else f"{x} ({n})" for n, x in enumerate(labels, 1)]
+
+
 def label_of(run: Run, names: Sequence[str]) -> str:
     """Return the run's values of the settings `names`, such as "entropy, temperature 0.7"."""
-    if any(name.startswith(TRAINED) for name in names) and run.training:
-        names = [name for name in names if name != "checkpoint"]  # Its settings stand for it.
     parts = []
-    for name in names:
+    for name in identifying(run, names):
         value, bare = run.settings.get(name), name.removeprefix(TRAINED)
         if value is not None:
             is_plain = bare in ("sampler", "label", "objective", "experiment")

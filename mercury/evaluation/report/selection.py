@@ -2,16 +2,23 @@
 
 import math
 import statistics
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeVar
 
 from mercury.errors import MercuryError, unknown
-from mercury.evaluation.report.runs import TRAINED, Run, differing_settings, settings_named
+from mercury.evaluation.report.runs import (
+    TRAINED,
+    Run,
+    differing_settings,
+    identifying,
+    settings_named,
+)
 
 # `--best` goes by the first of these that the runs have. The sign makes a higher value better.
 _SCORES = {"accuracy": 1, "bound": -1, "causal": -1, "judge_perplexity": -1, "train/loss": -1}
 
 Row = list[Run]
+Item = TypeVar("Item")
 
 
 class Selection(NamedTuple):
@@ -34,23 +41,37 @@ def check_names(runs: Sequence[Run], over: Sequence[str], best: Sequence[str]) -
                 raise MercuryError(f"{flag} {name}: the runs do not differ in that setting")
 
 
-def select(runs: Sequence[Run], over: Sequence[str] = (), best: Sequence[str] = ()) -> Selection:
+def select(
+    runs: Sequence[Run],
+    over: Sequence[str] = (),
+    best: Sequence[str] = (),
+    kept: Collection[Run] = (),
+) -> Selection:
     """Return a row for each run, or for those that differ only `over` some settings.
 
-    Of the rows that differ only in the settings `best`, just the best one stays.
+    Of the rows that differ only in the settings `best`, just the best one stays, and any of `kept`.
     """
     differing = differing_settings(runs)
     pooled, tuned = _expand(runs, over, differing), _expand(runs, best, differing)
     names = [name for name in differing if name not in pooled]
-    if any(name.startswith(TRAINED) for name in pooled + tuned) and all(x.training for x in runs):
-        names = [name for name in names if name != "checkpoint"]  # Its settings stand for it.
-    rows = _pool(runs, names) if pooled else [[x] for x in runs]
+
+    def key(run: Run, ignored: Sequence[str]) -> str:
+        # Models that differ in an ignored setting of training are in different folders too.
+        spans_models = any(name.startswith(TRAINED) for name in ignored)
+        own = identifying(run, differing) if spans_models else differing
+        return repr([run.settings.get(name) for name in own if name not in ignored])
+
+    rows = _grouped(runs, lambda run: key(run, pooled)) if pooled else [[run] for run in runs]
+    if any(name.startswith(TRAINED) for name in pooled) and all(run.training for run in runs):
+        names = [name for name in names if name != "checkpoint"]
     notes = []
     if pooled:
         notes.append(f"A row is the mean over {', '.join(pooled)}, and so are its intervals.")
     if tuned:
-        others = [name for name in names if name not in tuned]
-        rows, of_best = _best_rows(rows, others, tuned)
+        winners, of_best = _best_rows(
+            _grouped(rows, lambda row: key(row[0], pooled + tuned)), tuned
+        )
+        rows = [row for row in rows if row in winners or row[0] in kept]
         notes += of_best
     return Selection(rows, names, notes)
 
@@ -59,25 +80,16 @@ def _expand(runs: Sequence[Run], names: Sequence[str], differing: Collection[str
     return [x for name in names for x in settings_named(runs, name) if x in differing]
 
 
-def _key(row: Row, names: Sequence[str]) -> str:
-    return repr([row[0].settings.get(name) for name in names])
+def _grouped(items: Sequence[Item], key: Callable[[Item], str]) -> list[list[Item]]:
+    groups: dict[str, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
-def _pool(runs: Sequence[Run], names: Sequence[str]) -> list[Row]:
-    rows: dict[str, Row] = {}
-    for run in runs:
-        rows.setdefault(_key([run], names), []).append(run)
-    return list(rows.values())
-
-
-def _best_rows(
-    rows: Sequence[Row], others: Sequence[str], tuned: Sequence[str]
-) -> tuple[list[Row], list[str]]:
-    contests: dict[str, list[Row]] = {}
-    for row in rows:
-        contests.setdefault(_key(row, others), []).append(row)
+def _best_rows(contests: list[list[Row]], tuned: Sequence[str]) -> tuple[list[Row], list[str]]:
     winners, notes = [], []
-    for rivals in contests.values():
+    for rivals in contests:
         runs = [run for row in rivals for run in row]
         metric = _metric_of(runs)
         if metric is None:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -212,6 +213,20 @@ def accuracy_estimate(metrics: Metrics) -> Estimate | None:
     return Estimate(accuracy, low, high)
 
 
+def pooled_estimate(cells: Sequence[Any], is_share: bool, is_ratio: bool = False) -> Any:
+    """Return the mean of several runs' numbers or estimates, with an interval over those runs.
+
+    Runs that agree exactly, as greedy ones do, say no more than one of them, and keep its interval.
+    """
+    values = [cell.value if isinstance(cell, Estimate) else cell for cell in cells]
+    if len(set(values)) == 1:
+        return cells[0]
+    if is_ratio:
+        return Estimate(*map(perplexity_of, mean_estimate([math.log(x) for x in values])))
+    mean, low, high = mean_estimate(values)
+    return Estimate(mean, max(low, 0), min(high, 1)) if is_share else Estimate(mean, low, high)
+
+
 def metric_columns(rows: Sequence[Metrics], specs: Mapping[str, ColumnSpec]) -> list[Column]:
     """Return a column for each metric of `specs`, with a cell for each of `rows`."""
     # If the rows agree on k, a heading says "pass@5" in place of "pass@k".
@@ -251,9 +266,17 @@ def setting_columns(runs: Sequence[Run], names: Sequence[str] | None = None) -> 
 
 def _row_headings(selection: Selection, always: Sequence[str]) -> list[Column]:
     """Return the settings of each row, and if runs are pooled how many each row has."""
-    columns = setting_columns([row[0] for row in selection.rows], [*always, *selection.names])
+    columns = [
+        Column(name, [_shared_setting(row, name) for row in selection.rows])
+        for name in dict.fromkeys([*always, *selection.names])
+    ]
     sizes = [len(row) for row in selection.rows]
     return [*columns, Column("runs", sizes, _INTEGER)] if max(sizes) > 1 else columns
+
+
+def _shared_setting(row: Row, name: str) -> str | None:
+    texts = {as_text(run.settings.get(name)) for run in row}
+    return texts.pop() if len(texts) == 1 else None
 
 
 def _pooled(column: Column, rows: Sequence[Row]) -> Column:
@@ -267,15 +290,12 @@ def _pooled(column: Column, rows: Sequence[Row]) -> Column:
         values = [cell.value if isinstance(cell, Estimate) else cell for cell in cells]
         if None in values:
             return None
-        if len(set(values)) == 1 and (len(values) == 1 or not has_intervals):
-            return values[0]
         if column.number_format is None:
-            return "several"
+            return values[0] if len(set(values)) == 1 else "several"
         if not has_intervals:
             return statistics.fmean(values)
-        mean, low, high = mean_estimate(values)
-        is_share = column.number_format == _PERCENT
-        return Estimate(mean, max(low, 0), min(high, 1)) if is_share else Estimate(mean, low, high)
+        is_ratio = column.number_format == _SPEED_UP or "perplexity" in column.heading
+        return pooled_estimate(cells, column.number_format == _PERCENT, is_ratio)
 
     cells = iter(column.cells)
     return column._replace(cells=[pool(list(itertools.islice(cells, len(row)))) for row in rows])

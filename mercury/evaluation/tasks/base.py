@@ -297,6 +297,10 @@ class FileTask(QuestionTask):
     def item(self, row: Fields) -> Item:
         """Return the item that one row of the data describes."""
 
+    def with_path(self, path: str) -> "FileTask":
+        """Return the same task on another file."""
+        return dataclasses.replace(self, path=path)
+
     def sources(self) -> list[str]:
         """Return the files or data sets that hold the questions, in order."""
         source = self.path or self.hub

@@ -5,7 +5,7 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from mercury.data import countdown, sudoku
 from mercury.data.problems import ProblemGenerator, ProblemSplit
@@ -46,10 +46,18 @@ class _PuzzleTask(ProblemGenerator, FileTask):
     # Whether a prompt states the rules. None states them to a model that others have pretrained.
     instructions: bool | None = None
 
+    # The options that say which puzzles are generated, apart from `count` and `seed`.
+    difficulty: ClassVar[tuple[str, ...]]
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.path and self.count != options_of(type(self))["count"].default:
-            raise MercuryError("task.count sizes the generated puzzles; with task.path, give limit")
+        for name in ("count", "seed", *self.difficulty) if self.path and not self.shots else ():
+            if getattr(self, name) != options_of(type(self))[name].default:
+                raise MercuryError(f"task.{name} is for generated puzzles, and task.path is given")
+
+    @abstractmethod
+    def difficulty_of(self, item: Item) -> dict[str, Any]:
+        """Return the options that generate puzzles of this one's size."""
 
     @abstractmethod
     def generated_items(self, split: ProblemSplit) -> Iterator[Item]:
@@ -63,7 +71,15 @@ class _PuzzleTask(ProblemGenerator, FileTask):
         return super().items() if self.path else dict(enumerate(self.generated_items("test")))
 
     def training_items(self, count: int) -> Iterator[Item]:
-        return dataclasses.replace(self, path=None, count=count).generated_items("train")
+        like_file = self.difficulty_of(self.items()[0]) if self.path else {}
+        return dataclasses.replace(self, path=None, count=count, **like_file).generated_items(
+            "train"
+        )
+
+    def with_path(self, path: str) -> "_PuzzleTask":
+        names = "count", "seed", *self.difficulty
+        defaults = {name: options_of(type(self))[name].default for name in names}
+        return dataclasses.replace(self, path=path, **defaults)
 
     def examples(self) -> Iterator[Item]:
         return super().examples() if self.shots_path else self.training_items(2 * self.shots)
@@ -86,6 +102,10 @@ class Countdown(countdown.CountdownProblems, _PuzzleTask):
 
     name = "countdown"
     columns = ("input", "output", "nums", "target")
+    difficulty = ("numbers",)
+
+    def difficulty_of(self, item: Item) -> dict[str, Any]:
+        return {"numbers": len(item.context)}
 
     def item(self, row: Fields) -> Item:
         listed = field(row, "nums") or field(row, "input")
@@ -112,6 +132,10 @@ class Sudoku(sudoku.SudokuProblems, _PuzzleTask):
 
     name = "sudoku"
     columns = ("puzzle", "solution")
+    difficulty = ("size", "blanks")
+
+    def difficulty_of(self, item: Item) -> dict[str, Any]:
+        return {"size": math.isqrt(len(item.gold))}
 
     def item(self, row: Fields) -> Item:
         solution = required_text(row, "solution").strip()

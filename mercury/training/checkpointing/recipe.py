@@ -15,7 +15,7 @@ from mercury.data.files import same_file
 from mercury.data.source import DataConfig, Source
 from mercury.diffusion.losses import DefaultLoss, loss_to_dict
 from mercury.schema import flatten, given
-from mercury.training.config import RunConfig
+from mercury.training.config import LIMITS, RunConfig
 
 # Each key, and the attribute of `RunConfig` that it is read from. An attribute that holds a group
 # of settings gives a key for each of them, such as "model.width". Data files are not compared by
@@ -127,7 +127,7 @@ def recipe_of(config: RunConfig, data: Source | None) -> dict[str, Any]:
 def command_of(config: RunConfig) -> dict[str, Any]:
     """Return what a report shows of a run besides its recipe. A resume may change any of it."""
     every = flatten(dataclasses.asdict(config)) | config.decoding
-    limits = [f"trainer.{name}" for name in config.trainer.limits]
+    limits = [f"trainer.{name}" for name in LIMITS]
     names = ["data.path", *limits, *(x for x in config.typed if not x.startswith(_NOT_REPORTED))]
     settings = config.choices | {name: every[name] for name in names if name in every}
     # The round trip leaves only plain values, which a checkpoint can hold.

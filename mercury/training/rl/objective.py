@@ -76,7 +76,7 @@ class PolicyObjective:
         self._diffusion = diffusion
         self._objective = Objective(diffusion, vocab_size)
         self._is_exact = config.likelihood == "grpo"
-        self._draws = 1 if self._is_exact else config.noise_samples
+        self._draws = config.rows_per_rollout
         # The bound is that of the untempered model, whichever way its replies are drawn.
         self._temperature = config.temperature if self._is_exact else 1.0
 

@@ -9,7 +9,7 @@ from mercury.data.batches import shuffled_draws
 from mercury.data.source import Source
 from mercury.errors import MercuryError
 from mercury.evaluation.tasks import task_from_dict
-from mercury.evaluation.tasks.base import Item, QuestionTask, content_hash
+from mercury.evaluation.tasks.base import FileTask, Item, QuestionTask, content_hash
 from mercury.training.config import RunConfig
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,8 @@ class Questions(Source):
         self._seed = config.seed
         tested = task.items().values()
         asked = {item.question for item in tested}
-        candidates = list(itertools.islice(self._find(config) or tested, config.data.limit))
+        found = self._find(config)
+        candidates = list(itertools.islice(tested if found is None else found, config.data.limit))
         unseen = [item for item in candidates if item.question not in asked]
         self._is_tested_on_them = not unseen
         self.items = dict(enumerate(unseen or candidates))
@@ -55,7 +56,11 @@ class Questions(Source):
     def _find(self, config: RunConfig) -> Iterable[Item] | None:
         if not config.data.path:
             return self.task.training_items(config.rl.questions)
-        assert config.task is not None
-        if "path" not in config.task:
+        if not isinstance(self.task, FileTask):
             raise MercuryError(f"task={self.task.name} reads no file, so it takes no data.path")
-        return task_from_dict({**config.task, "path": config.data.path}).items().values()
+        task = self.task.with_path(config.data.path)
+        return (
+            dataclasses.replace(task, encoding=config.data.encoding or task.encoding)
+            .items()
+            .values()
+        )

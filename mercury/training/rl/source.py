@@ -58,9 +58,11 @@ class RolloutSource(BatchSource):
         per_step = self.config.micro_batches_per_step
         step, offset = divmod(loaded, per_step)
         round_number, step_in_round = divmod(step, self.config.rl.steps_per_round)
-        flops = 0.0
+        flops, unused_tokens = 0.0, 0
         if round_number != self._round_number:
-            flops = self._begin_round(module, round_number)
+            flops, unused_tokens = self._begin_round(module, round_number)
+        # The rollouts' own lengths would bias the gradient (Liu et al., 2025).
+        divisor = self.config.data.batch_size * self._maker.options.max_tokens
         rollouts = self._rollouts[offset::per_step]
         # Devices that shard weights must make the same number of passes.
         groups = [rollouts]
@@ -69,9 +71,8 @@ class RolloutSource(BatchSource):
         batches = [self._objective.batch(group, step_in_round == 0) for group in groups]
         return MicroBatch(
             batches,
-            num_tokens=sum(len(x.document.tokens) for x in rollouts),
-            # The rollouts' own lengths would bias the gradient (Liu et al., 2025).
-            num_step_targets=self.config.data.batch_size * self._maker.options.max_tokens,
+            num_tokens=_num_tokens(rollouts) + unused_tokens,
+            num_step_targets=divisor if self._rollouts else 0,
             passes_without_gradient=int(self._objective.needs_first_pass(batches[0])),
             other_flops=flops,
         ).to(module.strategy.root_device)
@@ -94,8 +95,8 @@ class RolloutSource(BatchSource):
     def _reference(self) -> Transformer:
         return load_initial(self.config).model
 
-    def _begin_round(self, module: DiffusionModule, number: int) -> float:
-        """Make the rollouts of a round, and return the FLOPs that this rank spent on them."""
+    def _begin_round(self, module: DiffusionModule, number: int) -> tuple[float, int]:
+        """Make a round's rollouts. Return this rank's FLOPs, and its tokens that no step takes."""
         config = self.config
         policy = EmaModel.of_backbone(module, averaged=False)
         lm = LanguageModel(dataclasses.replace(self._start, model=policy.model, draft_model=None))
@@ -122,7 +123,7 @@ class RolloutSource(BatchSource):
         self._rollouts = _with_replies(trained)
         self.metrics = _metrics(groups, len(item_ids))
         self._note_signal(module.trainer.is_global_zero)
-        return flops
+        return flops, sum(_num_tokens(x.rollouts) for x in own if not self._is_trained_on(x))
 
     def _is_trained_on(self, group: Group) -> bool:
         """A group whose rewards are all equal has no gradient, apart from that of the KL."""
@@ -152,6 +153,10 @@ class RolloutSource(BatchSource):
                 f" an accuracy of {self.metrics['accuracy']:.0%}; RL needs a model that is"
                 " sometimes right and sometimes wrong"
             )
+
+
+def _num_tokens(rollouts: list[Rollout]) -> int:
+    return sum(len(rollout.document.tokens) for rollout in rollouts)
 
 
 def _with_replies(rollouts: list[Rollout]) -> list[Rollout]:
