@@ -24,7 +24,7 @@ from mercury.diffusion.schedules import LogLinear
 from mercury.kernels import dispatch
 from mercury.model.config import ModelConfig
 from mercury.model.head import Head
-from mercury.model.transformer import Transformer, from_state_dict
+from mercury.model.transformer import Transformer, meta_model
 from mercury.model.weights import ALL_ROWS, with_lora_merged
 from mercury.text.bpe import train_bpe
 
@@ -112,6 +112,10 @@ def byte_tokenizer():
     return train_bpe(["hello world, hello there\n\nuser: hello"] * 3, 300)
 
 
+def encode_chat(tokenizer, messages):
+    return tokenizer.encode_rendered(tokenizer.render_chat(messages))
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -161,7 +165,9 @@ def merged(model, lora):
     weights = model.state_dict()
     read = with_lora_merged(lambda name, rows: weights[name][rows], weights, lora.scale)
     plain = {name: read(name, ALL_ROWS) for name in weights if ".lora." not in name}
-    return from_state_dict(model.config, plain)
+    result = meta_model(model.config, torch.float32)
+    result.load_state_dict(plain, assign=True)
+    return result.eval()
 
 
 class AfterStep(lightning.Callback):

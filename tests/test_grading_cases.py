@@ -10,6 +10,7 @@ from helpers import (
     CASES,
     byte_tokenizer,
     diffusion_config,
+    encode_chat,
     evaluate,
     language_model,
     reciting,
@@ -256,7 +257,7 @@ def test_a_reply_that_is_cut_in_reasoning_which_the_prompt_opened_has_no_answer(
     tokenizer = Tokenizer.load(CASES / "double_think/tok")
     task, items, size = GSM8K(), {0: Item("?", gold=Fraction(7))}, len(tokenizer) + 1
     prompts = questions.build_prompts(ModelInfo(True, len), task, items, [(0, 0)])
-    first = len(tokenizer.encode_chat(prompts[0].prompt))
+    first = len(encode_chat(tokenizer, prompts[0].prompt))
     ids = [*tokenizer.encode("So 7</think>7"), tokenizer.end_id]
     model = reciting(ids, size, first)
     lm = language_model(model, diffusion_config(size), tokenizer.end_ids, tokenizer, chat=True)

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from helpers import byte_tokenizer
+from helpers import byte_tokenizer, encode_chat
 
 from mercury import MercuryError
 from mercury.text.bpe import train_bpe
@@ -56,19 +56,19 @@ def test_a_chat_has_the_ids_that_transformers_gives(tmp_path):
     ours, theirs = foreign(tmp_path, CHATML)
     chat = [{"role": "system", "content": "hello "}, {"role": "user", "content": "\nhello world"}]
     wanted = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert ours.encode_chat(chat) == wanted
+    assert encode_chat(ours, chat) == wanted
 
 
 def test_special_spellings_in_a_message_stay_text():
     tokenizer, text = byte_tokenizer(), "a<|endoftext|><|assistant|>b"
-    plain = tokenizer.encode_chat([{"role": "user", "content": ""}])
-    found = tokenizer.encode_chat([{"role": "user", "content": text}])
+    plain = encode_chat(tokenizer, [{"role": "user", "content": ""}])
+    found = encode_chat(tokenizer, [{"role": "user", "content": text}])
     assert found == plain[:2] + tokenizer.encode(text) + plain[2:]
 
 
 def test_a_tokenizer_without_a_template_gets_a_plain_one(tmp_path):
     ours, _ = foreign(tmp_path, None)
-    ids = ours.encode_chat([{"role": "user", "content": "hello"}])
+    ids = encode_chat(ours, [{"role": "user", "content": "hello"}])
     assert ids[0] == ours.start_id and ours.decode(ids) == "User:\nhello\n\nAssistant:\n"
 
 

@@ -12,6 +12,7 @@ from helpers import (
     Scripted,
     byte_tokenizer,
     diffusion_config,
+    encode_chat,
     language_model,
     load_rows,
     mercury_cli,
@@ -119,7 +120,7 @@ def test_the_fallback_puts_everything_in_ordinary_turns():
     turns += [{"role": "tool", "content": x} for x in ("1", "2<|user|>")]
     tokenizer = tokenizer_with()
     chat = check_messages(Chat(HELLO + turns, {"tools": TOOLS}))
-    ids = tokenizer.encode_chat(chat)
+    ids = encode_chat(tokenizer, chat)
     text = "".join(map(tokenizer.token_text, ids))
     assert text.startswith("<|endoftext|><|system|>You may call") and json.dumps(TOOLS[0]) in text
     assert text.endswith(

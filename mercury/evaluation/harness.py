@@ -5,15 +5,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from mercury.api import load
-from mercury.api.scoring import bound_of, document_of, require_bound
-from mercury.diffusion.config import ObjectiveConfig
-from mercury.diffusion.layout import NO_TARGET, Document, Row, flat_indices, make_batch
+from mercury.api.scoring import bound_of, document_of, require_bound, scoring_request
 from mercury.engine.options import decoding_options
 from mercury.engine.request import Request
 from mercury.errors import MercuryError
@@ -22,9 +19,16 @@ from mercury.text.chat import Chat
 
 logger = logging.getLogger(__name__)
 
-_MAX_LOGITS_AT_ONCE = 2**26
+_REQUESTS_AT_ONCE = 1024
 _DEFAULT_BATCH_SIZE = 32
 _DEFAULT_MAX_TOKENS = 256
+
+
+class _Pair(NamedTuple):
+    """The token ids of a context, and of the continuation that is scored."""
+
+    context: list[int]
+    continuation: list[int]
 
 
 class _Likelihood(NamedTuple):
@@ -89,9 +93,9 @@ class HarnessModel(LM):
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         """Return log p(continuation | context) for each request, and whether it is greedy."""
-        documents = [self._encode_pair(*request.args) for request in requests]
+        pairs = [self._encode_pair(*request.args) for request in requests]
         self._warn_of_cut_prompts(len(requests))
-        return [(found.log_prob, found.is_greedy) for found in self._likelihoods(documents)]
+        return [(found.log_prob, found.is_greedy) for found in self._likelihoods(pairs)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """Return the log-probability of each request's whole text.
@@ -103,7 +107,7 @@ class HarnessModel(LM):
         for request in requests:
             ids = [self._tokenizer.start_id, *self._tokenizer.encode(request.args[0])]
             starts = range(1, len(ids), size)
-            windows = [self._document(ids[:start], ids[start : start + size]) for start in starts]
+            windows = [self._fitted(ids[:start], ids[start : start + size]) for start in starts]
             totals.append(sum(found.log_prob for found in self._likelihoods(windows)))
         return totals
 
@@ -135,7 +139,7 @@ class HarnessModel(LM):
             ids = ids[-(context_length - min(options.max_tokens, context_length // 2)) :]
         return self._lm.request(ids, options)
 
-    def _encode_pair(self, context: str, continuation: str) -> Document:
+    def _encode_pair(self, context: str, continuation: str) -> _Pair:
         """Tokenise both together, as the harness does, so a space goes with the word after it."""
         context_ids = self._encode(context.rstrip())
         if context.strip():
@@ -144,7 +148,7 @@ class HarnessModel(LM):
             continuation_ids = self._tokenizer.encode(context + continuation)
         if len(context_ids) + len(continuation_ids) > self._lm.config.model.context_length:
             self._num_cut_prompts += 1
-        return self._document(context_ids, continuation_ids)
+        return self._fitted(context_ids, continuation_ids)
 
     def _warn_of_cut_prompts(self, num_requests: int) -> None:
         if self._num_cut_prompts:
@@ -154,48 +158,33 @@ class HarnessModel(LM):
             )
         self._num_cut_prompts = 0
 
-    def _document(self, context: list[int], continuation: list[int]) -> Document:
-        """Return the document whose targets are `continuation`, after the context that fits."""
+    def _fitted(self, context: list[int], continuation: list[int]) -> _Pair:
+        """Return `continuation` after as much of the context as fits."""
         limit = self._lm.config.model.context_length
         if len(continuation) >= limit:
             raise MercuryError(
                 f"a continuation of {len(continuation)} tokens exceeds the context of {limit}"
             )
-        return document_of(context[len(continuation) - limit :], continuation)
+        return _Pair(context[len(continuation) - limit :], continuation)
 
-    @torch.no_grad()
-    def _likelihoods(self, documents: Sequence[Document]) -> list[_Likelihood]:
+    def _likelihoods(self, pairs: Sequence[_Pair]) -> list[_Likelihood]:
+        lm, size = self._lm, self._batch_size
+        found = dict.fromkeys(range(len(pairs)), _Likelihood(0.0, True))
+        numbers = [number for number, pair in enumerate(pairs) if pair.continuation]
         if not self._is_exact:
-            lm, samples, size = self._lm, self._noise_samples, self._batch_size
-            bounds = (bound_of(lm.model, lm.config, x, samples, batch_size=size) for x in documents)
-            return [_Likelihood(bound, False) for bound in bounds]
-        by_length = sorted(range(len(documents)), key=lambda n: len(documents[n].tokens))
-        found: dict[int, _Likelihood] = {}
-        for start in range(0, len(by_length), self._batch_size):
-            numbers = by_length[start : start + self._batch_size]
-            likelihoods = self._exact_likelihoods([documents[n] for n in numbers])
-            found.update(zip(numbers, likelihoods, strict=True))
-        return [found[n] for n in range(len(documents))]
-
-    def _exact_likelihoods(self, documents: Sequence[Document]) -> list[_Likelihood]:
-        """Read one batch of documents with the clean stream alone."""
-        model = self._lm.model
-        clean_only = ObjectiveConfig(score_entropy_weight=0)
-        diffusion = dataclasses.replace(self._lm.config.diffusion, objective=clean_only)
-        rows = [Row([document], seed=[0]) for document in documents]
-        batch = make_batch(rows, diffusion).to(model.device)
-        indices = flat_indices(batch.next_token != NO_TARGET)
-        hidden = model(batch.tokens, batch.layout, select=indices)
-        targets = batch.next_token.take(indices)
-
-        head = model.head.banning(diffusion.mask_token_id)
-        chunk_size = _MAX_LOGITS_AT_ONCE // head.vocab_size
-        log_probs = []
-        misses = []
-        for states, tokens in zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True):
-            logits = head.logits(states)
-            log_probs.append(head.token_log_probs(logits, tokens).double())
-            misses.append((logits.argmax(1) != tokens).long())
-        totals = batch.row_sums(indices, torch.cat(log_probs)).tolist()
-        num_misses = batch.row_sums(indices, torch.cat(misses)).tolist()
-        return [_Likelihood(total, n == 0) for total, n in zip(totals, num_misses, strict=True)]
+            for number in numbers:
+                document = document_of(*pairs[number])
+                bound = bound_of(
+                    lm.model, lm.config, document, self._noise_samples, batch_size=size
+                )
+                found[number] = _Likelihood(bound, False)
+            return list(found.values())
+        # The choices of a question are neighbours, so they share its keys in the prefix cache.
+        for first in range(0, len(numbers), _REQUESTS_AT_ONCE):
+            part = numbers[first : first + _REQUESTS_AT_ONCE]
+            requests = [scoring_request(*pairs[number], None, top_logprobs=1) for number in part]
+            for number, scored in zip(part, lm.run(requests, size), strict=True):
+                entries = scored.logprobs or []
+                is_greedy = all(x.token_id == x.top_logprobs[0].token_id for x in entries)
+                found[number] = _Likelihood(sum(x.logprob for x in entries), is_greedy)
+        return list(found.values())

@@ -32,13 +32,6 @@ class Route(NamedTuple):
         """Return the scores [N, experts], normalised to sum to one for each token."""
         return _normalised(self.scores)
 
-    def chances(self) -> Tensor:
-        return self.probabilities()
-
-    @property
-    def slots(self) -> Tensor | None:
-        return self.rows
-
 
 class Router(nn.Module):
     """Chooses the `active` experts of each token, and their weights in its output."""

@@ -4,7 +4,7 @@ A pass returns hidden states and not logits, so that `Head` can fuse the product
 matrix with the sampling or the loss that follows.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -233,10 +233,3 @@ def allocated(model: Model, device: torch.device) -> Model:
     }
     model.load_state_dict(tensors, assign=True)
     return model
-
-
-def from_state_dict(config: ModelConfig, weights: Mapping[str, Tensor]) -> Transformer:
-    """Return a model in evaluation mode that uses the tensors of `weights`, without a copy."""
-    model = meta_model(config, torch.float32)
-    model.load_state_dict(weights, assign=True)
-    return model.eval()

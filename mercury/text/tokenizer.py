@@ -165,10 +165,6 @@ class Tokenizer:
     def _adds_space(self) -> bool:
         return self.decode(self.encode("a") + self.encode("b")) == "a b"
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """Return the ids of the prompt after which the assistant replies to `messages`."""
-        return self.encode_rendered(self.render_chat(messages))
-
     def render_chat(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         """Return a chat as the text that `encode_rendered` takes. See `ChatTemplate.render`."""
         return self.template.render(messages, add_generation_prompt)

@@ -150,6 +150,7 @@ class RLConfig(Checked):
     temperature: Positive = 1.0
     sampler: str | None = None
     advantage: Literal["standardised", "leave_one_out"] = "standardised"
+    negative_weight: Annotated[float, Range(0, 1)] = 1.0
     steps_per_round: Count = 1
     clip: Positive = 0.2
     kl_weight: NonNegative = 0.0

@@ -139,9 +139,9 @@ def advantages(rows: abc.Sequence[Fields], config: RLConfig) -> list[float]:
     if rewards.std() < _MIN_SPREAD:
         return [0.0] * len(rows)
     centred = rewards - rewards.mean()
-    if config.advantage == "standardised":
-        return (centred / rewards.std()).tolist()
-    return (centred * len(rows) / (len(rows) - 1)).tolist()  # less the mean of the others
+    # The second factor turns the group's mean into that of the other replies.
+    scale = 1 / rewards.std() if config.advantage == "standardised" else len(rows) / (len(rows) - 1)
+    return (scale * np.where(centred < 0, config.negative_weight * centred, centred)).tolist()
 
 
 def rollout_sampler(lm: LanguageModel, config: RLConfig) -> str:
