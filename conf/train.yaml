@@ -73,7 +73,7 @@ rl:                      # train on the model's own replies to `task`; see exper
   temperature: 1.0       # of the rollouts
   sampler: null          # of the rollouts; null is autoregressive for grpo, and diffusion for espo
   advantage: standardised  # or leave_one_out, which gives an unbiased gradient
-  negative_weight: 1.0   # multiplies the advantages that are negative
+  negative_weight: null  # multiplies the advantages that are negative (1 for grpo, 0 for espo)
   steps_per_round: 1     # optimizer steps on each round of rollouts
   clip: 0.2              # how far a later step of a round may move a likelihood ratio from 1
   kl_weight: 0.0         # on the divergence from init_from

@@ -219,6 +219,7 @@ def test_speed_counts_only_among_right_replies():
     fast, slow, *wrong = advantages(rows, RLConfig(speed_weight=0.5))
     assert fast > slow > wrong[0] == wrong[1]
     assert advantages(rows[:2], RLConfig()) == [0, 0]
+    assert advantages(rows, RLConfig("espo")) == [1, 1, 0, 0]
 
 
 PLUGIN = """

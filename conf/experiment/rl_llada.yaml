@@ -21,6 +21,7 @@ rl:
   likelihood: espo
   group_size: 6
   advantage: leave_one_out
+  negative_weight: 1.0
   steps_per_round: 8
   kl_weight: 0.003
   questions: 200000

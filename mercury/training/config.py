@@ -150,7 +150,7 @@ class RLConfig(Checked):
     temperature: Positive = 1.0
     sampler: str | None = None
     advantage: Literal["standardised", "leave_one_out"] = "standardised"
-    negative_weight: Annotated[float, Range(0, 1)] = 1.0
+    negative_weight: Annotated[float, Range(0, 1)] | None = None
     steps_per_round: Count = 1
     clip: Positive = 0.2
     kl_weight: NonNegative = 0.0
@@ -158,6 +158,12 @@ class RLConfig(Checked):
     other_stream_weight: NonNegative = 0.1
     speed_weight: NonNegative = 0.0
     questions: Count = 20000
+
+    @property
+    def weight_of_negatives(self) -> float:
+        """A lower bound can fall though the likelihood does not, so by default ESPO lowers none."""
+        default = 0.0 if self.likelihood == "espo" else 1.0
+        return default if self.negative_weight is None else self.negative_weight
 
     @property
     def rows_per_rollout(self) -> int:

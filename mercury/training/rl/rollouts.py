@@ -141,7 +141,7 @@ def advantages(rows: abc.Sequence[Fields], config: RLConfig) -> list[float]:
     centred = rewards - rewards.mean()
     # The second factor turns the group's mean into that of the other replies.
     scale = 1 / rewards.std() if config.advantage == "standardised" else len(rows) / (len(rows) - 1)
-    return (scale * np.where(centred < 0, config.negative_weight * centred, centred)).tolist()
+    return (scale * np.where(centred < 0, config.weight_of_negatives * centred, centred)).tolist()
 
 
 def rollout_sampler(lm: LanguageModel, config: RLConfig) -> str:

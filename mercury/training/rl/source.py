@@ -11,6 +11,7 @@ import itertools
 import logging
 import statistics
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from mercury.api import LanguageModel
@@ -105,8 +106,11 @@ class RolloutSource(BatchSource):
             lm, number, dict(module.strategy.own_share([*enumerate(item_ids)]))
         )
         flops = float(sum(row["flops"] for group in own for row in group.rows))
+        written = (rollout for group in own for rollout in group.rollouts)
+        unused_tokens = _num_tokens(itertools.filterfalse(self._is_trained_on, written))
+        own = [x._replace(rollouts=list(filter(self._is_trained_on, x.rollouts))) for x in own]
         for group in own:
-            if config.rl.steps_per_round > 1 and self._is_trained_on(group):
+            if config.rl.steps_per_round > 1:
                 flops += self._add_likelihoods(group, "old", policy.model)
             if config.rl.kl_weight:
                 flops += self._add_likelihoods(group, "reference", self._reference)
@@ -119,27 +123,25 @@ class RolloutSource(BatchSource):
                 f"{config.data.max_length}"
             )
         self._round_number = number
-        trained = [x for group in groups if self._is_trained_on(group) for x in group.rollouts]
-        self._rollouts = _with_replies(trained)
+        self._rollouts = [rollout for group in groups for rollout in group.rollouts]
         self.metrics = _metrics(groups, len(item_ids))
         self._note_signal(module.trainer.is_global_zero)
-        return flops, sum(_num_tokens(x.rollouts) for x in own if not self._is_trained_on(x))
+        return flops, unused_tokens
 
-    def _is_trained_on(self, group: Group) -> bool:
-        """A group whose rewards are all equal has no gradient, apart from that of the KL."""
-        return self.config.rl.kl_weight > 0 or any(x.advantage for x in group.rollouts)
+    def _is_trained_on(self, rollout: Rollout) -> bool:
+        """With no advantage only the KL has a gradient, and a stop string may leave no reply."""
+        has_gradient = rollout.advantage != 0 or self.config.rl.kl_weight > 0
+        return has_gradient and rollout.document.num_targets > 0
 
     def _add_likelihoods(self, group: Group, field: str, model: Transformer) -> float:
         """Fill in one field of the group's rollouts, and return the FLOPs that this took."""
         flops = 0.0
         size = self.config.data.batch_size // self.config.micro_batches_per_step
-        places = [index for index, x in enumerate(group.rollouts) if x.document.num_targets]
-        for first in range(0, len(places), size):
-            part = places[first : first + size]
-            batch = self._objective.batch([group.rollouts[index] for index in part])
+        for first in range(0, len(group.rollouts), size):
+            batch = self._objective.batch(group.rollouts[first : first + size])
             likelihoods, output = self._objective.log_likelihoods(model, batch.to(model.device))
             flops += flops_of(output, self._costs).item()
-            for index, values in zip(part, likelihoods, strict=True):
+            for index, values in enumerate(likelihoods, first):
                 change: Any = {field: values.tolist()}
                 group.rollouts[index] = group.rollouts[index]._replace(**change)
         return flops
@@ -155,13 +157,8 @@ class RolloutSource(BatchSource):
             )
 
 
-def _num_tokens(rollouts: list[Rollout]) -> int:
+def _num_tokens(rollouts: Iterable[Rollout]) -> int:
     return sum(len(rollout.document.tokens) for rollout in rollouts)
-
-
-def _with_replies(rollouts: list[Rollout]) -> list[Rollout]:
-    """Leave out those that a stop string has cut to nothing."""
-    return [rollout for rollout in rollouts if rollout.document.num_targets]
 
 
 def _metrics(groups: list[Group], num_asked: int) -> dict[str, float]:
