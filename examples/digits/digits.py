@@ -91,7 +91,7 @@ def caption(lm: Any, picture: np.ndarray) -> str:
 def draw(lm: Any, word: str, count: int) -> np.ndarray:
     """Return `count` pictures of the caption `word`, as [count, 64]."""
     replies = lm.generate(
-        [[START]] * count, template=[word, NUM_PIXELS], seed=_seeds(word, count), **_DRAWING
+        [[START]] * count, template=[word, NUM_PIXELS], seed=list(range(count)), **_DRAWING
     )
     return np.array([reply.token_ids[1:] for reply in replies])
 
@@ -125,10 +125,6 @@ def measure(lm: Any, train: Digits, held_out: Digits, drawings: int = 50) -> dic
         "median distance to the nearest training picture: drawings": np.median(distances(drawn)),
         "the same for held-out pictures": np.median(distances(held_out.pictures)),
     }
-
-
-def _seeds(word: str, count: int) -> list[int]:
-    return [CAPTIONS.index(word) * count + index for index in range(count)]
 
 
 def main(folder: str = "runs/digits", *options: str) -> None:

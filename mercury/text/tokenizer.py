@@ -124,7 +124,7 @@ class Tokenizer:
     def token_text(self, token: int) -> str:
         """Return the text that one token adds after others, with a special token spelt out."""
         if token not in self._token_texts:
-            before = self.encode("a")
+            before = self._probe("a")
             both = self._backend.decode([*before, token], clean_up_tokenization_spaces=False)
             self._token_texts[token] = both[len(self.decode(before)) :]
         return self._token_texts[token]
@@ -163,7 +163,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _adds_space(self) -> bool:
-        return self.decode(self.encode("a") + self.encode("b")) == "a b"
+        return self.decode(self._probe("a") + self._probe("b")) == "a b"
 
     def render_chat(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         """Return a chat as the text that `encode_rendered` takes. See `ChatTemplate.render`."""
@@ -187,9 +187,21 @@ class Tokenizer:
             raise MercuryError(f"the text is not valid Unicode: {error.reason}") from error
         splits = specials_are_text and self._special_tokens.search(text) is not None
         backend = self._splitting_backend if splits else self._backend
-        return backend.encode(
-            text, add_special_tokens=False, split_special_tokens=splits, verbose=False
-        )
+        try:
+            return backend.encode(
+                text, add_special_tokens=False, split_special_tokens=splits, verbose=False
+            )
+        except Exception as error:  # `tokenizers` raises this for a word that it has no token for.
+            raise MercuryError(
+                f"the tokenizer cannot encode {text!r:.40}: {first_line(error)}"
+            ) from error
+
+    def _probe(self, text: str) -> list[int]:
+        """Return the ids of a text of our own, or none if a closed vocabulary lacks it."""
+        try:
+            return self.encode(text)
+        except MercuryError:
+            return []
 
     @functools.cached_property
     def _splitting_backend(self) -> Any:
