@@ -22,10 +22,11 @@ TrainingSummary = dict[str, Any]  # `docs/api.md` lists the keys.
 def summarise(checkpoint: TrainingCheckpoint) -> TrainingSummary:
     """Return the summary of the run that wrote `checkpoint`, up to its step."""
     command = checkpoint.record.get("command", {})
+    settings = command.get("settings", {}) | checkpoint.record["recipe"]
     model = meta_model(checkpoint.config.model, torch.float32)
     return {
         "format_version": FORMAT_VERSION,
-        "settings": command.get("settings", {}) | checkpoint.record["recipe"],
+        "settings": json.loads(json.dumps(settings)),  # as they would be read from a file
         "typed": command.get("typed", []),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         **checkpoint.totals,
