@@ -138,7 +138,8 @@ def test_a_saved_model_carries_its_draft_model(tmp_path, draft_logits, draft_mod
 
 def test_a_tuned_copy_keeps_the_drafter_and_another_model_saved_there_does_not(tmp_path):
     lm = mercury.load(DFLASH / "target", draft_model=DFLASH / "drafter")
-    TuningConfig.save(SimpleNamespace(output=str(tmp_path / "copy")), lm, lambda config: config)
+    settings = SimpleNamespace(checkpoint=DFLASH / "target", output=str(tmp_path / "copy"))
+    TuningConfig.save(settings, lm, lambda config: config)
     assert mercury.load(tmp_path / "copy").drafting.draft_model is not None
     save_export(causal().export(), tmp_path / "copy")
     assert mercury.load(tmp_path / "copy").drafting.draft_model is None

@@ -32,7 +32,6 @@ from mercury.diffusion.objective import LossOutput, Objective, metric_means
 from mercury.extend import Loss, Term, register
 from mercury.model.head import Head
 from mercury.schema import flatten
-from mercury.training import run
 from mercury.training.batch_sources import CorpusSource
 from mercury.training.checkpointing.recipe import RECIPE_ATTRIBUTES
 from mercury.training.config import OptimizerConfig, RunConfig, TrainerConfig
@@ -354,14 +353,13 @@ def test_the_page_on_a_training_loop_runs_and_learns(export, tmp_path, monkeypat
 def test_a_batch_source_sees_the_live_model_and_the_step(train, monkeypatch):
     seen = []
 
-    class Watching(CorpusSource):
-        def prepare(self, loaded, model, step):
-            seen.append((step, model.embedding.sum().item()))
-            return loaded._replace(num_step_targets=2 * loaded.num_step_targets)
+    def watching(source, loaded, module):
+        seen.append((module.global_step, module.model.embedding.sum().item()))
+        return loaded._replace(num_step_targets=2 * loaded.num_step_targets)
 
     command = [*SHORT_RUN, "trainer.accumulate_grad_batches=2", "trainer.log_every_n_steps=1"]
     plain = logged(train("plain", *command), "train/grad_norm")[1]
-    monkeypatch.setattr(run, "batch_source_for", Watching)
+    monkeypatch.setattr(CorpusSource, "prepare", watching)
     assert logged(train("halved", *command), "train/grad_norm")[1] == pytest.approx(plain / 2)
     assert [step for step, _ in seen] == [0, 0, 1, 1] and seen[0] == seen[1]
     assert seen[1][1] != seen[2][1]
@@ -373,7 +371,8 @@ def test_every_setting_is_in_the_recipe_or_may_change_on_a_resume():
     config = RunConfig("a", DataConfig("a.txt"), OptimizerConfig(), TrainerConfig(1), **groups)
     free = "run_dir", "device", "trainer.", "logger.", "task", "data.workers", "data.cache_dir"
     by_content = "data.path", "data.validation_path"
-    free += ("block_drafter.",)  # test_block_drafter.py checks these, which few recipes have.
+    free += "choices", "typed"
+    free += "block_drafter.", "rl."  # Few recipes have these, and their own tests check them.
     settings = [name.removesuffix(".any") for name in flatten(dataclasses.asdict(config))]
     fixed = {name for name in settings if not name.startswith(free + by_content)}
     assert fixed == set(RECIPE_ATTRIBUTES.values())

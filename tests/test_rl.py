@@ -287,7 +287,11 @@ def test_a_round_with_no_signal_is_counted_once_and_moves_no_weight(train, rl, m
         return real(rows, config) if len(weights) == 2 else [0.0] * len(rows)
 
     monkeypatch.setattr(rollouts_module, "advantages", only_at_step_three)
-    keep = AfterStep(lambda _, module: weights.append(module.model.layers[0].mlp.up.weight.clone()))
+    keep = AfterStep(
+        lambda _, module: weights.append(
+            torch.cat([x.flatten() for x in module.model.parameters()])
+        )
+    )
     run_dir = train("run", *command, callback=keep)
     assert [not a.equal(b) for a, b in itertools.pairwise(weights)][:3] == [False, True, False]
     total = list(logged(run_dir, "total/flops").values())[-1]

@@ -54,13 +54,13 @@ def test_flops_are_those_of_the_products_that_are_needed(whole, monkeypatch):
         loss = Objective(config, 24).loss(model, batch)
         loss.total.backward()
     meter.add(MicroBatch([batch], 44, 38), loss)
-    _, speed = meter.finish_step(lambda x: x, 1e9)
+    _, cost = meter.finish_step(lambda x: x, 1)
     assert (batch.layout.document != PADDING).all()
     masked = (~visible(batch.layout, batch.layout)).sum() * 12 * 2 * 32
     skipped = (batch.tokens.numel() - loss.num_predictions.sum()) * 6 * 3 * 32 * 48
     head = loss.num_predictions.sum() * 2 * 32 * 24  # the counter has no rule for `addmm_`
-    assert speed["flops"] == counter.get_total_flops() - masked + skipped + head
-    assert speed["mfu"] * 1e9 / speed["flops"] == pytest.approx(speed["tokens_per_second"] / 44)
+    assert cost.flops == counter.get_total_flops() - masked + skipped + head
+    assert cost.tokens == 44
 
 
 def test_a_run_logs_noise_levels_speed_and_the_accuracy_that_its_export_has(train, tmp_path):

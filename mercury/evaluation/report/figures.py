@@ -104,7 +104,7 @@ def label_points(axes: Any, labels: Sequence[PointLabel]) -> None:
                 in_layout=False,
             )
             box = text.get_window_extent()
-            if not any(map(box.overlaps, taken)):
+            if box.x1 <= axes.bbox.x1 and not any(map(box.overlaps, taken)):
                 taken.append(box)
                 break
             text.remove()

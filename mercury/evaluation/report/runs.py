@@ -161,9 +161,9 @@ def label_of(run: Run, names: Sequence[str]) -> str:
     """Return the run's values of the settings `names`, such as "entropy, temperature 0.7"."""
     parts = []
     for name in identifying(run, names):
-        value, bare = run.settings.get(name), name.removeprefix(TRAINED)
+        value = run.settings.get(name)
         if value is not None:
-            is_plain = bare in ("sampler", "label", "objective", "experiment")
+            is_plain = name in ("sampler", "label", "objective", "experiment")
             parts.append(str(value) if is_plain else f"{name} {value}")
     return ", ".join(parts)
 
