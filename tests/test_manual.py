@@ -108,7 +108,9 @@ def shrunk(name, arguments, page):
         return own + ["trainer.max_steps=60", "optimizer.lr=0.02"] * (page == "walkthrough")
     if "predictions" in typed:
         return []
-    short = ["max_tokens=12"] * (name in ("evaluate", "sample"))
+    short = ["max_tokens=12"] * (
+        name in ("evaluate", "sample") and typed.get("task") != "perplexity"
+    )
     return SHRUNK.get(name, []) + short + SMALL[:4] * (name == "bench" and "model" in typed)
 
 

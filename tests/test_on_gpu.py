@@ -246,6 +246,24 @@ def test_penalties_logprobs_tools_and_decisions(export, sampler):
     assert sum(probabilities_of(decided)[0]) == pytest.approx(1)
 
 
+def test_a_template_with_guidance(export):
+    options = {"template": ["Then", 2, " has", 1], "guidance": 2.0, "logprobs": 0, "seed": 0}
+    options |= {"refinement_steps": 1, "temperature": 0}
+    replies = (mercury.load(export, device=x).generate("Ava", **options) for x in ("cuda", "cpu"))
+    found, wanted = ([entry.logprob for entry in reply.logprobs] for reply in replies)
+    assert found == pytest.approx(wanted, abs=0.02)
+
+
+@pytest.mark.parametrize("likelihood", ["grpo", "espo"])
+def test_rl(export, train, likelihood):
+    options = ["experiment=rl", f"init_from={export}", "task=word_problems", "task.count=2"]
+    options += ["rl.questions=4", "rl.group_size=2", "data.batch_size=2", "max_tokens=2"]
+    options += ["rl.steps_per_round=2", "rl.kl_weight=0.1", "trainer.max_steps=2"]
+    run_dir = train("run", *options, f"rl.likelihood={likelihood}")
+    assert 0 <= logged(run_dir, "train/kl")[2] < 0.1
+    assert logged(run_dir, "train/skipped_steps") == {2: 0}
+
+
 def test_the_server(export):
     from mercury.serving.access import Access
     from mercury.serving.app import make_app

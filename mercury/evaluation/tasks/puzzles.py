@@ -139,13 +139,14 @@ class Sudoku(sudoku.SudokuProblems, _PuzzleTask):
 
     def item(self, row: Fields) -> Item:
         solution = required_text(row, "solution").strip()
-        # A program that took the puzzle for a number has dropped its leading zeros.
-        puzzle = required_text(row, "puzzle").strip().replace(".", "0").zfill(len(solution))
+        puzzle = required_text(row, "puzzle").strip().replace(".", "0")
         if len(solution) not in _GRID_CELLS or not re.fullmatch("[0-9]+", puzzle + solution):
             raise MercuryError(
                 f"a grid is 16 or 81 digits, got {puzzle!r:.90} and {solution!r:.90};"
                 " a spreadsheet must keep these columns as text"
             )
+        # A program that took the puzzle for a number has dropped its leading zeros.
+        puzzle = puzzle.zfill(len(solution))
         if not sudoku.is_solution(list(map(int, solution)), list(map(int, puzzle))):
             raise MercuryError(
                 f"{solution} does not solve {puzzle:.90}; a spreadsheet must keep these as text"
