@@ -106,7 +106,7 @@ def shrunk(name, arguments, page):
             "block_drafter": ["teacher.max_tokens=8"],
         }.get(typed["experiment"], [])
         return own + ["trainer.max_steps=60", "optimizer.lr=0.02"] * (page == "walkthrough")
-    if "predictions" in typed:
+    if "predictions" in typed or "--template" in typed:
         return []
     short = ["max_tokens=12"] * (
         name in ("evaluate", "sample") and typed.get("task") != "perplexity"

@@ -12,7 +12,6 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mercury.atomic import made_once
 from mercury.data.files import cache_path
@@ -78,7 +77,8 @@ class Corpus:
     @property
     def has_prompts(self) -> bool:
         """Whether any row is a prompt with its reply, and not text."""
-        return bool(pc.max(pc.list_flatten(self._table.data.column("canvas"))).as_py())
+        chunks = self._table.data.column("canvas").chunks
+        return any(chunk.flatten().to_numpy().any() for chunk in chunks)
 
     def rows(self) -> Iterator[list[Document]]:
         """Yield every row, and then an empty one for each example that was too long."""
