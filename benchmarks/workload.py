@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import mercury
 from mercury.api import LanguageModel
+from mercury.cli.generated_configs import generated_configs
 from mercury.cli.launch import CONF
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import Batch, Document, Row, make_batch
@@ -44,7 +45,7 @@ def resident_bytes(field: str = "VmRSS") -> int:
 
 
 def preset(name: str, vocab: int, context: int, *edits: str) -> tuple[ModelConfig, DiffusionConfig]:
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with generated_configs("info"), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         shape: Any = OmegaConf.to_container(hydra.compose("info", [f"model={name}", *edits]).model)
     config = build(ModelConfig, {**given(shape), "vocab_size": vocab, "context_length": context})
     return config, DiffusionConfig(mask_token_id=vocab - 1)

@@ -1,9 +1,10 @@
 """`mercury bench`."""
 
 import csv
+import importlib
 
 import pytest
-from helpers import mercury_cli, refusal
+from helpers import ROOT, mercury_cli, refusal
 
 
 def bench(capsys, *arguments):
@@ -39,3 +40,9 @@ def test_bench_counts_fixed_passes_for_a_preset_and_a_checkpoint(capsys, export)
 )
 def test_bench_refuses(export, options, cause):
     assert cause in refusal("bench", *options.replace("EXPORT", f"checkpoint={export}").split())
+
+
+def test_the_benchmark_scripts_find_a_preset(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    shape, _ = importlib.import_module("workload").preset("tiny", 100, 64, "model.layers=2")
+    assert (shape.layers, shape.width, shape.vocab_size) == (2, 96, 100)
