@@ -87,9 +87,8 @@ class EmaModel:
     def _gather(self, name: str, rows: slice) -> Tensor:
         module = self._module
         if name in module.buffer_ema:
-            return (module.buffer_ema[name] if self._averaged else module.model.get_buffer(name))[
-                rows
-            ]
+            buffer = module.buffer_ema[name] if self._averaged else module.model.get_buffer(name)
+            return buffer[rows]
         parameter = module.model.get_parameter(name)
         has_ema = module.config.optimizer.ema_decay and parameter.requires_grad
         return self._strategy.gather(parameter, EMA if has_ema and self._averaged else None)[rows]

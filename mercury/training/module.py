@@ -80,7 +80,7 @@ class DiffusionModule(lightning.LightningModule):
         ]
         return MuonAdamW(groups, self.config.optimizer, self._orthogonalise)
 
-    def autocast(self) -> torch.autocast:
+    def _autocast(self) -> torch.autocast:
         settings = self.config.trainer
         # Autocast's cache would keep a whole copy of weights that are sharded.
         return torch.autocast(
@@ -91,7 +91,7 @@ class DiffusionModule(lightning.LightningModule):
         )
 
     def _orthogonalise(self, directions: list[Tensor]) -> None:
-        with self.autocast():  # For a small batch, Muon's products are a large part of a step.
+        with self._autocast():  # For a small batch, Muon's products are a large part of a step.
             self.strategy.orthogonalise(directions)
 
     def train_dataloader(self) -> Any:
@@ -125,7 +125,7 @@ class DiffusionModule(lightning.LightningModule):
 
     def forward(self, micro_batch: MicroBatch) -> Tensor:
         """Return the summed loss. The head is used here too, where sharded weights are whole."""
-        with self.autocast():
+        with self._autocast():
             output = LossOutput.join(
                 self.objective.loss(self.model, batch, self.balancer)
                 for batch in micro_batch.batches

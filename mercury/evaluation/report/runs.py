@@ -135,9 +135,10 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
             values_by_name.setdefault(name, set()).add(repr(value))  # A list cannot be hashed.
     # A command that did not type a setting of training had its default, which is not recorded.
     summaries = [run.training for run in runs if "typed" in run.training]
+    are_training_runs = not any("n" in run.results for run in runs)
     for name, values in values_by_name.items():
         bare = name.removeprefix(TRAINED)
-        is_of_training = name != bare or not any("n" in run.results for run in runs)
+        is_of_training = are_training_runs or name != bare
         is_typed = is_of_training and any(bare in summary["typed"] for summary in summaries)
         if is_typed and any(bare not in summary["settings"] for summary in summaries):
             values.add("default")

@@ -51,8 +51,10 @@ class _PuzzleTask(ProblemGenerator, FileTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("count", "seed", *self.difficulty) if self.path and not self.shots else ():
-            if getattr(self, name) != options_of(type(self))[name].default:
+        if not self.path or self.shots:  # Worked examples are generated even beside a file.
+            return
+        for name, default in self._generator_defaults().items():
+            if getattr(self, name) != default:
                 raise MercuryError(f"task.{name} is for generated puzzles, and task.path is given")
 
     @abstractmethod
@@ -77,9 +79,11 @@ class _PuzzleTask(ProblemGenerator, FileTask):
         )
 
     def with_path(self, path: str) -> "_PuzzleTask":
-        names = "count", "seed", *self.difficulty
-        defaults = {name: options_of(type(self))[name].default for name in names}
-        return dataclasses.replace(self, path=path, **defaults)
+        return dataclasses.replace(self, path=path, **self._generator_defaults())
+
+    def _generator_defaults(self) -> dict[str, Any]:
+        options = options_of(type(self))
+        return {name: options[name].default for name in ("count", "seed", *self.difficulty)}
 
     def examples(self) -> Iterator[Item]:
         return super().examples() if self.shots_path else self.training_items(2 * self.shots)

@@ -50,7 +50,7 @@ class Rollout(NamedTuple):
 
 
 class Group(NamedTuple):
-    """The rollouts for one question."""
+    """The replies that one round draws for one question, whose rewards are compared."""
 
     number: int  # within its round
     rollouts: list[Rollout]
@@ -61,7 +61,7 @@ class RolloutMaker:
     """Has a model answer questions several times each, and compares the replies to each."""
 
     def __init__(self, config: RunConfig, data: Questions, lm: LanguageModel) -> None:
-        """`lm` needs no weights."""
+        """Only the config and the tokenizer of `lm` are read. `groups` is given the weights."""
         self._config = config
         self._data = data
         self._reward = config.build_reward()
