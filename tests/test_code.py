@@ -1,12 +1,15 @@
 """Generated code: the sandbox, and the tasks that run it."""
 
 import base64
+import gc
 import gzip
 import json
 import pickle
 import socket
 import subprocess
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import refusal, regrade, write_rows
@@ -14,6 +17,10 @@ from helpers import refusal, regrade, write_rows
 from mercury.evaluation.graders import sandbox
 from mercury.evaluation.graders.code import programs_in, same_output
 from mercury.evaluation.graders.sandbox import Sandbox
+from mercury.evaluation.graders.syntax import parse_expression
+from mercury.evaluation.graders.trial_lines import without_trial_lines
+from mercury.evaluation.tasks import task_from_dict
+from mercury.evaluation.tasks.base import content_hash
 
 ADD = {
     "prompt": 'import math\n\n\ndef add(a, b):\n    """The sum."""\n',
@@ -21,6 +28,9 @@ ADD = {
     "test": "def check(f):\n    assert f(1, 2) == 3\n",
 }
 RIGHT = "    return a + b\n"
+# Only programs that never end get the short limit, so that no result rests on the machine's speed.
+SHORT_LIMIT = "task.timeout=1"
+AMPLE_LIMIT = "task.timeout=120"
 
 
 @pytest.fixture
@@ -30,6 +40,7 @@ def confined():
 
 
 def humaneval(folder, texts, *options):
+    folder.mkdir(exist_ok=True)
     path = write_rows(folder / "task.jsonl", [ADD] * len(texts))
     return regrade(folder, texts, "task=humaneval", f"task.path={path}", *options)[1]
 
@@ -40,9 +51,7 @@ def test_code_that_goes_wrong_fails_its_item_and_harms_nothing(confined, tmp_pat
     server = socket.create_server(("127.0.0.1", 0))
     server.setblocking(False)
     faults = {
-        "while True: pass": "timeout",
-        "import time; time.sleep(99)": "timeout",
-        "x = []\n    while True: x.append(bytearray(2**24))": "MemoryError",
+        "x = [bytes(2**24) for _ in range(40)]": "MemoryError",
         "while True: print('x' * 9999)": "too much output",
         "import sys; sys.exit(0)": "exited early",
         "import os; os._exit(0)": "exited early",
@@ -59,7 +68,7 @@ def test_code_that_goes_wrong_fails_its_item_and_harms_nothing(confined, tmp_pat
     }
     fine = ["open('own.txt', 'w').write('x'); print('noise')", "import numpy"]
     texts = [f"    {code}\n{RIGHT}" for code in (*faults, *fine)]
-    samples = humaneval(tmp_path, texts, "task.timeout=2", "task.memory=512MiB")
+    samples = humaneval(tmp_path, texts, AMPLE_LIMIT, "task.memory=512MiB")
     assert [row["correct"] for row in samples] == [False] * len(faults) + [True] * len(fine)
     for row, cause in zip(samples, faults.values(), strict=False):
         assert cause in row["note"], row
@@ -71,14 +80,21 @@ def test_code_that_goes_wrong_fails_its_item_and_harms_nothing(confined, tmp_pat
         server.accept()
 
 
+def test_code_that_never_ends_times_out(confined, tmp_path):
+    texts = ["    while True: pass", "    import time\n    while True: time.sleep(9)"]
+    assert [row["note"] for row in humaneval(tmp_path, texts, SHORT_LIMIT)] == ["timeout"] * 2
+
+
 def test_without_bubblewrap_running_code_takes_an_opt_in(tmp_path, monkeypatch):
     absent = sandbox._Bubblewrap([], problem="is not installed")
     monkeypatch.setattr(sandbox, "_find_bubblewrap", lambda: absent)
     with pytest.raises(SystemExit, match=r"not installed; set task\.allow_unsandboxed=true"):
         humaneval(tmp_path, [RIGHT])
-    texts = [RIGHT, "    while True: pass", "    exit(0)"]
-    samples = humaneval(tmp_path, texts, "task.allow_unsandboxed=true", "task.timeout=1")
-    assert [row.get("note") for row in samples] == [None, "timeout", "exited early"]
+    opt_in = "task.allow_unsandboxed=true"
+    samples = humaneval(tmp_path / "ending", [RIGHT, "    exit(0)"], opt_in, AMPLE_LIMIT)
+    assert [row.get("note") for row in samples] == [None, "exited early"]
+    (row,) = humaneval(tmp_path / "endless", ["    while True: pass"], opt_in, SHORT_LIMIT)
+    assert row["note"] == "timeout"
 
 
 def test_the_program_is_found_in_any_usual_reply(confined, tmp_path):
@@ -99,6 +115,22 @@ def test_the_program_is_found_in_any_usual_reply(confined, tmp_path):
     samples = humaneval(tmp_path, [*texts, "    return a - b", "I cannot.", " "])
     assert [row["correct"] for row in samples] == [True] * len(texts) + [False] * 3
     assert programs_in("```python\na\n```\n```python\nb\n```") == ["a\n", "b\n"]
+
+
+def test_threads_parse_replies_at_once():
+    """A garbage collection in the middle of a parse lets another thread begin its own."""
+    program = f"def f():\n    return {' + '.join(['(1 * 2)'] * 100)}\n" * 3
+
+    def parse(_):
+        parse_expression(" + ".join(["(1 * 2)"] * 100))
+        return without_trial_lines(program, "f()")
+
+    gc.callbacks.append(let_others_run := lambda *_: time.sleep(1e-4))
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(parse, range(40))) == {program}
+    finally:
+        gc.callbacks.remove(let_others_run)
 
 
 @pytest.mark.slow
@@ -159,14 +191,15 @@ def test_functional_livecodebench_rows(confined, tmp_path):
         "return tuple(n + pow(by, 1, 10**9) % 1 + by for n in nums)": None,
         "return [n + abs(by) for n in nums]": "wrong answer",
         "return [nums[0] + by, nums[1] + by]": "IndexError: list index out of range",
-        "while True: pass": "timeout",
         "exit(0)": "exited early",
     }
     texts = [(0, f"{problem()['starter_code']}        {body}") for body in bodies]
     texts.append((0, "def shift(nums, by): return [n + by for n in nums]"))
     task = ["task=lcb", f"task.path={write_rows(tmp_path / 'a.jsonl', [problem()])}"]
-    samples = regrade(tmp_path, texts, *task, "task.samples=7", "task.timeout=1")[1]
+    samples = regrade(tmp_path / "ending", texts, *task, "task.samples=6", AMPLE_LIMIT)[1]
     assert [row.get("note") for row in samples] == [*bodies.values(), None]
+    endless = ["def shift(nums, by):\n    while True: pass"]
+    assert regrade(tmp_path / "endless", endless, *task, SHORT_LIMIT)[1][0]["note"] == "timeout"
 
 
 def test_releases_and_dates_choose_rows_and_keep_their_ids(confined, tmp_path):
@@ -225,3 +258,11 @@ def test_large_input_and_output_pass_through_pipes(confined):
 )
 def test_outputs_compare_as_the_benchmark_compares_them(found, same):
     assert same_output(found, "1 2\nYES\n") == same
+
+
+def test_the_hash_of_livecodebench_is_the_same_on_every_reading(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [problem()])
+    task = task_from_dict({"name": "lcb", "path": str(path), "allow_unsandboxed": True})
+    first, second = task.items(), task.items()
+    assert content_hash(first) == content_hash(second)
+    assert first[0].gold.cases() == second[0].gold.cases() != []

@@ -134,6 +134,7 @@ def test_the_formula_that_a_text_gives(text, answer):
 def test_a_tower_of_powers_times_out_and_the_next_is_graded(monkeypatch):
     monkeypatch.setattr(symbolic, "TIMEOUT_SECONDS", 2)
     assert grade_latex("1", r"\boxed{9^{9^{9^{9}}}}")[1:] == (False, False, "timeout")
+    monkeypatch.setattr(symbolic, "TIMEOUT_SECONDS", 120)
     assert grade_latex("0.5", r"\boxed{1/2}").correct
 
 
@@ -211,3 +212,14 @@ def test_plain_answers():
 )
 def test_overlap_is_an_f1_of_one_half(gold, text, right):
     assert grade_overlap(gold, text).correct == right
+
+
+@pytest.mark.parametrize("heading", ["Question", "Problem", "Q"])
+@pytest.mark.parametrize(
+    ("grade", "right", "wrong"),
+    [(grade_number, "55", "3"), (grade_latex, "55", "3"), (grade_choice, "B", "C")],
+)
+def test_an_invented_question_is_ignored_and_a_restated_one_is_not(heading, grade, right, wrong):
+    gold = Fraction(right) if grade is grade_number else right
+    assert grade(gold, f"The answer is {right}\n{heading}: another\nThe answer is {wrong}").correct
+    assert grade(gold, f"To restate it.\n{heading}: 47 + 8?\nThe answer is {right}").correct

@@ -52,9 +52,9 @@ def test_a_small_server_refuses_frees_and_drains(folder, tmp_path):
         server.settle()
         assert server.metric('mercury_replies_total{finish_reason="cancelled"}') == 3
 
-        client = MercuryClient(base_url=server.url, timeout=1)
         with pytest.raises(TimedOut, match="sent nothing for 1 s"):
-            client.generate("a", **ENDLESS)
+            MercuryClient(base_url=server.url, timeout=1).generate("a", **ENDLESS)
+        client = MercuryClient(base_url=server.url)
         next(updates := client.stream("a", diffusing=True, **ENDLESS))
         updates.close()
         server.settle()
@@ -80,7 +80,7 @@ def test_a_drain_has_an_end(folder):
 
 
 def test_allowed_origins_and_idle_connections(folder):
-    with serving(folder, "allowed_origins=[https://Chat.example/]", "idle_seconds=0.3") as server:
+    with serving(folder, "allowed_origins=[https://Chat.example/]", "idle_seconds=3") as server:
         headers = {"origin": "https://chat.example", "sec-fetch-site": "cross-site"}
         response = server.send(CHAT, ask(max_tokens=1), headers).getresponse()
         assert response.status == 200
@@ -89,10 +89,13 @@ def test_allowed_origins_and_idle_connections(folder):
         assert server.call(CHAT, ask(), headers | {"origin": "https://other.example"})[0] == 403
 
         busy = server.send(CHAT, ask(**ENDLESS))
-        for sent in (b"", b"GET /health HTTP/1.1\r\n"):
-            with socket.create_connection(("127.0.0.1", server.port), timeout=30) as idle:
-                idle.sendall(sent)
-                assert idle.recv(1) == b""
+        address = ("127.0.0.1", server.port)
+        with (
+            socket.create_connection(address, timeout=30) as silent,
+            socket.create_connection(address, timeout=30) as unfinished,
+        ):
+            unfinished.sendall(b"GET /health HTTP/1.1\r\n")
+            assert silent.recv(1) == unfinished.recv(1) == b""
         assert server.metric("mercury_requests_running") == 1
         busy.close()
 

@@ -15,6 +15,7 @@ from mercury.evaluation.graders.statements import (
     CORRECTION,
     last_statements,
     plain_spelling,
+    without_invented_question,
 )
 from mercury.evaluation.graders.symbolic import equal_in_value
 
@@ -54,7 +55,6 @@ _LIST_JOINT = re.compile(r"(?:[,;\uff0c、*-]|and|or|和|与|或者?)+(?:[a-z](?
 _MAX_LISTED_BOXES = 16
 _ASSIGNED_BOX = re.compile(r"\b([a-zA-Z])(?:_\{?\d\}?)? ?= ?\$?\\boxed")
 _DECIMAL = re.compile(r"-?\d*\.\d")
-_NEXT_PROBLEM = re.compile(r"\n[ \t]*(?:Problem|Question|问题):")
 _END_OF_BARE_ARGUMENT = re.compile(r"[\s$]")
 
 # Each is a pattern and its replacement. They are applied in this order.
@@ -149,7 +149,7 @@ def read_formulas(text: str) -> list[str]:
     later states to be the answer. With neither it is the whole reply, if that is one line and not
     prose.
     """
-    text = _without_invented_problem(plain_spelling(text).strip())
+    text = without_invented_question(plain_spelling(text).strip(), _BOX_OR_STATED_ANSWER)
     boxes = boxes_in(text)
     stated = [
         _NEXT_SENTENCE.split(statement[1])[0]
@@ -237,13 +237,6 @@ def normalise(formula: str) -> str:
     for pattern, replacement in _NORMALISATIONS:
         formula = re.sub(pattern, replacement, formula)
     return formula
-
-
-def _without_invented_problem(text: str) -> str:
-    """Cut the text where, having given an answer, it goes on to pose another problem."""
-    first_answer = _BOX_OR_STATED_ANSWER.search(text)
-    next_problem = first_answer and _NEXT_PROBLEM.search(text, first_answer.start())
-    return text[: next_problem.start()] if next_problem else text
 
 
 def _formula_in(phrase: str) -> str:

@@ -12,6 +12,7 @@ from mercury.evaluation.graders.statements import (
     CORRECTION,
     last_statements,
     plain_spelling,
+    without_invented_question,
 )
 
 # Python refuses to parse an integer with thousands of digits, so a longer number is skipped.
@@ -75,7 +76,6 @@ _LATEX_OPERATOR = re.compile(r"\\(?:times|cdot|div)")
 # The "3 + 4 =" of "3 + 4 = 7". It has no letters, and does not run on into another clause.
 _CALCULATION = re.compile(r"^(?:(?![,.;] |[^\W\d]|[=\uff0c。]).)*=")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_NEXT_QUESTION = re.compile(r"\n[ \t]*(?:Question|Q|问题):")
 # These two are lm-eval's filters for GSM8K, "strict-match" and "flexible-extract".
 _STRICT_ANSWER = re.compile(r"#### (-?[0-9.,]+)")
 _FLEXIBLE_ANSWER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
@@ -110,8 +110,7 @@ def is_flexible_match(gold: Fraction, text: str) -> bool:
 
 def read_answer(text: str) -> Fraction | None:
     """Return the last number that a reply marks as its answer, or else its last number, or None."""
-    # A model that is not stopped goes on to invent the next question.
-    text = _NEXT_QUESTION.split(plain_spelling(text).strip(), maxsplit=1)[0]
+    text = without_invented_question(plain_spelling(text).strip(), _NUMBER)
     text = _CHINESE_MINUS.sub("-", _GROUP_SEPARATOR.sub(",", text))
     if candidates := list(_candidates(text)):
         last = max(candidates)

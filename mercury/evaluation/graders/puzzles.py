@@ -8,6 +8,7 @@ from fractions import Fraction
 
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.graders.latex import last_box
+from mercury.evaluation.graders.syntax import parse_expression
 
 _MAX_EXPRESSION_LENGTH = 400  # Python's parser takes a text of this length, however it is nested.
 _SPELLINGS = [
@@ -95,4 +96,4 @@ def _value_of(expression: str) -> Fraction:
 
     if not _ARITHMETIC.fullmatch(expression):
         raise ValueError
-    return value(ast.parse(expression.strip(), mode="eval").body)
+    return value(parse_expression(expression.strip()))

@@ -23,6 +23,7 @@ CORRECTION = re.compile(
     r"\b(?:wait|actually|correction|mistake|wrong|incorrect|oops|rather|no)\b|不对|错|更正|等等",
     re.IGNORECASE,
 )
+_NEXT_QUESTION = re.compile(r"\n[ \t]*(?:Problem|Question|Q|问题):")
 _MAX_STATEMENTS = 64  # A reply that loops may have thousands.
 
 # The full-width forms of ASCII. The comma stays, since between digits it would group thousands.
@@ -38,6 +39,13 @@ def plain_spelling(text: str) -> str:
     """
     text = _FULL_WIDTH_GROUPING.sub(",", text).translate(_FROM_FULL_WIDTH)
     return _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), text)
+
+
+def without_invented_question(text: str, answer: re.Pattern[str]) -> str:
+    """Cut the text where, after the first match of `answer`, it goes on to pose a question."""
+    first_answer = answer.search(text)
+    question = first_answer and _NEXT_QUESTION.search(text, first_answer.start())
+    return text[: question.start()] if question else text
 
 
 def last_statements(pattern: re.Pattern[str], text: str, start: int = 0) -> list[re.Match[str]]:

@@ -8,6 +8,8 @@ function may need a constant, a table that a loop fills, or a higher recursion l
 import ast
 import warnings
 
+from mercury.evaluation.graders.syntax import parse_program
+
 _MAX_PROGRAM_LENGTH = 100_000  # A longer program is run as it is.
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _IMPORTS = ast.Import | ast.ImportFrom
@@ -21,8 +23,9 @@ def without_trial_lines(program: str, tests: str) -> str:
         return program
     warnings.filterwarnings("ignore", module="<reply>")  # such as those for invalid escapes
     try:
-        module = ast.parse(program, "<reply>")
-        kept = _needed_statements(module.body, _global_names(ast.parse(tests, "<reply>").body))
+        module = parse_program(program, "<reply>")
+        used_by_tests = _global_names(parse_program(tests, "<reply>").body)
+        kept = _needed_statements(module.body, used_by_tests)
         return program if len(kept) == len(module.body) else ast.unparse(ast.Module(kept, []))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return program  # Running it reports what is wrong.

@@ -11,6 +11,7 @@ from mercury.evaluation.graders.statements import (
     ANSWER_IS,
     last_statements,
     plain_spelling,
+    without_invented_question,
 )
 
 _MIN_OVERLAP_F1 = 0.5
@@ -71,10 +72,9 @@ def grade_choice(gold: str, text: str, last_letter: str = "J") -> Grade:
 
 def _read_choice(text: str, letter: str) -> str | None:
     """Return the last letter that is stated or boxed, or else one that stands out, or None."""
-    by_position = {
-        statement.start(): statement[1]
-        for statement in last_statements(re.compile(_STATED_CHOICE.format(letter=letter)), text)
-    }
+    stated = re.compile(_STATED_CHOICE.format(letter=letter))
+    text = without_invented_question(text, re.compile(rf"{stated.pattern}|\\boxed"))
+    by_position = {statement.start(): statement[1] for statement in last_statements(stated, text)}
     for box in boxes_in(text):
         content = _LATEX_SPACE.sub(" ", box.content or "")
         if boxed := re.match(_BOXED_CHOICE.format(letter=letter), content):

@@ -10,6 +10,7 @@ A task is a frozen dataclass. Its fields are its options, which are set as `task
 
 import dataclasses
 import hashlib
+import io
 import itertools
 import random
 from abc import abstractmethod
@@ -102,7 +103,7 @@ def _canonical(value: Any) -> Any:
     elif isinstance(value, Mapping):
         value = list(value.items())
     elif dataclasses.is_dataclass(value) or has_default_repr:
-        value = list(getattr(value, "__dict__", {}).values())
+        value = [x for x in getattr(value, "__dict__", {}).values() if not isinstance(x, io.IOBase)]
 
     if isinstance(value, set | frozenset):
         return sorted(map(_canonical, value), key=ascii)

@@ -18,7 +18,13 @@ from mercury.evaluation.graders.code import programs_in, same_output
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.tasks.base import Item, read_source, required_text
 from mercury.evaluation.tasks.code import CodeTask, fenced
-from mercury.evaluation.tasks.lcb_tests import MAX_BYTES, Case, StoredTests, decode_cases
+from mercury.evaluation.tasks.lcb_tests import (
+    MAX_BYTES,
+    Case,
+    StoredTests,
+    decode_cases,
+    start_new_file,
+)
 from mercury.registry import register_class
 from mercury.text.chat import Message
 
@@ -101,6 +107,7 @@ class LiveCodeBench(CodeTask):
         )
 
     def items(self) -> dict[int, Item]:
+        start_new_file()
         items = {item_id: item for item_id, item in super().items().items() if item.gold}
         if not items:
             raise MercuryError("no problem lies between task.start_date and task.end_date")

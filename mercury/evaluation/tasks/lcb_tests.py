@@ -30,6 +30,7 @@ class StoredTests:
     function_name: str | None  # What the tests call. If None, the program reads standard input.
     sha256: str
     size_and_offset: tuple[int, int] = dataclasses.field(repr=False)
+    file: IO[bytes] = dataclasses.field(repr=False, compare=False)
 
     @classmethod
     def store(cls, function_name: str | None, public: str, private: str) -> "StoredTests":
@@ -39,12 +40,12 @@ class StoredTests:
         offset = file.tell()
         file.write(data)
         file.flush()
-        return cls(function_name, hashlib.sha256(data).hexdigest(), (len(data), offset))
+        return cls(function_name, hashlib.sha256(data).hexdigest(), (len(data), offset), file)
 
     def cases(self) -> list[Case]:
         """Return the public cases and then the private ones. Threads may call this at once."""
         size, offset = self.size_and_offset
-        public, private = json.loads(os.pread(_temporary_file().fileno(), size, offset))
+        public, private = json.loads(os.pread(self.file.fileno(), size, offset))
         return decode_cases(public) + decode_cases(private)
 
 
@@ -68,6 +69,11 @@ class _DataOnlyUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"they name {module}.{name}, and no code is run")
+
+
+def start_new_file() -> None:
+    """Store further tests from offset 0, since the offsets are part of the hash of the data."""
+    _temporary_file.cache_clear()
 
 
 @functools.cache
