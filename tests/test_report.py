@@ -9,6 +9,7 @@ from helpers import mercury_cli, python, refusal, regrade
 from markdown_it import MarkdownIt
 from scipy.stats import binomtest
 
+from mercury.evaluation.report import figures
 from mercury.evaluation.scores import paired_difference, wilson_interval
 
 
@@ -133,3 +134,12 @@ def test_the_needle_grid_and_wandb(tmp_path):
     assert (tmp_path / "out/needle-needle.png").exists() and any(
         tmp_path.glob("out/wandb/**/*.png")
     )
+
+
+@pytest.mark.parametrize("distance", [0.014, 0.018, 0.022])
+def test_neighbouring_labels_are_not_read_as_one_number(distance):
+    axes = figures.new_figure("")[1]
+    points = [(0.5, "8"), (0.5 + distance, "2")]
+    figures.label_points(axes, [figures.PointLabel(x, 0.5, text, "C0") for x, text in points])
+    left, right = (text.get_window_extent() for text in axes.texts)
+    assert left.y0 != pytest.approx(right.y0, abs=2) or right.x0 - left.x1 > 0.9 * left.width

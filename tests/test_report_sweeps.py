@@ -12,6 +12,8 @@ from helpers import QUICK, ROOT, logged, mercury_cli, refusal, regrade
 from scipy import stats
 
 from mercury.evaluation.report import figures
+from mercury.evaluation.report.runs import Run
+from mercury.evaluation.report.selection import score_of
 from mercury.evaluation.scores import paired_speed_up
 
 
@@ -155,3 +157,11 @@ def test_two_hundred_runs_give_a_legible_plot(export, report, tmp_path, monkeypa
     boxes = [text.get_window_extent() for text in axes.texts]
     assert all(box.count_overlaps(boxes) == 1 for box in boxes)
     assert len(list(csv.reader((tmp_path / "out/table.csv").read_text().splitlines()))) == 201
+
+
+def test_without_accuracy_the_best_run_has_the_lowest_judged_perplexity():
+    def score(judge):
+        results = {"accuracy": None, "judge": judge, "judge_perplexity": np.exp(judge)}
+        return score_of([Run(ROOT, results)])
+
+    assert score(2.0) > score(5.0)

@@ -20,6 +20,7 @@ _MAX_LABEL_LENGTH = 60
 # A point's label takes the first of these places that is free. They are offsets in points.
 _LABEL_PLACES = [(5, 4), (5, -10), (-5, 4), (-5, -10), (5, 13), (5, -19)]
 _SAME_SPOT = 6  # Points that are closer than so many pixels share a label.
+_LABEL_GAP = 6  # in pixels, from side to side, so that "8" and "2" are not read as "82"
 
 
 class PointLabel(NamedTuple):
@@ -105,6 +106,6 @@ def label_points(axes: Any, labels: Sequence[PointLabel]) -> None:
             )
             box = text.get_window_extent()
             if box.x1 <= axes.bbox.x1 and not any(map(box.overlaps, taken)):
-                taken.append(box)
+                taken.append(box.padded(_LABEL_GAP, 0))
                 break
             text.remove()

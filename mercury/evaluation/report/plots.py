@@ -107,7 +107,9 @@ def _mean(row: Row, metric: str) -> float:
 def _plot_steps_by_temperature(selection: Selection) -> Iterator[Figure]:
     """Yield a heat map of accuracy for each sweep over both the steps and the temperature."""
     scored = [
-        row for row in selection.rows if _STEPS in row[0].settings and "accuracy" in row[0].results
+        row
+        for row in selection.rows
+        if _STEPS in row[0].settings and row[0].results.get("accuracy") is not None
     ]
     series = _split_into_series(scored, selection.names, along=[_STEPS, "temperature"])
     for label, rows in series.items():

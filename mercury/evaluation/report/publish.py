@@ -10,7 +10,7 @@ from mercury.errors import MercuryError
 from mercury.evaluation.report.formats import FORMATS, merge_tables
 from mercury.evaluation.report.replies import differ_tables, samples_table, wrong_table
 from mercury.evaluation.report.runs import Run, comparable_groups, select_baselines
-from mercury.evaluation.report.selection import check_names, select
+from mercury.evaluation.report.selection import Selection, check_names, select
 from mercury.evaluation.report.tables import Table, breakdown_tables, main_table, training_table
 from mercury.evaluation.report.training_runs import TrainingRun
 
@@ -36,10 +36,8 @@ def tables_of(runs: Sequence[Run], contents: Contents = Contents()) -> list[Tabl
             raise MercuryError(f"--{flag} is for evaluations, and these are training runs")
     baselines = select_baselines(evaluations, contents.baseline)
     tables = []
-    for group in comparable_groups(runs):
-        named_baselines = baselines if contents.baseline else ()
-        selection = select(group, contents.over, contents.best, kept=named_baselines)
-        if isinstance(group[0], TrainingRun):
+    for selection in _selections(runs, contents):
+        if isinstance(selection.rows[0][0], TrainingRun):
             tables.append(training_table(selection))
             continue
         shown = [run for row in selection.rows for run in row]
@@ -69,8 +67,14 @@ def write_report(
         with replacing(path) as scratch:
             scratch.write_text(table_format.render(tables) + "\n", encoding="utf-8")
         paths.append(path)
-    groups = comparable_groups(runs)
-    return paths + save_plots([select(x, contents.over, contents.best) for x in groups], folder)
+    return paths + save_plots(_selections(runs, contents), folder)
+
+
+def _selections(runs: Sequence[Run], contents: Contents) -> list[Selection]:
+    """Return the rows of each table. A baseline that is named stays, even if it is not the best."""
+    evaluations = [run for run in runs if not isinstance(run, TrainingRun)]
+    kept = select_baselines(evaluations, contents.baseline) if contents.baseline else ()
+    return [select(group, contents.over, contents.best, kept) for group in comparable_groups(runs)]
 
 
 def send_to_wandb(project: str, tables: Sequence[Table], files: Sequence[Path]) -> None:

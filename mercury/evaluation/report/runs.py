@@ -196,7 +196,7 @@ def select_baselines(runs: Sequence[Run], choice: str | None) -> list[Run]:
         chosen = [run for run in runs if (run.folder.resolve() / RESULTS).is_relative_to(path)]
     else:
         name, _, value = choice.partition("=")
-        spellings = {value, f"{value}.0"}  # `temperature=0` is stored as 0.0.
+        spellings = {value, f"{value}.0", value.capitalize()}  # as 0.0 and True are printed
         names = settings_named(runs, name)[:1]
         chosen = [
             run

@@ -114,7 +114,8 @@ def score_of(row: Row) -> float:
 
 
 def _metric_of(runs: Sequence[Run]) -> str | None:
-    return next((name for name in _SCORES if any(name in run.results for run in runs)), None)
+    scored = (name for name in _SCORES for run in runs if run.results.get(name) is not None)
+    return next(scored, None)
 
 
 def _is_number(run: Run, name: str) -> bool:
