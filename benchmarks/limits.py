@@ -1,14 +1,12 @@
 """What this processor can do at best: the bytes that it reads and the FLOPs in a second."""
 
 import mmap
-import time
-from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from mercury.kernels import dispatch
-from mercury.model.devices import measured_peak, prefer_huge_pages
+from mercury.model.devices import prefer_huge_pages
+from mercury.model.peak import decoding_peak, least_seconds
 
 WEIGHT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
 
@@ -19,29 +17,15 @@ def bytes_per_second() -> float:
     memory = mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE)
     prefer_huge_pages(memory, len(memory))
     values = torch.frombuffer(memory, dtype=torch.float32).fill_(1).view(-1, 1024)
-    return len(memory) / min(_least_seconds(values.sum), _product_seconds(1, values))
-
-
-@torch.inference_mode()
-def flops_per_second(precision: str) -> float:
-    """Time a large product in PyTorch and in our kernel, which alone has int8. Take the faster."""
-    dtype, rows, size = WEIGHT_DTYPES[precision], 128, 2048
-    ours = 2 * rows * size**2 / _product_seconds(rows, torch.ones(size, size, dtype=dtype))
-    return ours if dtype == torch.int8 else max(ours, measured_peak(torch.device("cpu"), dtype))
-
-
-def _product_seconds(rows: int, weight: Tensor) -> float:
     kernels = dispatch.c_kernels()
     assert kernels is not None, "this needs the C kernels"
-    x, packed = torch.ones(rows, weight.shape[1]), kernels.pack(weight)
-    scale = torch.ones(len(weight)) if weight.dtype == torch.int8 else None
-    return _least_seconds(lambda: kernels.linear(x, packed, scale))
+    row, packed = torch.ones(1, values.shape[1]), kernels.pack(values)
+    product_seconds = least_seconds(lambda: kernels.linear(row, packed))
+    return len(memory) / min(least_seconds(values.sum), product_seconds)
 
 
-def _least_seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(10):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return min(times)
+def flops_per_second(precision: str) -> float:
+    """Time a large product in PyTorch and in our kernel, which alone has int8. Take the faster."""
+    int8 = precision == "int8"
+    dtype = torch.float32 if int8 else WEIGHT_DTYPES[precision]
+    return decoding_peak(torch.device("cpu"), dtype, int8)

@@ -82,9 +82,9 @@ def limit(
     weights = footprint(config, lm.model.dtype, "full", 1).weight_bytes
     if case.decodes:
         tokens, keys = case.batch, case.batch * (PROMPT + LENGTH // 2)
-        flops = costs.total(tokens, keys, tokens)
+        flops = costs.total(tokens, {None: keys}, tokens)
     else:
-        tokens, keys, flops = PROMPT, PROMPT, costs.total(PROMPT, PROMPT**2 // 2, 1)
+        tokens, keys, flops = PROMPT, PROMPT, costs.total(PROMPT, {None: PROMPT**2 // 2}, 1)
     cache = keys * 2 * config.layers * config.kv_heads * config.head_width * cache_bytes
     seconds, cause = max(((weights + cache) / bandwidth, "memory"), (flops / peak, "arithmetic"))
     return tokens / seconds, cause

@@ -4,7 +4,7 @@ defaults:
   - _self_
   - experiment: null
 
-run_dir: runs/eval/${now:%Y-%m-%d_%H-%M-%S}  # the same command with the same run_dir resumes
+run_dir: runs/eval/${now:%Y-%m-%d_%H-%M-%S-%f}  # the same command with the same run_dir resumes
 limit: null              # use only this many items of the task
 predictions: null        # a JSONL file of `id` and `text` to grade, in place of a checkpoint
 endpoint: null           # a server to ask, such as http://127.0.0.1:8000, in place of a checkpoint

@@ -101,7 +101,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run_dir", type=Path)
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--unseen", type=int, default=100)
     arguments = parser.parse_args()
     unseen = list(itertools.islice(conversations(seed=1), arguments.unseen))

@@ -47,3 +47,12 @@ def out_of_memory_explained(advice: str) -> Iterator[None]:
         if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
             raise
         raise MercuryError(f"out of memory; {advice}") from error
+
+
+@contextlib.contextmanager
+def errors_prefixed(name: str) -> Iterator[None]:
+    """Put `name`, such as a checkpoint's, before the message of any `MercuryError`."""
+    try:
+        yield
+    except MercuryError as error:
+        raise MercuryError(f"{name}: {error}") from error

@@ -14,7 +14,7 @@ from mercury.engine.decoding.block import BlockDecoder
 from mercury.engine.decoding.rules import Draft, Prediction, Refined
 from mercury.engine.decoding.samplers import register_rule
 from mercury.engine.decoding.speculative import Drafter, Proposal
-from mercury.engine.kv_cache.block_manager import PassInput
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade

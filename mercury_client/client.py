@@ -19,7 +19,7 @@ class Response:
     """A finished reply."""
 
     text: str
-    finish_reason: str  # This is "stop" or "length".
+    finish_reason: str  # This is "stop", "length" or "tool_calls".
     prompt_tokens: int
     completion_tokens: int
     forward_passes: int | None  # This is None if the server does not count them.

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache
 from mercury.engine.kv_cache.kernel_attention import KernelAttention
 from mercury.engine.kv_cache.quantisation import PAGE
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.model.attention import Layout, visible
 from mercury.model.config import ModelConfig
 
@@ -45,7 +46,9 @@ def test_a_row_sees_what_it_would_see_in_training(seed):
         wanted = visible(layout, layout)[0, span.start :]
         rows = slice(*metadata.query_start[index : index + 2])
         assert torch.equal(position < torch.tensor(metadata.visible_end[rows])[:, None], wanted)
-        assert metadata.attention_pairs(index) == wanted.sum()
+        for window in None, 1, 7, 64:
+            seen = visible(layout, layout, window)[0, span.start :]
+            assert metadata.attention_pairs(index, window) == seen.sum()
     assert len(set(metadata.slot_mapping)) == len(metadata.positions)
 
 

@@ -6,6 +6,8 @@ import importlib
 import pytest
 from helpers import ROOT, mercury_cli, refusal
 
+from mercury.kernels import dispatch
+
 
 def bench(capsys, *arguments):
     mercury_cli("bench", *arguments, "prompt_length=5", "block_size=8", "format=csv", "device=cpu")
@@ -26,6 +28,36 @@ def test_bench_counts_fixed_passes_for_a_preset_and_a_checkpoint(capsys, export)
         capsys, export, "modes=diffusion", "batch_sizes=1", "lengths=8", "refinement_steps=2"
     )
     assert float(row["tokens/pass"]) == 4 and float(row["peak memory (GB)"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "pytorch_rate", "kernel_is_peak"),
+    [
+        ("dtype=float32", 1e9, True),
+        ("dtype=float32", 1e12, False),
+        ("dtype=bfloat16", 1e9, True),
+        ("quantize=int8", 1e9, True),
+        ("dtype=float16", 1e9, False),  # The C kernels have no float16.
+    ],
+)
+def test_the_peak_is_the_faster_of_pytorchs_product_and_ours(
+    capsys, monkeypatch, options, pytorch_rate, kernel_is_peak
+):
+    if dispatch.c_kernels() is None:
+        pytest.skip("this needs the C kernels")
+
+    def ten_milliseconds(work):
+        assert work().shape == (128, 2048)
+        return 0.01
+
+    monkeypatch.setattr("mercury.model.peak.measured_peak", lambda device, dtype: pytorch_rate)
+    monkeypatch.setattr("mercury.model.peak.least_seconds", ten_milliseconds)
+    row, *_ = bench(
+        capsys, "model=tiny", "vocab_size=99", "modes=autoregressive", "lengths=4", options
+    )
+    peak = 2 * 128 * 2048**2 / 0.01 if kernel_is_peak else pytorch_rate
+    reached = float(row["FLOPs/token"]) * float(row["tokens/s"])
+    assert float(row["of peak"]) == pytest.approx(reached / peak)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from ranks import CutOff, meddle
 
 import mercury
 from mercury.checkpoint.export import update_export_config
-from mercury.diffusion.objective import metric_means
+from mercury.diffusion.loss_output import metric_means
 from mercury.engine.drafting.draft_models import _BlockDraftModel
 from mercury.training.block_drafter.batches import NO_ANCHOR, DrafterBatch, with_computed_states
 from mercury.training.block_drafter.objective import DrafterObjective, draft_all_blocks

@@ -28,7 +28,7 @@ from mercury.data.packing import Packer
 from mercury.data.source import DataConfig, Source
 from mercury.diffusion.layout import Row, make_batch
 from mercury.diffusion.likelihood import Draws, draws_for_error, likelihoods, summarise
-from mercury.diffusion.objective import NOISE_BINS
+from mercury.diffusion.loss_output import NOISE_BINS
 from mercury.diffusion.schedules import Cosine, Geometric, LogLinear
 from mercury.evaluation.detokenising import detokenise
 from mercury.evaluation.tasks import task_from_dict

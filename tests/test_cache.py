@@ -9,9 +9,10 @@ from helpers import diffusion_config, language_model, random_model
 
 from mercury import MercuryError
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache
 from mercury.engine.kv_cache.quantisation import FORMATS, PAGE, format_of
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.model.config import MoEConfig
 
 PRECISIONS = ["full", "fp8", "int4", "adaptive"]

@@ -23,9 +23,9 @@ import mercury
 from mercury import MercuryError
 from mercury.data import chat_documents
 from mercury.data.columns import Columns
-from mercury.data.examples import example_of, read_examples, record_of
 from mercury.data.omissions import Omissions
 from mercury.data.packing import Packer
+from mercury.data.records import example_of, read_examples, record_of
 from mercury.data.turns import exchange
 from mercury.serving.protocol import ChatCompletionBody
 from mercury.text.tokenizer import Tokenizer

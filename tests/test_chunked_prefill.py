@@ -133,3 +133,16 @@ def test_text_is_decoded_incrementally(seed):
         end += rng.randrange(4)
         assert detokenizer.text_of(ids[:end]) == tokenizer.decode(ids[:end].tolist())
     assert max(sizes) < 80 < len(ids) / 3
+
+
+def test_the_second_row_of_guidance_is_cut_even_if_the_prompt_is_cached():
+    lm, prompt = model_with(), prompt_of(600)
+    engine = lm.engine(2, prefill_tokens=64)
+    first = engine.submit(lm.request(prompt, lm.options(max_tokens=40, ignore_eos=True)))
+    while not first.forward_passes:
+        engine.step()
+    request = lm.request(prompt, lm.options(max_tokens=8, guidance=1.5, seed=0))
+    sequence = engine.submit(request)
+    totals = [0, *(sequence.work.tokens for _ in engine.drain())]
+    assert np.diff(totals).max() <= 2 * (64 + 8)
+    assert [generation_of(sequence)] == list(lm.run([request], 1))

@@ -22,6 +22,8 @@ from helpers import (
 import mercury
 from mercury.api import LanguageModel
 from mercury.cli.commands import COMMANDS
+from mercury.cli.launch import launch
+from mercury.errors import MercuryError
 from mercury.schema import flatten
 
 AWKWARD = [
@@ -199,3 +201,12 @@ def test_help_lists_the_options_that_hydra_composes(command, capsys):
     listed = dict(re.findall(r"^  ([\w.]+)=(\[.*?\]|\S+)", capsys.readouterr().out, re.M))
     for name, value in composed.items():
         assert name.endswith(".name") or yaml.safe_load(listed[name]) == value, name
+
+
+def test_a_sweep_names_each_job_that_failed(tmp_path, capsys):
+    def fail(job):
+        raise MercuryError(f"seed {job.values['seed']} diverged")
+
+    with pytest.raises(MercuryError, match="seed 1 diverged"):
+        launch("train", ["-m", "seed=1,2", f"run_dir={tmp_path}"], fail)
+    assert "job seed=2 failed: seed 2 diverged" in capsys.readouterr().err

@@ -12,13 +12,17 @@ from helpers import byte_tokenizer, diffusion_config, language_model, random_mod
 from mercury import MercuryError
 from mercury.api.packing import packer_for
 from mercury.data.batches import MicroBatches
+from mercury.data.columns import Columns
 from mercury.data.corpus import load_corpus
-from mercury.data.examples import Ids, read_examples
+from mercury.data.examples import Ids
+from mercury.data.files import find_files
 from mercury.data.packing import Packer
+from mercury.data.records import example_of, read_examples
 from mercury.data.source import DataConfig, Source
-from mercury.data.turns import exchange
+from mercury.data.turns import exchange, parse_tools
 from mercury.data.word_problems import WordProblems
 from mercury.text.bpe import train_bpe
+from mercury.text.tools import check_tools
 
 ROWS = [{"prompt": "héllo\u2028", "response": "1"}, {"prompt": "a\nb", "response": "你好"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -201,3 +205,43 @@ def test_the_identities_that_name_cache_files_are_as_released(tmp_path):
         Source(DataConfig(word_problems=WordProblems())).identity
     )
     assert repr(Ids((1, 2), None)) == "Ids(tokens=(1, 2), target=None)"  # This decides its split.
+
+
+def test_a_folder_leaves_out_only_what_describes_its_data(tmp_path):
+    data = ["license_plates.csv", "licensed_books.txt", "readmes_github.jsonl"]
+    for name in [*data, "README.md", "LICENSE_MIT.txt", "licence.txt", "dataset_infos.json"]:
+        (tmp_path / name).write_text("x")
+    assert [path.name for path in find_files(tmp_path)] == data
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        {"name": "f"},
+        {"type": "function", "name": "f"},
+        {"function": {"name": "f"}, "type": "function"},
+    ],
+)
+def test_training_and_decoding_write_a_tool_alike(tool):
+    assert json.dumps(parse_tools([tool])) == json.dumps(check_tools([tool]))
+
+
+def test_a_system_prompt_does_not_make_up_for_an_empty_prompt():
+    assert example_of({"system": "Be kind", "prompt": "", "response": "hi"}, Columns()) == ""
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_cells_that_hold_messages_are_a_chat_and_other_json_is_text(write):
+    asked, reply = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+    row = {"prompt": write([asked]), "completion": write([reply])}
+    assert example_of(row, Columns()) == [asked, reply]
+    text = write([{"role": "admin", "content": "x"}])
+    assert example_of({"prompt": "q", "completion": text}, Columns())[1]["content"] == text
+
+
+def test_reasoning_is_learnt_in_the_tags_that_decoding_looks_for():
+    tokenizer = train_bpe(["hello world"] * 3, 280, markers=["[THINK]", "[/THINK]"])
+    chat = example_of({"prompt": "q", "response": "four", "reasoning_content": "hmm"}, Columns())
+    (learnt,) = Packer(tokenizer, 256, False).documents(chat)
+    text = tokenizer.decode(learnt.tokens[learnt.target].tolist())
+    assert text == "[THINK]\nhmm\n[/THINK]\n\nfour"

@@ -130,3 +130,10 @@ def test_filler_learns_the_end_token_where_the_next_reply_has_its_position():
         return objective.loss(model, make_batch([Row([turn], [0])], config)).score_entropy.item()
 
     assert nats(both) == pytest.approx(nats(first_turn) + nats(second_turn), rel=1e-3)
+
+
+def test_every_adapter_of_a_self_conditioned_model_has_a_gradient():
+    model, config = random_model(self_conditioning=True, drafter_rank=2), diffusion_config()
+    batch = make_batch([Row([document([1, 2], range(12))], [0])], config)
+    Objective(config, 24).loss(model, batch).total.sum().backward()
+    assert [x for x, y in model.named_parameters() if "drafter" in x and y.grad is None] == []

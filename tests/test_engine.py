@@ -1,7 +1,11 @@
 """The generation loop: batching, the cache, stopping and streaming."""
 
+import contextlib
+import itertools
 import random
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -13,7 +17,10 @@ from helpers import (
     reciting,
 )
 
+import mercury
 from mercury import MercuryError
+from mercury.engine.kv_cache.block_manager import CacheConfig
+from mercury.engine.scheduler import CacheTooSmallError
 
 PROMPTS = [[3], [5, 1, 4, 1, 5, 9, 2], list(range(19))]
 KINDS = {
@@ -267,3 +274,71 @@ def test_a_special_stop_string_holds_under_ignore_eos():
     size = len(tokenizer) + 1
     lm = language_model(reciting(ids, size), diffusion_config(size), [tokenizer.end_id], tokenizer)
     assert lm.generate([1], max_tokens=5, ignore_eos=True, stop="<|user|>").token_ids == ids[:3]
+
+
+def with_fewest_window_pages(**options):
+    """An engine with the smallest cache that admits the request, and its sequence."""
+    model = random_model(context_length=1024, sliding_window=48)
+    page = language_model(model, diffusion_config()).engine(1).cache.windows.pool.page_bytes
+    for pages in range(1, 9):
+        lm = language_model(model, diffusion_config(), cache=CacheConfig("full", pages * page))
+        engine = lm.engine(1)
+        with contextlib.suppress(CacheTooSmallError):
+            return engine, engine.submit(lm.request([1, 3, 4, 5] * 10, lm.options(**options)))
+    raise AssertionError("no cache admits it")
+
+
+LARGE_TREES = {"sampler": "verified", "draft_tokens": 63, "temperature": 1, "seed": 0}
+
+
+def test_a_cache_that_admits_a_request_holds_its_largest_trees():
+    engine, sequence = with_fewest_window_pages(max_tokens=200, **LARGE_TREES)
+    list(itertools.islice(engine.drain(), 400))
+    assert sequence.finish_reason == "length"
+
+
+def test_a_sequence_that_can_never_get_its_pages_fails_and_does_not_wait(monkeypatch):
+    engine, sequence = with_fewest_window_pages(max_tokens=200)
+    monkeypatch.setattr(engine.cache, "reserve", lambda *arguments: None)
+    assert engine.step(strict=False) == [sequence] and not engine.busy
+    assert "kv_budget" in str(sequence.error)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int16"])
+def test_token_ids_may_have_any_integer_type(dtype):
+    lm = language_model(random_model(300), diffusion_config(300))
+    assert lm.encode(np.array([1, 3, 100], dtype)) == [1, 3, 100]
+
+
+def test_a_model_without_a_noisy_stream_never_sees_later_tokens():
+    config = diffusion_config(whole_sequence=True, score_entropy_weight=0)
+    one, other = language_model(random_model(), config).logits([[1, 3, 4, 5], [1, 3, 4, 9]])
+    torch.testing.assert_close(one[:3], other[:3])
+
+
+def test_a_preference_for_no_cache_holds():
+    lm = lm_of("block")
+    lm.prefer({"cache": "none"})
+    assert lm.options().cache == "none"
+
+
+def test_loading_with_a_block_size_leaves_a_stored_schema_whole(tmp_path):
+    tokenizer = byte_tokenizer()
+    vocab = len(tokenizer) + 1
+    lm = language_model(random_model(vocab), diffusion_config(vocab), [tokenizer.end_id], tokenizer)
+    schema = {"type": "object", "properties": {"a": {"const": None}, "b": {}}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    lm.prefer({"response_format": wanted})
+    lm.save(tmp_path / "export")
+    assert mercury.load(tmp_path / "export", block_size=8).options().response_format == wanted
+
+
+def test_the_cache_is_freed_with_its_engine_and_needs_no_collection():
+    lm = language_model(random_model(context_length=256), diffusion_config())
+    engine = lm.engine(1)
+    engine.submit(lm.request([1, 2, 3] * 50, lm.options(max_tokens=4)))
+    list(engine.drain())
+    pool = engine.cache.full  # This keeps any collection from freeing it.
+    keys = weakref.ref(pool.layers[0][0])
+    del engine
+    assert keys() is None

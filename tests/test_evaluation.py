@@ -1,6 +1,7 @@
 """Running an evaluation: what it writes, what it costs, and how it resumes."""
 
 import itertools
+import json
 import math
 import subprocess
 import sys
@@ -180,6 +181,19 @@ def test_flops_follow_what_the_model_is_fed_and_what_it_sees(whole, options):
     assert row["flops"] == wanted
 
 
+def test_flops_leave_out_the_keys_beyond_a_sliding_window():
+    def flops(**windows):
+        lm = language_model(random_model(**windows), diffusion_config())
+        chosen = lm.options(max_tokens=12, sampler="autoregressive", ignore_eos=True)
+        prompt = KeyedPrompt(RowKey(0, 0), [1, 2, 3, 4, 5])
+        ((row,),) = questions.generate_rows(chosen, 1, lm, [prompt])
+        return row["flops"]
+
+    # The passes read 16 tokens, and in one layer of width 32 each sees at most 4 keys.
+    hidden = sum(max(keys - 4, 0) for keys in range(1, 17))
+    assert flops() - flops(sliding_window=4, global_layers=(1,)) == 4 * 32 * hidden
+
+
 def texts(samples):
     return [(row["id"], row["sample"], row["text"], row["correct"]) for row in samples]
 
@@ -301,3 +315,14 @@ def test_the_rows_of_a_failed_job_never_reach_the_next(export, tmp_path, monkeyp
     ]
     assert "no space" in refusal("evaluate", *sweep, f"run_dir={tmp_path}")
     assert [row["tokens"] for row in load_rows(tmp_path / "max_tokens=9/samples.jsonl")] == [9] * 7
+
+
+def test_a_resume_cannot_change_the_mask_token_unless_the_first_release_began(export, tmp_path):
+    mask = mercury.load(export).config.diffusion.mask_token_id
+    command = f"checkpoint={export}", "limit=1", "max_tokens=4"
+    results, rows = evaluate(tmp_path, *command)
+    command += (f"mask_token_id={mask}",)
+    assert "results for mask_token_id=None" in refusal("evaluate", *command, f"run_dir={tmp_path}")
+    del results["settings"]["mask_token_id"]
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    assert evaluate(tmp_path, *command)[1] == rows

@@ -12,8 +12,8 @@ from mercury import MercuryError
 from mercury.cli.options import with_grouped_options
 from mercury.data import hub
 from mercury.data.columns import Columns
-from mercury.data.examples import example_of, prompt_of, read_examples
 from mercury.data.omissions import Omissions
+from mercury.data.records import example_of, prompt_of, read_examples
 from mercury.data.rows import read_rows
 from mercury.data.source import DataConfig, Source
 from mercury.data.turns import exchange

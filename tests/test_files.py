@@ -17,8 +17,8 @@ from mercury import MercuryError
 from mercury.data import files, formats, tables, tokenising
 from mercury.data.columns import Columns
 from mercury.data.corpus import load_corpus
-from mercury.data.examples import read_examples
 from mercury.data.packing import Packer
+from mercury.data.records import read_examples
 from mercury.data.source import DataConfig, Source
 from mercury.data.turns import exchange
 
@@ -224,6 +224,13 @@ def test_the_preview_shows_what_is_learnt_and_what_is_left_out(export, tmp_path,
     assert "training 1 rows, 9 tokens, 4 of them learnt" in lines
     assert "left out 1 longer than data.max_length=32" in lines
     assert "no such file" in refusal("data", "data.path=absent.csv")
+
+
+@pytest.mark.parametrize(("prompt", "counts_epochs"), [("1", True), ("", False)])
+def test_the_preview_counts_epochs_only_if_a_row_is_left(tmp_path, capsys, prompt, counts_epochs):
+    (tmp_path / "a.csv").write_text(table(rows=[(prompt, "2")]))
+    mercury_cli("data", f"data.path={tmp_path}/a.csv", "data.validation_share=0")
+    assert ("times through the data" in capsys.readouterr().out) == counts_epochs
 
 
 @pytest.mark.parametrize(

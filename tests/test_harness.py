@@ -122,3 +122,11 @@ def test_a_long_reply_limit_never_cuts_the_prompt(llama, monkeypatch, capsys):
     assert "1 of 1 prompts exceed the context" in capsys.readouterr().err
     with pytest.raises(mercury.MercuryError, match="num_beams"):
         ours.generate_until(requests(("1", {"num_beams": 4})))
+
+
+def test_the_seed_chooses_the_noise_of_the_bound(export):
+    def bound(seed):
+        adapter = mercury.HarnessModel(str(export), bound=True, noise_samples=2, seed=seed)
+        return adapter.loglikelihood(requests(("Mia has", " 47 stamps and 8 more")))[0][0]
+
+    assert bound(1) == bound(1) != bound(2)

@@ -19,6 +19,7 @@ from mercury.engine.kv_cache.block_manager import CacheConfig, KVCache
 from mercury.engine.kv_cache.kernel_attention import check_tiling
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
 from mercury.kernels import checks, dispatch, flex, head_loss
+from mercury.kernels.norm import rms_norm
 from mercury.kernels.paging import Tiling
 from mercury.model.attention import block_sparse_attention, uncached_attention, visible
 from mercury.model.config import MoEConfig
@@ -305,3 +306,11 @@ def test_the_gpu_script_goes_on_after_a_failure_and_keeps_its_report(tmp_path):
     assert lines[1].startswith("FAILED decoding: TypeError") and lines[2].startswith(
         "sampling step"
     )
+
+
+def test_a_norm_with_a_gradient_takes_an_outlier_in_float16():
+    x, weight = torch.ones(1, 896, dtype=torch.float16), torch.ones(896, dtype=torch.float16)
+    x[0, 0] = 300
+    wanted = x.float() / x.float().square().mean().sqrt()
+    found = rms_norm(x.requires_grad_(), weight, 1e-6)
+    torch.testing.assert_close(found.float(), wanted, rtol=2e-3, atol=0)

@@ -50,6 +50,6 @@ def test_the_flops_of_layers_that_differ_add_up():
     mixed = flop_costs(TwoKindsOfLayer(**SHARED, layers=2))
     first, second = (flop_costs(ModelConfig(**SHARED, layers=1, **x)) for x in (FIRST, SECOND))
     assert mixed.per_token == first.per_token + second.per_token
-    assert mixed.per_attention_pair == 4 * (4 * 8 + 3 * 12)
+    assert mixed.per_attention_pair == {None: 4 * (4 * 8 + 3 * 12)}
     # The terms are the fused projection, the output projection, the router and three experts.
     assert second.per_token == 2 * (32 * 5 * 12 + 36 * 32 + 4 * 32 + 3 * 3 * 32 * 8)

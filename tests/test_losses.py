@@ -27,8 +27,9 @@ import mercury
 from mercury import MercuryError
 from mercury.data.source import DataConfig
 from mercury.diffusion.layout import NO_TARGET, Row, make_batch
+from mercury.diffusion.loss_output import LossOutput, metric_means
 from mercury.diffusion.losses import LOSSES
-from mercury.diffusion.objective import LossOutput, Objective, metric_means
+from mercury.diffusion.objective import Objective
 from mercury.extend import Loss, Term, register
 from mercury.model.head import Head
 from mercury.schema import flatten

@@ -7,8 +7,9 @@ from helpers import diffusion_config, document, language_model, random_model
 
 from mercury.diffusion.layout import Row, make_batch
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.kernels.norm import rms_norm
 
 

@@ -13,8 +13,9 @@ from helpers import c_kernels, python
 
 import mercury
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache
 from mercury.engine.kv_cache.kernel_attention import KernelAttention
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.kernels import dispatch, native
 from mercury.kernels.native import blas, build
 from mercury.kernels.native.library import Library

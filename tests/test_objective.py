@@ -1,11 +1,15 @@
 """The training loss: its value, its noise, and what each slot may see."""
 
+import dataclasses
+
+import numpy as np
 import pytest
 import torch
 from helpers import Scripted, diffusion_config, document, random_model
 
-from mercury.diffusion.layout import Row, make_batch, make_batches
-from mercury.diffusion.objective import LossOutput, Objective
+from mercury.diffusion.layout import Document, Row, make_batch, make_batches
+from mercury.diffusion.loss_output import LossOutput
+from mercury.diffusion.objective import Objective
 
 
 def rows_of(*documents):
@@ -81,3 +85,15 @@ def test_the_weights_mix_the_two_losses():
     torch.testing.assert_close(
         loss.total[0], (0.5 * loss.score_entropy + 2 * loss.next_token).sum()
     )
+
+
+def test_a_block_with_two_runs_of_targets_has_one_noisy_copy():
+    config = dataclasses.replace(
+        diffusion_config(block_size=8, next_token_weight=0), block_causal=True
+    )
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        target = np.array([False, *(rng.random(18) < 0.5), True])
+        batch = make_batch([Row([Document(rng.integers(20, size=20), target)], [0])], config)
+        positions = batch.layout.position[batch.can_be_hit & ~batch.is_filler]
+        assert positions.tolist() == np.flatnonzero(target).tolist()

@@ -41,7 +41,7 @@ PROMPTS = [[3, 1], [n % 23 for n in range(61)]]
 @pytest.fixture(autouse=True)
 def no_check_fails(monkeypatch):
     """A kernel or a graph that fails its check only warns, and the slow path would hide that."""
-    monkeypatch.setattr("mercury.model.devices._GPU_MATRIX_SIZE", 64)
+    monkeypatch.setattr("mercury.model.peak._GPU_MATRIX_SIZE", 64)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*failed its check")
         yield

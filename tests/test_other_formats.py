@@ -241,3 +241,31 @@ def test_an_adapter_that_cannot_be_merged_is_refused_by_name(tmp_path, change, m
     edit_json(tmp_path / "adapter/adapter_config.json", **change)
     with pytest.raises(MercuryError, match=message):
         mercury.load(tmp_path / "adapter")
+
+
+def test_a_model_of_plain_text_keeps_its_start_token_and_gains_no_chat(tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer = byte_tokenizer()
+    vocab, end_ids = len(tokenizer) + 1, (tokenizer.end_id,)
+    model, config = random_model(vocab), diffusion_config(vocab)
+    lm = language_model(model, config, end_ids, tokenizer, start_token=True, chat=False)
+    lm.save(tmp_path / "ours")
+    output = exported(tmp_path / "ours", tmp_path / "theirs")
+    assert AutoTokenizer.from_pretrained(output).encode("hi") == lm.encode("hi")
+    assert mercury.load(output).encode("hi") == lm.encode("hi")
+
+
+def test_a_block_size_that_the_original_only_implies_is_written_once_it_differs(tmp_path):
+    output = exported(FIRST / "llada2", tmp_path / "out", "block_size=8", "mask_token_id=5")
+    assert mercury.load(output, mask_token_id=5).config.diffusion.block_size == 8
+
+
+def test_an_adapter_that_unties_its_base_is_refused(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    random_llama(tmp_path / "base", tie_word_embeddings=True)
+    config = LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["embed_tokens"])
+    get_peft_model(in_transformers(tmp_path / "base"), config).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(MercuryError, match="ties to the head"):
+        mercury.load(tmp_path / "adapter")

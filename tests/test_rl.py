@@ -29,10 +29,13 @@ import mercury
 from mercury.evaluation.rewards import TaskReward
 from mercury.extend import Grade, Item, QuestionTask
 from mercury.model.attention import Layout
-from mercury.training.config import RLConfig
+from mercury.model.config import MoEConfig
+from mercury.schema import ByteSize
+from mercury.training.config import RLConfig, balance_for
 from mercury.training.rl import rollouts as rollouts_module
 from mercury.training.rl.objective import PolicyObjective
 from mercury.training.rl.rollouts import Rollout, RolloutMaker, advantages
+from mercury.training.routing import Balancer
 
 VOCAB, END, MASK, PROMPT = 4, 0, 3, [1, 2]
 # Every reply of at most two tokens.
@@ -336,6 +339,15 @@ def test_a_model_with_one_stream_takes_the_likelihood_that_it_has(train, rl):
         assert f"give rl.likelihood={has}" in refused
 
 
+def test_the_memory_estimate_counts_the_reference_model(rl, capsys):
+    def weights(kl_weight):
+        mercury_cli("info", *rl, "device=cpu", f"rl.kl_weight={kl_weight}")
+        lines = capsys.readouterr().out.splitlines()
+        return ByteSize.parse("weights", next(x[20:] for x in lines if x[:20].strip() == "weights"))
+
+    assert weights(0.1) == pytest.approx(2 * weights(0), rel=0.02)
+
+
 def test_questions_come_from_a_file_without_those_of_validation(rl, tmp_path, capsys):
     rows = [{"question": f"What is {n}?", "answer": f"#### {n}"} for n in range(9)]
     task = "task=gsm8k", f"task.path={write_rows(tmp_path / 'test.jsonl', rows[:3])}"
@@ -364,3 +376,14 @@ def test_questions_come_from_a_file_without_those_of_validation(rl, tmp_path, ca
 )
 def test_what_cannot_work_is_refused(rl, tmp_path, options, cause):
     assert cause in refusal("train", *rl, *options.split(), f"run_dir={tmp_path}")
+
+
+def test_a_step_without_rollouts_leaves_the_balance_of_the_experts_alone():
+    model = random_model(VOCAB, moe=MoEConfig(8, expert_width=8, router="sigmoid")).train()
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    balancer = Balancer(model.config, balance_for(model.config.moe, {}))
+    objective = objective_of(likelihood="grpo")
+    objective.loss(model, objective.batch([]), balancer)
+    balancer.finish_step(model, lambda counts: counts, 1.0)
+    assert (balancer.load == 1).all()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)

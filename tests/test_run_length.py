@@ -7,6 +7,9 @@ import torch
 from helpers import QUICK, CutOff, cut_off_after, logged, refusal, state_of
 
 from mercury.schema import Duration, check
+from mercury.training.config import OptimizerConfig, TrainerConfig
+from mercury.training.length import Totals
+from mercury.training.optimizer import learning_rate_factor
 
 EVERY_STEP = [*QUICK, "trainer.log_every_n_steps=1", "trainer.val_rows=0", "trainer.val_samples=0"]
 
@@ -61,3 +64,9 @@ def test_a_time_has_several_spellings(text, seconds):
 def test_a_bad_limit_is_refused(tmp_path, option):
     message = refusal("train", *QUICK, f"trainer.{option}", f"run_dir={tmp_path}")
     assert f"trainer.{option.partition('=')[0]}" in message
+
+
+def test_a_late_step_of_a_run_of_unknown_length_has_the_peak_rate():
+    """The first release's checkpoints have no totals, so a budget at first gives no length."""
+    expected_steps = Totals(steps=2000).expected_steps(TrainerConfig(max_flops=1e15))
+    assert learning_rate_factor(2000, expected_steps, OptimizerConfig()) == 1

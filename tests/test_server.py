@@ -347,6 +347,12 @@ def test_an_evaluation_gets_the_same_text_from_the_server(server, folder, tmp_pa
     assert here["tokens_per_forward"] == there["tokens_per_forward"]
     assert KEY not in (tmp_path / "b/results.json").read_text()
     mercury_cli("report", tmp_path)
+    effort = evaluate(
+        tmp_path / "d", endpoint, "limit=1", "max_tokens=4", "reasoning_effort=instant"
+    )
+    assert "refinement_steps" not in effort[0]["settings"]
+    filled = evaluate(tmp_path / "e", endpoint, "limit=1", 'template=["a", 3]')
+    assert filled[1][0]["text"].startswith("a")
     elsewhere = f"run_dir={tmp_path / 'c'}"
     for option, message in [
         ("quantize=fp8", "quantize has no effect with endpoint"),

@@ -25,8 +25,8 @@ def test_the_tests_for_a_gpu_pass_and_none_is_skipped(tmp_path):
 
 
 def test_the_gpu_script_passes():
-    script = "import simulated_gpu, gpu_check, mercury.model.devices as devices, sys;"
-    script += "devices._GPU_MATRIX_SIZE = 64; sys.exit(gpu_check.main())"
+    script = "import simulated_gpu, gpu_check, mercury.model.peak as peak, sys;"
+    script += "peak._GPU_MATRIX_SIZE = 64; sys.exit(gpu_check.main())"
     done = python("-c", script, env=WITH_SIMULATION, timeout=900)
     assert done.returncode == 0 and "the FP8 kernel" in done.stdout, done.stdout + done.stderr
 

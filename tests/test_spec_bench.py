@@ -72,3 +72,16 @@ def test_bad_files_are_refused_by_name(export, tmp_path, row, option, cause):
 def test_the_published_file(public_data):
     found = items(public_data / "spec_bench/question.jsonl")
     assert len(found) == 240 and len({x.groups["category"] for x in found.values()}) == 13
+
+
+def test_a_sweep_without_accuracy_has_a_report(export, tmp_path):
+    path = write_rows(tmp_path / "q.jsonl", [{"category": "a", "turns": ["Mia has 3 stamps."]}])
+    task = "task=spec_bench", f"task.path={path}", f"run_dir={tmp_path}/runs"
+    sweep = "refinement_steps=1,2", "temperature=0,1", "max_tokens=4", "ignore_eos=true"
+    mercury_cli("evaluate", "-m", f"checkpoint={export}", *task, *sweep)
+    mercury_cli(
+        "report", tmp_path / "runs", "--baseline", "ignore_eos=true", "--output", tmp_path / "out"
+    )
+    assert "tokens/s" in (tmp_path / "out/table.md").read_text()
+    saved = write_rows(tmp_path / "saved.jsonl", [{"id": 0, "text": "x"}])
+    assert "nothing to grade" in refusal("evaluate", *task, f"predictions={saved}")

@@ -245,3 +245,11 @@ def test_every_published_table_runs_on_a_stand_in(text, export, tmp_path, capsys
         "parallel": ("threshold", "none"),
         "both": ("threshold", "prefix"),
     }
+
+
+def test_a_chat_that_is_asked_in_one_message_gives_its_context_once(tmp_path):
+    turns = {"system": "Be brief.", "user": "Why?", "assistant": "So."}
+    row = {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+    path = str(write_rows(tmp_path / "chats.jsonl", [row]))
+    (chat,) = prompts(True, name="custom", path=path, shots_as_turns=False)
+    assert chat == [{"role": "user", "content": "Be brief.\n\nWhy?"}]

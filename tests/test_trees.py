@@ -12,7 +12,8 @@ from helpers import c_kernels, diffusion_config, language_model, random_model
 from mercury.engine.decoding import SAMPLERS
 from mercury.engine.drafting.tree import DraftTree, grow
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.model_runner import ModelRunner
 from mercury.extend import Drafter
 from mercury.schema import ByteSize

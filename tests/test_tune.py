@@ -129,3 +129,8 @@ def test_tune_refuses_and_changes_nothing(export, tmp_path, option, cause):
     arguments = option.replace("EXPORT", str(export)).split()
     assert cause in refusal("tune", f"checkpoint={folder}", *arguments)
     assert (folder / "config.json").read_text() == (export / "config.json").read_text()
+
+
+def test_options_that_leave_no_candidate_are_refused():
+    with pytest.raises(mercury.MercuryError, match="nothing is left to search"):
+        tuned([1, 2, 3, 4], sampler="verified", refinement_steps=4)

@@ -25,7 +25,8 @@ from mercury.cli.launch import launch
 from mercury.cli.train import run_config
 from mercury.data.batches import MicroBatch
 from mercury.diffusion.layout import Row, make_batch
-from mercury.diffusion.objective import NOISE_BINS, Objective
+from mercury.diffusion.loss_output import NOISE_BINS, metric_means
+from mercury.diffusion.objective import Objective
 from mercury.model.attention import PADDING, visible
 from mercury.training.meter import StepMeter
 
@@ -38,16 +39,18 @@ def test_a_uniform_guess_costs_the_same_at_every_noise_level(min_time):
     config = diffusion_config(9, min_time=min_time, block_size=32)
     rows = [Row([document([0], [n % 8] * 256)], [n]) for n in range(400)]
     model = Scripted(9, lambda tokens, *_: torch.zeros(len(tokens), 9))
-    levels = Objective(config, 9).loss(model, make_batch(rows, config)).by_level()
+    metrics = Objective(config, 9).loss(model, make_batch(rows, config)).metrics
+    levels = metric_means({name: metrics[name] for name in NOISE_BINS})
     assert list(levels) == list(NOISE_BINS[min_time > 0 :])
     assert levels == pytest.approx(dict.fromkeys(levels, math.log(8)), rel=0.06)
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_flops_are_those_of_the_products_that_are_needed(whole, monkeypatch):
+@pytest.mark.parametrize(("whole", "window"), [(False, None), (True, None), (False, 3)])
+def test_flops_are_those_of_the_products_that_are_needed(whole, window, monkeypatch):
     """The counter sees dense attention, and a last MLP that skips slots without a loss."""
     monkeypatch.setattr("mercury.model.mlp.MIN_WIDTH_TO_RECOMPUTE", 1)  # which adds no product
-    model, config = random_model(), diffusion_config(whole_sequence=whole)
+    model = random_model(sliding_window=window, global_layers=(1,) if window else ())
+    config = diffusion_config(whole_sequence=whole)
     rows = [Row([document([1], range(n)), document([1, 2], range(7))], [n]) for n in (12, 12)]
     batch, meter = make_batch(rows, config), StepMeter(model)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
@@ -56,7 +59,7 @@ def test_flops_are_those_of_the_products_that_are_needed(whole, monkeypatch):
     meter.add(MicroBatch([batch], 44, 38), loss)
     _, cost = meter.finish_step(lambda x: x, 1)
     assert (batch.layout.document != PADDING).all()
-    masked = (~visible(batch.layout, batch.layout)).sum() * 12 * 2 * 32
+    masked = sum((~visible(batch.layout, batch.layout, x)).sum() for x in (window, None)) * 12 * 32
     skipped = (batch.tokens.numel() - loss.num_predictions.sum()) * 6 * 3 * 32 * 48
     head = loss.num_predictions.sum() * 2 * 32 * 24  # the counter has no rule for `addmm_`
     assert cost.flops == counter.get_total_flops() - masked + skipped + head

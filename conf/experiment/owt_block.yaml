@@ -3,9 +3,10 @@
 defaults:
   - owt_mdlm
   - _self_
+  - override /objective: block
 
 run_dir: runs/owt_block
 block_size: 4
 
 objective:
-  whole_sequence: false
+  next_token_weight: 0.0

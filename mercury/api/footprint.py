@@ -39,17 +39,12 @@ def footprint(
     )
     cache = KVCache(config, CacheConfig(kv_cache), torch.device("meta"), dtype)
     cache_bytes = cache.bytes_for(length)
-    # A pair takes two products, as in `flop_costs`, but a window has fewer pairs than `length`.
-    attention_flops = sum(
-        4 * spec.heads * spec.head_width * min(length, spec.window or length)
-        for spec in config.layer_specs
-    )
-    other_flops = flop_costs(config).total(tokens=1, attention_pairs=0, predictions=1)
+    keys = {spec.window: min(length, spec.window or length) for spec in config.layer_specs}
     return Footprint(
         parameters=parameters,
         active_parameters=parameters - inactive,
         weight_bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        flops_per_token=attention_flops + other_flops,
+        flops_per_token=flop_costs(config).total(tokens=1, attention_pairs=keys, predictions=1),
         cache_bytes=cache_bytes,
         cache_bytes_per_token=cache_bytes / (pages_for(length) * PAGE),
     )

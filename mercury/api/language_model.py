@@ -76,6 +76,7 @@ class LanguageModel:
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Update]:
         """Yield an `Update` after each pass. Bad input raises here, not at the first update."""
+        self.warn_of_unread_variables(self.options(**options))
         return self.follow(prompt, options)[1]
 
     def follow(

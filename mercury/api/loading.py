@@ -21,7 +21,7 @@ from mercury.errors import MercuryError, unknown
 from mercury.model.devices import choose_device, choose_dtype, device_line, dtype_name
 from mercury.model.transformer import Transformer
 from mercury.registry import plugin_options
-from mercury.schema import ByteSize, build, given, options_of
+from mercury.schema import ByteSize, build, given, options_of, without_none
 
 logger = logging.getLogger(__name__)
 
@@ -163,7 +163,7 @@ def _check_family_option_names(names: Iterable[str]) -> None:
 def _with_block_size(config: CheckpointConfig, block_size: int) -> CheckpointConfig:
     """Return `config` with the size of its attention's blocks, or else of its decoding's, set."""
     # A tuned block size would win over the user's.
-    config = dataclasses.replace(config, tuned=given(config.tuned | {"block_size": None}))
+    config = dataclasses.replace(config, tuned=without_none(config.tuned | {"block_size": None}))
     # This refuses a size that the model cannot decode with.
     options = resolve_options(config.diffusion, config.decoding, {"block_size": block_size})
     if config.diffusion.block_causal:

@@ -6,9 +6,10 @@ from torch import Tensor
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import predicting_indices
 from mercury.engine.kv_cache.attention_metadata import attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache
 from mercury.engine.kv_cache.quantisation import Precision
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.errors import MercuryError
 from mercury.model.attention import Layout
 from mercury.model.transformer import Transformer
@@ -29,7 +30,7 @@ def logits_of(
     config, block_size = model.config, diffusion.clean_block_size
     if tokens.ndim != 2 or tokens.shape[1] > config.context_length:
         raise MercuryError(f"token_ids must be [B, T] with T at most {config.context_length}")
-    reads_clean_stream = not diffusion.objective.whole_sequence
+    reads_clean_stream = diffusion.attention != "full"
     reads_sigma = config.time_conditioning and not config.time_is_zero
     gives_scores = not reads_clean_stream and diffusion.objective.scores == "free"
     if sigma is None and not reads_clean_stream and (gives_scores or reads_sigma):

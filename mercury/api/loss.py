@@ -9,10 +9,12 @@ from torch import Tensor
 from mercury.api.packing import packer_for
 from mercury.checkpoint.config import CheckpointConfig
 from mercury.data.columns import Columns
-from mercury.data.examples import Example, example_of
+from mercury.data.examples import Example
+from mercury.data.records import example_of
 from mercury.diffusion.layout import Row, make_batches, noise_seed
+from mercury.diffusion.loss_output import LossOutput
 from mercury.diffusion.losses import DefaultLoss, Loss, loss_from_dict
-from mercury.diffusion.objective import LossOutput, Objective
+from mercury.diffusion.objective import Objective
 from mercury.errors import MercuryError
 from mercury.model.prepacking import unpack_weights
 from mercury.model.transformer import Transformer

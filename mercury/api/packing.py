@@ -18,6 +18,6 @@ def packer_for(config: CheckpointConfig, tokenizer: Tokenizer | None, max_length
         vocab_size=config.model.vocab_size,
         end_ids=config.end_token_ids,
         start_token=config.start_token,
-        joins_texts=diffusion.objective.whole_sequence and diffusion.denoises,
+        joins_texts=diffusion.attention == "full",
         template_variables=config.defaults.get("chat_template_kwargs"),
     )

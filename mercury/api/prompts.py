@@ -97,9 +97,11 @@ class Encoder(NamedTuple):
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise MercuryError(f"expected token ids: {first_line(error)}") from error
         size = self.config.model.vocab_size
-        if not ids.numel() or ids.is_floating_point() or ids.min() < 0 or ids.max() >= size:
+        are_whole = not ids.is_floating_point()
+        ids = ids.long()  # PyTorch cannot compare most unsigned types.
+        if not (ids.numel() and are_whole) or ids.min() < 0 or ids.max() >= size:
             raise MercuryError(f"token ids must be one or more whole numbers in [0, {size})")
-        return ids.long()
+        return ids
 
     def require_tokenizer(self) -> Tokenizer:
         """Return the tokenizer, which only text needs."""

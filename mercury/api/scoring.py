@@ -54,8 +54,8 @@ def bound_of(
 
     With one `seed`, every document gets the same draws of noise, so their differences vary less.
     """
-    # The strata of one replicate share the differences between their tokens' random numbers, so
-    # more strata alone would not bring the error to zero.
+    # `Draws.of` makes several independent sets of draws. One set shares some random numbers, so a
+    # larger set alone would not bring the error to zero.
     rows, draws = [Row([document], seed=[seed])], Draws.of(noise_samples, num_rows=1)
     return -likelihoods(model, config.diffusion, rows, draws, batch_size).bound.item()
 

@@ -23,7 +23,7 @@ class Origin(Checked):
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointConfig(Checked):
-    """All that an export's `config.json` says. `stored_config` maps fields to keys."""
+    """All that an export says of its model. `stored_config` maps fields to keys."""
 
     model: ModelConfig
     diffusion: DiffusionConfig

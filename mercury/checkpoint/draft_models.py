@@ -21,7 +21,7 @@ from mercury.checkpoint.families.dflash import (
     dflash_views,
     is_dflash,
 )
-from mercury.checkpoint.loading import LoadOverrides, errors_prefixed, load_checkpoint
+from mercury.checkpoint.loading import LoadOverrides, load_checkpoint
 from mercury.checkpoint.location import Location
 from mercury.checkpoint.stored_config import draft_config_from_dict
 from mercury.checkpoint.tensors import (
@@ -32,7 +32,7 @@ from mercury.checkpoint.tensors import (
     same_names,
 )
 from mercury.checkpoint.training_checkpoint import is_training_checkpoint
-from mercury.errors import MercuryError
+from mercury.errors import MercuryError, errors_prefixed
 from mercury.model.block_drafter import BlockDrafter, BlockDrafterConfig
 from mercury.model.config import ModelConfig
 from mercury.model.prepacking import allocate_for_prepacking, prepack_weights

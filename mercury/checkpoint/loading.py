@@ -8,8 +8,8 @@ and shapes of the tensors, and last their values.
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +19,7 @@ from mercury.checkpoint.config import CheckpointConfig, Origin
 from mercury.checkpoint.export import ORIGIN_FILE, Export, is_export, parse_export_config
 from mercury.checkpoint.families import Family, SourceConfig, check_family_options, family_of
 from mercury.checkpoint.families.dflash import is_dflash
-from mercury.checkpoint.location import Location
+from mercury.checkpoint.location import Location, has_tokenizer
 from mercury.checkpoint.peft_adapters import Adapter
 from mercury.checkpoint.tensors import (
     StoredTensors,
@@ -35,7 +35,7 @@ from mercury.checkpoint.training_checkpoint import (
     TrainingCheckpoint,
     is_training_checkpoint,
 )
-from mercury.errors import MercuryError
+from mercury.errors import MercuryError, errors_prefixed
 from mercury.model.config import ModelConfig
 from mercury.model.prepacking import allocate_for_prepacking, prepack_weights
 from mercury.model.transformer import empty_model, meta_model
@@ -249,13 +249,12 @@ def _match_tensors(stored: StoredTensors, model: ModelConfig, family: Family | N
 
 def _named_or_own_tokenizer(name: str, folder: Path, overrides: LoadOverrides) -> Tokenizer | None:
     """Return the tokenizer that the user names, or else the one in the checkpoint's `folder`."""
-    has_tokenizer = any(folder.glob("tokenizer*.json"))
     if overrides.tokenizer:
         named = Tokenizer.load(overrides.tokenizer)
-        if has_tokenizer and _differs_from_stored_tokenizer(named, folder):
+        if has_tokenizer(folder) and _differs_from_stored_tokenizer(named, folder):
             raise MercuryError(f"{name} has its own tokenizer; do not name another")
         return named
-    return Tokenizer.load(folder) if has_tokenizer else None
+    return Tokenizer.load(folder) if has_tokenizer(folder) else None
 
 
 def _check_has_template(
@@ -266,7 +265,7 @@ def _check_has_template(
 ) -> None:
     """An export always has a chat template. Under another one, its replies would be nonsense."""
     is_chat = config.chat if overrides.chat is None else overrides.chat
-    has_own_tokenizer = any(location.folder.glob("tokenizer*.json")) and not overrides.tokenizer
+    has_own_tokenizer = has_tokenizer(location.folder) and not overrides.tokenizer
     if is_chat and has_own_tokenizer and tokenizer is not None and not tokenizer.has_template:
         raise MercuryError("it is a chat model, and its chat_template.jinja is missing or empty")
 
@@ -354,12 +353,3 @@ def _with_overrides(
         chat=config.chat if overrides.chat is None else overrides.chat,
         base_model=hub_id or config.base_model,
     )
-
-
-@contextmanager
-def errors_prefixed(name: str) -> Iterator[None]:
-    """Put the checkpoint's name before the message of any `MercuryError`."""
-    try:
-        yield
-    except MercuryError as error:
-        raise MercuryError(f"{name}: {error}") from error

@@ -133,3 +133,7 @@ class Location:
 def _is_lfs_pointer(path: Path) -> bool:
     is_small_file = path.is_file() and path.stat().st_size < _MAX_LFS_POINTER_BYTES
     return is_small_file and b"git-lfs" in path.read_bytes()
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*.json"))

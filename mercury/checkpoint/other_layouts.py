@@ -59,7 +59,10 @@ def _own_layout(config: CheckpointConfig) -> OtherLayout | None:
     if "max_position_embeddings" in source and model.context_length > original.context_length:
         source["max_position_embeddings"] = model.context_length
     is_causal = family.attention == "causal"
-    if not is_causal and family.block_size_key in source and diffusion.attention != "full":
+    is_implied = (
+        family.block_size_key not in source and diffusion.block_size == family.default_block_size
+    )
+    if not (is_causal or is_implied) and diffusion.attention != "full":
         source[family.block_size_key] = diffusion.block_size
 
     if is_causal:

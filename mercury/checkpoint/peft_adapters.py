@@ -8,9 +8,9 @@ from torch import Tensor
 
 from mercury.checkpoint.export import is_export
 from mercury.checkpoint.families import SourceConfig
-from mercury.checkpoint.location import ADAPTER_CONFIG, Location
+from mercury.checkpoint.location import ADAPTER_CONFIG, Location, has_tokenizer
 from mercury.checkpoint.tensors import StoredTensors
-from mercury.errors import MercuryError
+from mercury.errors import MercuryError, errors_prefixed
 from mercury.model.weights import ALL_ROWS
 from mercury.schema import Positive, check
 
@@ -28,7 +28,7 @@ class Adapter:
         self._location = location
         self._config = config = SourceConfig(location.read_json(ADAPTER_CONFIG))
         config.file_name = ADAPTER_CONFIG
-        try:
+        with errors_prefixed(f"the adapter {location.name}"):
             config.require(
                 peft_type="LORA",
                 use_dora=False,
@@ -44,14 +44,11 @@ class Adapter:
             self.base = Location(f"{base}@{config['revision']}" if config.get("revision") else base)
             if self.base.is_adapter or is_export(self.base.read_json("config.json")):
                 raise MercuryError(f"its base must be another project's model, and {base} is not")
-        except MercuryError as error:
-            raise MercuryError(f"the adapter {location.name}: {error}") from error
 
     def tokenizer_folder(self) -> Path:
         """Return the adapter's folder if it brings a tokenizer, and else its base's."""
         self._location.fetch_small_files()
-        has_own = any(self._location.folder.glob("tokenizer*.json"))
-        return (self._location if has_own else self.base).folder
+        return (self._location if has_tokenizer(self._location.folder) else self.base).folder
 
     def merged_into(self, base_files: Sequence[Path]) -> StoredTensors:
         file = self._location.file(ADAPTER_WEIGHTS)
@@ -83,6 +80,10 @@ class _Merged(StoredTensors):
                 fits = [b[0], *a[1:]] == weight and a[:1] == b[1:]
             if not (fits and name.startswith(PREFIX)):
                 raise MercuryError(f"the adapter's {name} fits no tensor of {adapter.base.name}")
+        is_tied = adapter.base.read_json("config.json").get("tie_word_embeddings")
+        if is_tied and any(name.endswith("embed_tokens.weight") for name in self._replacements):
+            # PEFT would keep the old matrix as the head, and here the two are one tensor.
+            raise MercuryError("the adapter replaces an embedding that its base ties to the head")
 
     def read(self, name: str, rows: slice) -> Tensor:
         changes, module = self._changes, PREFIX + name.removesuffix(".weight")

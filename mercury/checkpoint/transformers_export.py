@@ -18,7 +18,7 @@ from mercury.checkpoint.location import ADAPTER_CONFIG, Location
 from mercury.checkpoint.other_layouts import OtherLayout, other_layout
 from mercury.checkpoint.peft_adapters import A_SUFFIX, ADAPTER_WEIGHTS, B_SUFFIX, PREFIX
 from mercury.checkpoint.tensors import StoredTensors
-from mercury.checkpoint.training_checkpoint import TrainingCheckpoint
+from mercury.checkpoint.training_checkpoint import TrainingCheckpoint, is_training_checkpoint
 from mercury.errors import MercuryError
 from mercury.model.devices import dtype_name
 from mercury.model.transformer import meta_model
@@ -46,7 +46,9 @@ def save_for_transformers(export: Export, folder: Path) -> None:
             _write_json(generation, scratch / "generation_config.json")
         write_weights(sizes, tensors_of, scratch)
         if export.tokenizer is not None:
-            export.tokenizer.save(scratch)
+            export.tokenizer.save_for_transformers(
+                scratch, export.config.start_token, export.config.chat
+            )
         for path in code_files:
             shutil.copyfile(path, scratch / path.name)
 
@@ -117,7 +119,7 @@ def _layout_for_adapter(checkpoint: TrainingCheckpoint) -> OtherLayout:
 
 def _is_unchanged_origin(init_from: str) -> bool:
     """Return whether a run started from its origin itself, and not from a descendant of it."""
-    if init_from.endswith(".ckpt"):
+    if is_training_checkpoint(init_from):
         return False
     location = Location(init_from)
     return not (location.is_adapter or is_export(location.read_json("config.json")))
@@ -133,7 +135,8 @@ def _rest_of_origin(layout: OtherLayout) -> tuple[list[Path], dict[str, Tensor]]
         unused = StoredTensors(location.weight_files()).beginning_with(prefixes) if prefixes else {}
         return location.code_files() if has_code else [], unused
     except MercuryError as error:
-        lacking = ["Python files"] * has_code + [f"{prefix}*" for prefix in prefixes]
+        lacking = ["Python files"] if has_code else []
+        lacking += [f"{prefix}*" for prefix in prefixes]
         logger.warning(f"warning: the export lacks the original's {', '.join(lacking)}: {error}")
         return [], {}
 

@@ -135,8 +135,8 @@ def _with_settings(decoding: dict[str, Any], text: str) -> dict[str, Any]:
     if not (texts or overrides) or any(x.is_sweep_override() for x in overrides):
         raise MercuryError("/set takes words of the form name=value, each with one value")
     settings = {override.key_or_group: override.value() for override in overrides} | texts
-    for name in settings.keys() - decoding_options().keys():
-        raise unknown("decoding option", name, decoding_options())
+    if names := settings.keys() - decoding_options().keys():
+        raise unknown("decoding option", min(names), decoding_options())
     return with_grouped_options(decoding | settings)["decoding"]
 
 

@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 # The options that name a file or a folder. Their values are text, even if they look like numbers.
 _PATH_OPTIONS = {
-    *("run_dir", "checkpoint", "init_from", "tokenizer"),
+    *("run_dir", "checkpoint", "init_from", "tokenizer", "draft_model"),
     *("prompts", "predictions", "output", "trace"),
     *("data.path", "data.validation_path", "data.cache_dir", "data.tokenizer"),
     *("task.path", "task.shots_path", "task.judge"),
@@ -106,6 +106,8 @@ def launch(
         except (MercuryError, OSError) as error:
             if os.getpid() != launcher_pid:
                 raise
+            if job.swept:
+                logger.warning("warning: job %s failed: %s", job.swept, error)
             job_errors.append(error)  # If it were raised now, Hydra would print a line too.
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Without this, Hydra prints an error and exits.

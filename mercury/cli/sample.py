@@ -20,8 +20,8 @@ from mercury.cli.resumable import write_resumably
 from mercury.cli.screen import show_logprobs, show_passes, show_reply
 from mercury.cli.trace import trace_page
 from mercury.data.columns import Columns
-from mercury.data.examples import prompt_of
 from mercury.data.files import find_files, read_standard_input
+from mercury.data.records import prompt_of
 from mercury.data.rows import Fields, field, json_line, key_of, read_rows
 from mercury.engine.request import Request
 from mercury.engine.sequence import TokenLogprob

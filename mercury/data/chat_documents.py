@@ -95,7 +95,7 @@ class ChatTokeniser:
             reply = tokenizer.encode(chat[-1]["content"])
         else:
             turn_end = tokenizer.spelling(tokenizer.turn_end_id)
-            text = reply_text(tokenizer.template, chat, prompt, turn_end)
+            text = reply_text(tokenizer.template, chat, prompt, turn_end, tokenizer.reasoning_tags)
             reply = tokenizer.encode_continuation(text, is_rendered=True)
         prompt_ids = tokenizer.encode_rendered(prompt)
         return self.reply_document(prompt_ids, [*reply, tokenizer.turn_end_id])

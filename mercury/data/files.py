@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -31,8 +32,10 @@ _FORMAT_OF_SUFFIX: dict[str, FileFormat] = {
     ".parquet": "parquet",
 }
 _UNSUPPORTED_SUFFIXES = ".arrow .xlsx .xls .ods .docx .pdf .zip .tar .zst .bz2 .xz".split()
-# In a folder, a file whose name starts like this describes the data, and is not part of it.
-_METADATA_NAMES = ("readme", "license", "licence", "dataset_info")
+# In a folder, such a file describes the data. `LICENSE_MIT.txt` does, and `license_plates.csv` not.
+_METADATA_NAME = re.compile(
+    r"(?:readme|licen[cs]e|dataset_infos?)(?:\..*|[-_].*\.(?:txt|md))", re.IGNORECASE
+)
 _GZIP_MAGIC = b"\x1f\x8b"
 _BYTE_ORDER_MARK = "\ufeff"
 
@@ -68,7 +71,7 @@ def same_file(first: object, second: object) -> bool:
 
 def _is_data_file(relative_path: Path) -> bool:
     is_hidden = any(part.startswith(".") for part in relative_path.parts)
-    is_metadata = relative_path.name.lower().startswith(_METADATA_NAMES)
+    is_metadata = _METADATA_NAME.fullmatch(relative_path.name)
     return _suffix(relative_path) in _FORMAT_OF_SUFFIX and not is_hidden and not is_metadata
 
 

@@ -7,7 +7,8 @@ context to an `instruction` alone. Reading more would change the run's rows and 
 from typing import Any
 
 from mercury.data.columns import Columns
-from mercury.data.examples import Example, example_of
+from mercury.data.examples import Example
+from mercury.data.records import example_of
 from mercury.data.rows import Fields, field, parse_json_cell, text_field
 from mercury.text.chat import Chat, Message, check_messages
 

@@ -23,20 +23,13 @@ import mercury
 from mercury.atomic import made_once
 from mercury.data.columns import Columns
 from mercury.data.countdown import CountdownProblems
-from mercury.data.examples import (
-    Example,
-    example_of,
-    prompt_example,
-    read_examples,
-    read_prompts,
-    record_of,
-    texts_of,
-)
+from mercury.data.examples import Example, texts_of
 from mercury.data.files import cache_path, file_format, file_hash, find_files
 from mercury.data.first_release import first_release_example
 from mercury.data.hub import default_cache_dir, local_copy, on_hub
 from mercury.data.omissions import Omissions
 from mercury.data.problems import ProblemGenerator
+from mercury.data.records import example_of, prompt_example, read_examples, read_prompts, record_of
 from mercury.data.rows import json_line, read_rows
 from mercury.data.sudoku import SudokuProblems
 from mercury.data.turns import exchange
@@ -48,13 +41,13 @@ from mercury.text.chat import Chat
 
 Split = Literal["train", "validation"]
 
-_READER_VERSION = 2  # Raise this when the same file gives other examples.
+_READER_VERSION = 3  # Raise this when the same file gives other examples.
 _MAX_HELD_OUT = 2000  # This counts distinct examples.
 
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Checked):
-    """The `data.*` options of training, which docs/data.md describes.
+    """The `data.*` options of training, most of which docs/data.md describes.
 
     `word_problems`, `countdown` or `sudoku` generates the data if there is no `path`. `batch_size`
     is the number of rows in one optimizer step, over all devices and accumulated micro-batches.

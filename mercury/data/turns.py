@@ -9,6 +9,7 @@ from typing import Any
 from mercury.data.rows import field, parse_json_cell
 from mercury.errors import MercuryError
 from mercury.text.chat import Chat, Message, check_messages
+from mercury.text.tools import function_of
 
 _ROLE_ALIASES = {
     **dict.fromkeys(["human", "prompter"], "user"),
@@ -46,12 +47,10 @@ def parse_tools(value: Any) -> list[dict[str, Any]]:
     tools = parse_json_cell(value) or []
     wrapped = []
     for tool in tools if isinstance(tools, list) else [tools]:
-        if isinstance(tool, dict) and "function" not in tool:
-            tool = {"type": "function", "function": tool}
-        function = tool["function"] if isinstance(tool, dict) else None
+        function = function_of(tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise MercuryError(f"a tool needs a function with a name, got {tool!r:.60}")
-        wrapped.append(tool)
+        wrapped.append({"type": "function", "function": function})
     return wrapped
 
 

@@ -94,11 +94,14 @@ class DiffusionConfig(Checked):
             and self.denoises
             and not (objective.whole_sequence or self.block_causal)
         ):
-            raise MercuryError("a model with shifted logits needs objective.whole_sequence=true")
+            raise MercuryError(
+                "a model with shifted logits needs objective.whole_sequence=true or block attention"
+            )
         can_distil = self.can_verify and objective.scores != "free"
         if objective.targets == "clean_stream" and not can_distil:
             raise MercuryError(
-                "objective.targets=clean_stream needs objective=block with absorbing noise"
+                "objective.targets=clean_stream needs objective=block with absorbing noise, and"
+                " scores that are not free"
             )
 
     @property

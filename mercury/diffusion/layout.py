@@ -236,14 +236,24 @@ def _lay_out(row: Row, config: DiffusionConfig) -> _LaidOutRow:
         if config.denoises and config.objective.whole_sequence:
             streams.append(_one_noisy_block(document))
         elif config.denoises:
-            for start, end in _target_runs(document):
-                # A block-causal model's first noisy block may hold the end of the prompt.
-                aligned_start = start - (start - offset) % size
-                streams.append(_noisy_blocks(document, aligned_start, end, config.block_size))
+            for start, end in _noisy_spans(document, size, offset):
+                streams.append(_noisy_blocks(document, start, end, config.block_size))
         for records in streams:
             records["document"] = number
         pieces += streams
     return _LaidOutRow(row, np.concatenate(pieces, dtype=_RECORD))
+
+
+def _noisy_spans(document: Document, block_size: int, offset: int) -> list[tuple[int, int]]:
+    """Return the start and the end of each stretch that gets a noisy copy."""
+    spans: list[tuple[int, int]] = []
+    for start, end in _target_runs(document):
+        # A block-causal model's first noisy block may hold the end of the prompt.
+        aligned_start = start - (start - offset) % block_size
+        if spans and aligned_start < spans[-1][1]:  # Two copies of a block would see each other.
+            aligned_start, _ = spans.pop()
+        spans.append((aligned_start, end))
+    return spans
 
 
 def _target_runs(document: Document) -> np.ndarray:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import Row, make_batch
-from mercury.diffusion.objective import NOISE_BINS, Objective, RouteObserver, metric_means
+from mercury.diffusion.loss_output import NOISE_BINS, metric_means
+from mercury.diffusion.objective import Objective, RouteObserver
 from mercury.model.transformer import Transformer
 
 # The attention mask is dense, so a pass is limited in tokens whatever the batch size is.

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from mercury.diffusion.schedules import Step
 
-_EXP_LIMIT = 30.0
+_EXP_LIMIT = 30.0  # `kernels/score_entropy.py` has the same limit.
 
 
 def _safe_exp(x: Tensor) -> Tensor:

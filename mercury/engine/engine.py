@@ -84,6 +84,7 @@ class Engine:
         self._batch_size = batch_size
         self._prefill_tokens = prefill_tokens
         self._observer = observer
+        self._windows = {spec.window for spec in model.config.layer_specs}
         self._drafting = drafting or DraftingState()
         draft_model = self._drafting.draft_model
         self._runner = ModelRunner(model, draft_model)
@@ -149,7 +150,7 @@ class Engine:
         self._planner.draft(self.cache, self.scheduler.upcoming())
         batch = self.scheduler.schedule()
         if not batch:
-            return []
+            return self._fail_stranded(strict)
         # Queries that need stored logits are kept apart, so that the others keep the fused step.
         queries_by_rule: dict[tuple[Rule, bool], list[Query]] = {}
         for scheduled in batch:
@@ -184,6 +185,18 @@ class Engine:
                 return
             yield PassReport(submitted, self.step())
 
+    def _fail_stranded(self, strict: bool) -> list[Sequence]:
+        """End a sequence that asks for more than the whole cache, since it would wait for ever."""
+        sequence = self.scheduler.stranded()
+        if sequence is None:
+            return []
+        sequence.finish_reason = "failed"
+        sequence.error = CacheTooSmallError("one pass needs more cache than kv_budget; raise it")
+        self.scheduler.remove(sequence)
+        if strict:
+            raise sequence.error
+        return [sequence]
+
     def _prepare(self, request: Request) -> tuple[Sequence, Decoder]:
         if request.options.guidance != 1 and self.model.config.logit_soft_cap:
             raise MercuryError("guidance needs a model whose logits have no soft cap")
@@ -216,9 +229,8 @@ class Engine:
         for index, one in enumerate(batch):
             is_unconditional = index >= len(batch) - len(guided)  # It never goes through the head.
             predictions = 0 if is_unconditional else sum(len(x.positions) for x in one.plan.queries)
-            one.sequence.count_work(
-                len(tokens[index]), metadata.attention_pairs(index), predictions
-            )
+            pairs = {window: metadata.attention_pairs(index, window) for window in self._windows}
+            one.sequence.count_work(len(tokens[index]), pairs, predictions)
         inputs = {"tokens": np.concatenate(tokens)}
         config = self.model.config
         if config.time_conditioning or self.diffusion.noise == "uniform":

@@ -35,6 +35,7 @@ STOPPING_OPTIONS = "stable_passes", "stop_entropy"
 ENTROPY_BOUND_OPTIONS = "entropy_bound", "final_temperature_ratio", *STOPPING_OPTIONS
 PENALTY_OPTIONS = "repetition_penalty", "presence_penalty", "frequency_penalty"
 TOOL_OPTIONS = "tools", "tool_choice", "parallel_tool_calls"
+# These are the options that the first release lacked. Results name them only when they are set.
 LATER_OPTIONS = (
     *PENALTY_OPTIONS,
     *TOOL_OPTIONS,

@@ -44,7 +44,7 @@ class Request:
     scored: Sequence[int] = ()  # a reply that is only read, for its log-probabilities
 
     @property
-    def given(self) -> int:
+    def num_input_tokens(self) -> int:
         """The number of tokens in the prompt and the suffix."""
         return len(self.prompt) + len(self.suffix)
 
@@ -58,12 +58,12 @@ class Request:
 
     def room(self, context_length: int) -> int:
         """Return how many new tokens fit in the context, and refuse a prompt that leaves none."""
-        if self.given >= context_length:
+        if self.num_input_tokens >= context_length:
             raise PromptTooLongError(
-                f"the prompt is too long: {self.given} tokens leave no room in a context of"
-                f" {context_length}"
+                f"the prompt is too long: {self.num_input_tokens} tokens leave no room in a"
+                f" context of {context_length}"
             )
-        return context_length - self.given
+        return context_length - self.num_input_tokens
 
     def seed(self) -> np.ndarray:
         """Return the int64 [1] from which all of this request's random numbers are derived.

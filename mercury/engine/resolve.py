@@ -68,7 +68,7 @@ def resolve_options(
         raise MercuryError(
             "suffix needs diffusion on a whole-sequence model, or one trained with data.fim_share"
         )
-    cache = _cache_mode(options, chosen, kv_cache, full_attention)
+    cache = _cache_mode(diffusion, options, chosen, kv_cache, full_attention)
     if "" in options.stop:
         raise MercuryError("stop must not be empty text")
     return dataclasses.replace(options, block_size=block_size, cache=cache)
@@ -216,7 +216,7 @@ def _resolve_revision(
     if not is_possible:
         raise MercuryError(
             "revision needs a model with masked blocks and a next-token loss, kv_cache=full, and"
-            " sampler=threshold, confidence or entropy"
+            " a sampler that unmasks blocks, such as threshold or confidence"
         )
     if options.refinement_steps <= sampler.min_passes_before_review:
         raise MercuryError(
@@ -288,7 +288,11 @@ def _block_size(
 
 
 def _cache_mode(
-    options: Options, chosen: Mapping[str, Any], kv_cache: str, full_attention: bool
+    diffusion: DiffusionConfig,
+    options: Options,
+    chosen: Mapping[str, Any],
+    kv_cache: str,
+    full_attention: bool,
 ) -> CacheMode:
     """Return the option `cache`. Under full attention every key depends on every token."""
     is_approximate = options.cache in _APPROXIMATE_CACHES
@@ -297,7 +301,9 @@ def _cache_mode(
             raise MercuryError(
                 f"cache={options.cache} is for whole-sequence models; this one has an exact cache"
             )
-        return options.cache if "cache" in chosen else "exact"
+        # A whole-sequence model's default is meant for its diffusion samplers.
+        is_for_others = is_approximate or diffusion.objective.whole_sequence
+        return "exact" if is_for_others and "cache" not in chosen else options.cache
     if chosen.get("cache") == "exact":
         raise MercuryError(
             "cache=exact is impossible for a whole-sequence model; use none, prefix or dual"

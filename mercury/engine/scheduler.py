@@ -17,8 +17,9 @@ import numpy as np
 
 from mercury.engine.decoding.base import Decoder, Plan
 from mercury.engine.guidance import is_guided, unconditional_plan
-from mercury.engine.kv_cache.block_manager import KVCache, PassInput, Span
+from mercury.engine.kv_cache.block_manager import KVCache
 from mercury.engine.kv_cache.quantisation import PAGE
+from mercury.engine.kv_cache.spans import PassInput, Span
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.schema import ByteSize
@@ -103,6 +104,10 @@ class Scheduler:
         self._cache.allocate()
         return batch
 
+    def stranded(self) -> Sequence | None:
+        """After an empty batch, return the sequence that got no pages although it was alone."""
+        return self._waiting[0] if self._waiting else None
+
     def _admit(self, batch: list[Scheduled]) -> None:
         """Add waiting sequences to `batch`, for as long as the pass and the cache have room."""
         tokens_left = self._prefill_tokens or _MAX_PREFILL_TOKENS
@@ -144,7 +149,12 @@ class Scheduler:
         is_divisible = whole.use_cache and not whole.full_attention
         if self._prefill_tokens is None or sequence.forward_passes or not is_divisible:
             return None
-        end = self._cache.num_reusable_tokens(sequence.block_table, whole) + self._prefill_tokens
+        cached = self._cache.num_reusable_tokens(sequence.block_table, whole)
+        if is_guided(sequence):  # Its second row may have less of its prompt in the cache.
+            table = sequence.unconditional_table
+            other = unconditional_plan(sequence, Plan(whole, [])).input
+            cached = min(cached, self._cache.num_reusable_tokens(table, other))
+        end = cached + self._prefill_tokens
         end += -(end - whole.clean_block_offset) % whole.clean_block_size  # A block stays whole.
         if end >= whole.num_final_tokens:
             return None

@@ -23,6 +23,7 @@ from mercury.engine import random_streams
 from mercury.engine.kv_cache.block_manager import BlockTable
 from mercury.engine.request import GAP, Request
 from mercury.errors import MercuryError
+from mercury.model.flops import ByWindow
 from mercury.text.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length", "cancelled", "failed"]
@@ -31,9 +32,9 @@ FinishReason = Literal["stop", "length", "cancelled", "failed"]
 class Work(NamedTuple):
     """What the passes of a sequence have computed, in the units that `FlopCosts` prices."""
 
-    tokens: int = 0  # that went through the layers
-    attention_pairs: int = 0  # of a query and a key that it sees
-    predictions: int = 0  # rows that went through the head
+    tokens: int  # that went through the layers
+    attention_pairs: ByWindow  # of a query and a key that it sees
+    predictions: int  # rows that went through the head
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Sequence:
         self.block_table = BlockTable()
         self.unconditional_table = BlockTable()  # Under guidance, the second row's keys are here.
         self.forward_passes = 0
-        self.work = Work()
+        self.work = Work(tokens=0, attention_pairs={}, predictions=0)
         self.finish_reason: FinishReason | None = None
         self.error: MercuryError | None = None
         self._detokenizer = Detokenizer(request.decode) if request.decode else None
@@ -115,11 +116,12 @@ class Sequence:
             return self._detokenizer.decode(self.token_ids)[: self._stop_string_index]
         return self._detokenizer.text_of(self.tokens[self.num_prompt_tokens : self.num_committed])
 
-    def count_work(self, tokens: int, attention_pairs: int, predictions: int) -> None:
+    def count_work(self, tokens: int, attention_pairs: ByWindow, predictions: int) -> None:
         """Record what one more forward pass computes for this sequence."""
+        earlier_pairs = self.work.attention_pairs
         self.work = Work(
             self.work.tokens + tokens,
-            self.work.attention_pairs + attention_pairs,
+            {window: earlier_pairs.get(window, 0) + x for window, x in attention_pairs.items()},
             self.work.predictions + predictions,
         )
 

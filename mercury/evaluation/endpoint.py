@@ -149,7 +149,8 @@ class Endpoint:
             if self._is_mercury
             else (seed + sample * _SEED_STRIDE) % 2**31
         )
-        options = {**self._limit, **options, "seed": seed}
+        limit = self._limit if options.get("template") is None else {}  # It has its own length.
+        options = {**limit, **options, "seed": seed}
         if isinstance(keyed.prompt, Chat) and keyed.prompt.variables:
             variables = keyed.prompt.with_defaults(options.get("chat_template_kwargs")).variables
             # As a variable they are only rendered, so calls stay in the text as they do locally.

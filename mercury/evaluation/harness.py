@@ -62,7 +62,9 @@ class HarnessModel(LM):
         if str(batch_size).startswith("auto"):
             batch_size = max_batch_size or _DEFAULT_BATCH_SIZE
         self._decoding = {name: options.pop(name) for name in decoding_options() if name in options}
-        self._lm = lm = load(checkpoint, device, **options)
+        self._lm = lm = load(
+            checkpoint, device, block_size=self._decoding.get("block_size"), **options
+        )
         if lm.tokenizer is None:
             raise MercuryError(f"{checkpoint} has no tokenizer; name one as tokenizer=")
         if bound:
@@ -172,11 +174,10 @@ class HarnessModel(LM):
         found = dict.fromkeys(range(len(pairs)), _Likelihood(0.0, True))
         numbers = [number for number, pair in enumerate(pairs) if pair.continuation]
         if not self._is_exact:
+            seed = self._decoding.get("seed") or 0
             for number in numbers:
                 document = document_of(*pairs[number])
-                bound = bound_of(
-                    lm.model, lm.config, document, self._noise_samples, batch_size=size
-                )
+                bound = bound_of(lm.model, lm.config, document, self._noise_samples, seed, size)
                 found[number] = _Likelihood(bound, False)
             return list(found.values())
         # The choices of a question are neighbours, so they share its keys in the prefix cache.

@@ -29,6 +29,7 @@ UNFINISHED = "unfinished.json"
 # A run may resume on another machine or with other code. That entry then becomes `SEVERAL`.
 _MAY_CHANGE_ON_RESUME = ("machine", "code")
 SEVERAL = "several"
+_LATER_SETTINGS = "attention", "mask_token_id"  # The first release used them without a record.
 _PATH_SETTINGS = (
     "checkpoint",
     "draft_model",
@@ -109,6 +110,8 @@ class ResultsWriter:
         settings = self._metadata["settings"]
         for name in dict.fromkeys([*previous["settings"], *settings]):
             old_value, new_value = previous["settings"].get(name), settings.get(name)
+            if name in _LATER_SETTINGS and name not in previous["settings"]:
+                continue
             if name in _PATH_SETTINGS and same_file(old_value, new_value):
                 continue
             extends_the_run = name == "limit" and old_value and (new_value or math.inf) > old_value

@@ -32,6 +32,7 @@ from mercury.evaluation.results import SAMPLES, Results, ResultsWriter
 from mercury.evaluation.tasks import task_from_dict
 from mercury.evaluation.tasks.base import GenerativeTask, Item, Task
 from mercury.evaluation.tasks.perplexity import Perplexity
+from mercury.evaluation.tasks.spec_bench import SpecBench
 from mercury.registry import plugin_options
 from mercury.schema import Count, Seed, as_arguments, check, given
 
@@ -123,6 +124,8 @@ def _model_settings(config: EvaluationConfig, executor: Executor) -> dict[str, A
         "kv_budget": config.kv_budget,
         **({"draft_model": config.draft_model} if config.draft_model else {}),
         # Those that are not set are recorded too, so that a resume cannot set one unnoticed.
+        "attention": config.attention,
+        "mask_token_id": config.mask_token_id,
         **{name: config.family_options.get(name) for name in plugin_options("family")},
     }
 
@@ -179,6 +182,8 @@ def _plan_generation_by_server(
     check("seed", options["seed"], Seed)
     settings: dict[str, Any] = {**endpoint.settings, "batch_size": config.batch_size}
     settings |= endpoint.defaults | options
+    if config.reasoning_effort and "refinement_steps" not in options:
+        settings.pop("refinement_steps", None)  # The effort replaces the server's default.
     questions.refuse_equal_samples(task, settings["temperature"], settings.get("sampler"))
     keys = questions.row_keys(task, items, config.limit)
     prompts = questions.build_prompts(endpoint.model_info, task, items, keys)
@@ -246,6 +251,8 @@ def _plan_grading_of_predictions(
     config: EvaluationConfig, task: GenerativeTask, items: Mapping[int, Item]
 ) -> _Plan:
     assert config.predictions is not None
+    if isinstance(task, SpecBench):
+        raise MercuryError("task=spec_bench times a model; it has nothing to grade in predictions")
     if Path(config.predictions).resolve() == Path(config.run_dir, SAMPLES).resolve():
         raise MercuryError("grading would overwrite the predictions; give another run_dir")
     predictions = read_predictions(task, items, config.predictions, config.limit, config.encoding)

@@ -12,6 +12,7 @@ Each also has a reference in plain PyTorch, and `dispatch` decides which of the 
     sampling/          the output head and the drawing of tokens
     head_loss          the output head and a loss, without ever holding all the logits
     score_entropy      the diffusion losses and their gradients, in Triton
+    checks             a kernel's check against PyTorch on its first use
     native/            the C kernels, and the recording and replay of a whole pass
 
 Some words have one meaning throughout:

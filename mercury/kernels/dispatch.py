@@ -141,7 +141,7 @@ def multiplies_fp8(weight: Tensor) -> bool:
         return False
     if weight.shape[-1] % 16 != 0 or weight.shape[-2] % 16 != 0:
         return False
-    capability = _compute_capability(weight.device)
+    capability = compute_capability(weight.device)
     return capability >= (8, 9) if weight.ndim == 2 else capability == (9, 0)
 
 
@@ -149,7 +149,7 @@ def groups_without_waiting(experts: Tensor) -> bool:
     """Return whether a GPU multiplies by this stack without sending the counts to the host."""
     if experts.dtype != torch.bfloat16:
         return multiplies_fp8(experts)
-    return experts.is_cuda and _compute_capability(experts.device) == (9, 0)
+    return experts.is_cuda and compute_capability(experts.device) == (9, 0)
 
 
 @functools.cache
@@ -161,6 +161,6 @@ def num_processors(device: torch.device) -> int:
 
 
 @functools.cache
-def _compute_capability(device: torch.device) -> tuple[int, int]:
+def compute_capability(device: torch.device) -> tuple[int, int]:
     """An AMD GPU reports numbers on another scale, so it counts as having no capability."""
     return (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)

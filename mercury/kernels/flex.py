@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from mercury.kernels.dispatch import compute_capability
+
 _TILE = 128  # The mask is sparse in tiles of this many queries by this many keys.
 _MAX_PAIRS_AT_ONCE = 2**26
 _MIN_RECOMPILE_LIMIT = 32
@@ -63,7 +65,7 @@ def _kernel_options(query: Tensor) -> dict[str, int]:
 
 
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return device.type == "cuda" and compute_capability(device) == (9, 0)
 
 
 @functools.cache

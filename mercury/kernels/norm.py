@@ -21,7 +21,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if kernels and weight.dtype in native.FLOAT_DTYPES:
         return kernels.rms_norm(x, weight, eps)
     is_eager = not torch.compiler.is_compiling()
-    if is_eager and x.is_cpu and x.requires_grad and x.dtype == weight.dtype:
+    dtype_suits = x.dtype == weight.dtype != torch.float16  # whose squared norm would overflow
+    if is_eager and x.is_cpu and x.requires_grad and dtype_suits:
         return _CpuRMSNorm.apply(x, weight, eps)
     return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 

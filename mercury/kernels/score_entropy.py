@@ -51,7 +51,7 @@ def _logsumexp(
 
 
 @triton.jit
-def _tame_exp(x: tl.tensor) -> tl.tensor:
+def _safe_exp(x: tl.tensor) -> tl.tensor:
     """Return exp(x), continued along its tangent beyond `_EXP_LIMIT`, and its derivative."""
     slope = tl.exp(tl.minimum(x, _EXP_LIMIT))
     return slope * (1 + tl.maximum(x - _EXP_LIMIT, 0.0)), slope
@@ -81,7 +81,7 @@ def masked_kernel(
     loss, grad_normaliser = log_normaliser - tl.load(row + target).to(tl.float32), 1.0
     if FREE_SCORES:
         log_scale = log_normaliser - tl.log(tl.full((), VOCAB - 1, tl.float32))
-        scale, grad_normaliser = _tame_exp(log_scale)
+        scale, grad_normaliser = _safe_exp(log_scale)
         loss += scale - 1 - log_scale
     tl.store(losses + index, loss)
     tl.debug_barrier()  # Every thread must read the target's logit before one overwrites it.
@@ -129,7 +129,7 @@ def uniform_kernel(
                 probs = tl.exp(log_score - log_normaliser)
                 log_score = tl.log((probs + floor) / (noisy_prob + floor))
             log_score = tl.where(is_other, log_score, 0.0)
-            score, slope = _tame_exp(log_score)
+            score, slope = _safe_exp(log_score)
             true_ratio = ratio + tl.where(ids == clean, excess, 0.0)
             # This is the derivative with respect to the log-score, which free logits are.
             grad = tl.where(is_other, slope - true_ratio, 0.0)

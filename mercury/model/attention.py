@@ -135,7 +135,7 @@ class SelfAttention(nn.Module):
         return self.out(attended.flatten(-2), noisy=noisy)
 
     def key_and_value(self, x: Tensor, rotate: Rotate) -> tuple[Tensor, Tensor]:
-        """Return them as `Attend` takes them, for rows `x` that are attended to and ask nothing."""
+        """Return the keys and values of `x`, as `Attend` takes them, for rows with no query."""
         _, key, value = self._heads(x, None)
         return rotate.key(self.key_norm(key)), value
 

@@ -144,7 +144,7 @@ class BlockDrafter(Transformer):
         self.correction = Correction(width, rank) if rank else None
 
     def _add_embedding_and_head(self) -> None:
-        """Add nothing. `borrow` sets plain attributes, which are neither trained nor stored."""
+        """Add neither. `borrow` takes the target's, which are not trained or stored here."""
 
     def initialise_own_weights(self) -> None:
         """Draw the weights that the backbone lacks, and scale its output for a borrowed head."""

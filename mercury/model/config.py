@@ -35,9 +35,8 @@ class MoEConfig(Checked):
     # Whether the weights of a token's experts are divided by their sum. None does so if there are
     # several: a single weight would become one, which would leave the router no gradient.
     normalises_weights: bool | None = None
-    other_dense_layers: tuple[
-        Index, ...
-    ] = ()  # The layers with these indices keep a dense MLP too.
+    # The layers with these indices keep a dense MLP too.
+    other_dense_layers: tuple[Index, ...] = ()
     shared_width: Count | None = None  # of a shared expert, if it is not `expert_width`
     # As in Gemma 4, the router, the routed experts and the shared ones each normalise their own
     # input, the last two also their output, and each routed expert has a learnt gain.
@@ -246,13 +245,15 @@ class ModelConfig(Checked):
             moe=self.moe if has_experts else None,
             window=None if is_global else self.sliding_window,
         )
-        own = self.global_attention
-        if own is None or not is_global:
+        shape = self.global_attention
+        if shape is None or not is_global:
             return spec
         return dataclasses.replace(
             spec,
-            kv_heads=own.kv_heads,
-            head_width=own.head_width,
-            rope=RopeSpec(own.head_width, own.head_width, own.rope_base, None, own.turning_pairs),
-            keys_are_values=own.keys_are_values,
+            kv_heads=shape.kv_heads,
+            head_width=shape.head_width,
+            rope=RopeSpec(
+                shape.head_width, shape.head_width, shape.rope_base, None, shape.turning_pairs
+            ),
+            keys_are_values=shape.keys_are_values,
         )

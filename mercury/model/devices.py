@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +13,6 @@ from mercury.errors import MercuryError, unknown
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _AMPERE = (8, 0)
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
-
-# How the peak speed is measured.
-_GPU_MATRIX_SIZE = 8192
-_MAX_TRIALS = 5
-_MAX_SECONDS = 2
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -108,25 +102,6 @@ def prefer_huge_pages(memory: mmap.mmap, size: int) -> None:
     # Only Linux has this advice, and its kernel may be built without it.
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE, 0, size)
-
-
-def measured_peak(device: torch.device, dtype: torch.dtype, cpu_size: int = 2048) -> float:
-    """Return the device's peak FLOPs per second, as the best of a few products of square matrices.
-
-    On a CPU the matrices have `cpu_size` rows.
-    """
-    size = _GPU_MATRIX_SIZE if device.type == "cuda" else cpu_size
-    matrix = torch.ones(size, size, device=device, dtype=dtype)
-    # A CPU that only emulates this precision would take very long over all the trials.
-    deadline = time.perf_counter() + _MAX_SECONDS
-    best = 0.0
-    for _ in range(_MAX_TRIALS):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # Reading a value waits for the device.
-        best = max(best, 2 * size**3 / (time.perf_counter() - start))
-        if time.perf_counter() > deadline:
-            break
-    return best
 
 
 def cores() -> int:

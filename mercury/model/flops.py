@@ -3,6 +3,8 @@
 Only matrix products are counted, at two operations for each multiplication and addition.
 """
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,20 +15,21 @@ from mercury.model.moe import Router
 from mercury.model.projection import Projection
 from mercury.model.transformer import Transformer, meta_model
 
+# Layers whose sliding windows differ see different numbers of keys, so attention has a figure for
+# each length of window. The key `None` stands for the layers that have no window.
+ByWindow = Mapping[int | None, int]
+
 
 class FlopCosts(NamedTuple):
     """What each unit of work costs in a forward pass."""
 
     per_token: int  # A token goes through the matrices of all layers.
-    per_attention_pair: int  # A query attends to one key, in all layers.
+    per_attention_pair: ByWindow  # A query attends to one key, in all layers with that window.
     per_prediction: int  # A row goes through the head.
 
-    def total(self, tokens: int, attention_pairs: int, predictions: int) -> int:
-        return (
-            self.per_token * tokens
-            + self.per_attention_pair * attention_pairs
-            + self.per_prediction * predictions
-        )
+    def total(self, tokens: int, attention_pairs: ByWindow, predictions: int) -> int:
+        attention = sum(self.per_attention_pair[x] * pairs for x, pairs in attention_pairs.items())
+        return self.per_token * tokens + attention + self.per_prediction * predictions
 
 
 class MultipliedWeight(NamedTuple):
@@ -39,11 +42,13 @@ class MultipliedWeight(NamedTuple):
 def flop_costs(config: ModelConfig) -> FlopCosts:
     """Return the costs of a model with this config. No weight is allocated."""
     model = meta_model(config, torch.float32)
-    query_widths = [spec.heads * spec.head_width for spec in config.layer_specs]
+    per_attention_pair: Counter[int | None] = Counter()
+    for spec in config.layer_specs:
+        # A pair takes two products: the query by the key, and the attention weight by the value.
+        per_attention_pair[spec.window] += 4 * spec.heads * spec.head_width
     return FlopCosts(
         per_token=2 * sum(matrix.active_values for matrix in multiplied_weights(model)),
-        # A pair takes two products: the query by the key, and the attention weight by the value.
-        per_attention_pair=4 * sum(query_widths),
+        per_attention_pair=dict(per_attention_pair),
         per_prediction=2 * model.head.weight.numel(),
     )
 

@@ -81,7 +81,7 @@ class Layer(nn.Module):
         self.stream_gains = nn.Parameter(torch.ones(2)) if config.layer_gains else None
 
     def compile_branches(self) -> None:
-        """Compile the layer in place, but for experts, which compile only in bfloat16."""
+        """Compile the layer in place. Experts are left out, since they compile only in bfloat16."""
         self.attention.compile(dynamic=True)
         if self.spec.moe is None:
             self.mlp.compile(dynamic=True)

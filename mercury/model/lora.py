@@ -2,9 +2,9 @@
 
     W x  becomes  W x + B (gain * A x),    with A [rank, inputs] and B [outputs, rank].
 
-Fine-tuning with LoRA uses a constant gain, and merges B A into W when it exports. A drafter uses a
-gain of one for noisy tokens and zero for clean ones, so it cannot be merged and is part of the
-model. `mercury.training.adapters` trains both.
+Fine-tuning with LoRA uses a constant gain, and merges B A into W when it exports. A drafter adapter
+uses a gain of one for noisy tokens and zero for clean ones, so it cannot be merged and is part of
+the model. `mercury.training.adapters` trains both.
 """
 
 import torch
@@ -27,15 +27,12 @@ class LowRank(nn.Module):
         self.a = Projection(config, inputs, rank, experts)
         self.b = Projection(config, rank, outputs, experts)
 
-    def initialise(self, device: torch.device) -> "LowRank":
+    def initialise(self, device: torch.device) -> None:
         """Allocate A and B on `device`, with B zero, so that the change starts as nothing."""
         self.to_empty(device=device)
         bound = self.a.weight.shape[-1] ** -0.5
         nn.init.uniform_(self.a.weight, -bound, bound)
         nn.init.zeros_(self.b.weight)
-        return self
-
-    start = initialise
 
     def forward(self, x: Tensor, counts: Tensor | None = None, *, gain: Tensor | float) -> Tensor:
         """Return the change for `x`. `gain` is a number or [..., 1]; `counts` is for experts."""
@@ -43,7 +40,7 @@ class LowRank(nn.Module):
 
 
 def dense_projection(config: ModelConfig, inputs: int, outputs: int, bias: bool) -> Projection:
-    """Return a projection that every token goes through, with a drafter if the model has one."""
+    """Return a projection that every token goes through, with any drafter adapter."""
     projection = Projection(config, inputs, outputs, bias=bias)
     if config.drafter_rank:
         projection.drafter = LowRank(config, inputs, outputs, config.drafter_rank)

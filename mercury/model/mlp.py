@@ -33,7 +33,7 @@ class MLP(nn.Module):
         """Return the output for `x` [..., width], and None, since no router is involved.
 
         This is the signature of `MixtureOfExperts`, so a layer calls either in the same way.
-        `noisy` [..., 1] marks the tokens that a drafter acts on.
+        `noisy` [..., 1] marks the tokens that a drafter adapter acts on.
         """
         hidden = self.up(x, noisy=noisy)
         if self.recomputes and hidden.requires_grad:

@@ -104,7 +104,7 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor, noisy: Tensor | None = None) -> tuple[Tensor, Route]:
         """Return the output for `x` [..., width], and the route that its tokens took.
 
-        `noisy` [..., 1] marks the tokens that a drafter acts on. Only shared experts have one.
+        `noisy` [..., 1] marks the tokens for a drafter adapter, which only shared experts have.
         """
         tokens = x.flatten(0, -2)
         route, weights = self.router(tokens)

@@ -1,6 +1,6 @@
 """A weight matrix inside a layer. These are what Muon trains and what `quantize` compresses."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -46,8 +46,8 @@ class Projection(nn.Module):
         A projection for experts takes the rows of `x` sorted by expert, and `counts` [experts],
         the number of rows that each expert has.
 
-        A drafter adds its output to the rows where `noisy` [..., 1] is true. To the other rows it
-        adds an exact zero, so the clean stream is that of the model without the drafter.
+        A drafter adapter adds its output to the rows where `noisy` [..., 1] is true. To the other
+        rows it adds an exact zero, so the clean stream is that of the model without it.
         """
         if counts is not None:
             return grouped_linear(x, self.weight, self.scale, counts)
@@ -55,11 +55,3 @@ class Projection(nn.Module):
         if self.drafter is not None and noisy is not None:
             out = out + self.drafter(x, gain=noisy)
         return out if self.bias is None else add_bias(out, self.bias)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "LowRank":
-        from mercury.model.lora import LowRank
-
-        return LowRank
-    raise AttributeError(name)

@@ -28,10 +28,10 @@ class SelfConditioning(nn.Module):
         self.mlp = MLP(config, config.mlp_width)
         self.output_eps = config.norm_eps if config.noisy_input_norm else None
 
-    def forward(self, embedded: Tensor, estimate: Tensor | None) -> Tensor:
-        """Return [B, T, width] for two tensors of that shape. None stands for zeros."""
+    def forward(self, embedded: Tensor, estimate: Tensor | None, noisy: Tensor | None) -> Tensor:
+        """Return [B, T, width] for two tensors of that shape. An estimate of None is zeros."""
         estimate = torch.zeros_like(embedded) if estimate is None else estimate.to(embedded.dtype)
-        x = embedded + self.mlp(self.norm(estimate))[0]
+        x = embedded + self.mlp(self.norm(estimate), noisy)[0]
         return x if self.output_eps is None else unit_rms(x, self.output_eps)
 
 

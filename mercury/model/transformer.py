@@ -142,8 +142,11 @@ class Transformer(nn.Module):
         x = lookup(self.embedding, self.embedding_scale, tokens, self.dtype)
         if self.config.scales_embedding:
             x = x * self.config.width**0.5
+        streams_differ = self.config.drafter_rank or self.config.layer_gains
+        noisy = ~layout.is_clean[..., None] if streams_differ else None
         if self.self_conditioning is not None:
-            x = torch.where(layout.is_clean[..., None], x, self.self_conditioning(x, estimate))
+            conditioned = self.self_conditioning(x, estimate, noisy)
+            x = torch.where(layout.is_clean[..., None], x, conditioned)
         if offset is not None:
             x = x + offset
         if self.noisy_offset is not None:
@@ -154,8 +157,6 @@ class Transformer(nn.Module):
         }
         if attend is None:
             attend = uncached_attention(layout, x.dtype, self.config)
-        streams_differ = self.config.drafter_rank or self.config.layer_gains
-        noisy = ~layout.is_clean[..., None] if streams_differ else None
 
         for index, layer in enumerate(self.layers):
             selects = index == self.config.layers - 1 and tap is None

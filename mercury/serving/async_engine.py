@@ -299,7 +299,7 @@ class AsyncEngine:
         if state.request.scored:  # It has read a prompt for `echo`, and is no reply.
             return state
         self.metrics.replies.labels(sequence.finish_reason or "failed").inc()
-        self.metrics.prompt_tokens.inc(sequence.request.given)
+        self.metrics.prompt_tokens.inc(sequence.request.num_input_tokens)
         self.metrics.completion_tokens.inc(sequence.num_committed - sequence.num_prompt_tokens)
         if sequence.finish_reason in ("stop", "length"):
             self.metrics.latency_seconds.observe(time.perf_counter() - state.group.arrival_time)

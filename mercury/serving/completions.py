@@ -113,7 +113,7 @@ class CompletionCall(Call):
         num_choices = len(self._choices)
         results = [self._results[index] for index in range(num_choices)]
         # A prompt is counted once, however many replies it has.
-        prompt_tokens = sum(x.given for x in self.requests[: num_choices : self._body.n])
+        prompt_tokens = sum(x.num_input_tokens for x in self.requests[: num_choices : self._body.n])
         completion_tokens = sum(len(result.token_ids) for result in results)
         reasoning_tokens = sum(result.reasoning_tokens for result in results)
         return {

@@ -74,8 +74,9 @@ class DecisionsCall(Call):
                 questions.items(), probabilities_of(result), strict=True
             )
         }
+        prompt_tokens = self.requests[0].num_input_tokens
         usage = {
-            "input_tokens": self.requests[0].given + len(result.token_ids) - len(answers),
+            "input_tokens": prompt_tokens + len(result.token_ids) - len(answers),
             "output_tokens": len(answers),
             "forward_passes": result.forward_passes,
         }

@@ -62,8 +62,8 @@ class Limits(Checked):
 
     def check_prompt(self, request: Request) -> None:
         """Refuse a request whose prompt and suffix exceed `max_prompt_tokens`."""
-        if self.max_prompt_tokens is not None and request.given > self.max_prompt_tokens:
+        if self.max_prompt_tokens is not None and request.num_input_tokens > self.max_prompt_tokens:
             raise PromptTooLongError(
-                f"the prompt is too long: {request.given} tokens, and this server takes"
+                f"the prompt is too long: {request.num_input_tokens} tokens, and this server takes"
                 f" {self.max_prompt_tokens}"
             )

@@ -19,7 +19,8 @@ _MAX_ERROR_LENGTH = 500
 def model_entry(lm: LanguageModel, name: str, limits: Limits) -> Json:
     """Return the model's entry in `/v1/models`."""
     config = lm.config
-    endpoints = ["/v1/chat/completions", "/v1/completions"]
+    endpoints = ["/v1/chat/completions"] if lm.tokenizer else []
+    endpoints.append("/v1/completions")
     if config.fill_in or config.diffusion.objective.whole_sequence:
         endpoints.append("/v1/fim/completions")
     if lm.tokenizer:

@@ -11,24 +11,26 @@ from mercury.text.chat import Chat, ChatTemplate, Message
 
 # The names under which data sets and servers keep a message's reasoning apart from its content.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_USUAL_TAGS = reasoning.OPENING_TAG, reasoning.CLOSING_TAG
 
 
-def reply_text(template: ChatTemplate, chat: Chat, prompt: str, turn_end: str) -> str:
+def reply_text(
+    template: ChatTemplate, chat: Chat, prompt: str, turn_end: str, tags: tuple[str, str] | None
+) -> str:
     """Return the last message of `chat` as it follows `prompt`, without the token `turn_end`.
 
     `prompt` is the rendering of the messages before it. Special tokens are escaped in both.
+    `tags` are those around the model's reasoning, if it has its own.
     """
+    tags = tags or _USUAL_TAGS
     message = template.escape(chat[-1])
     finished = template.render_finished(chat)
-    thoughts, parts = _thoughts_of(message)
+    thoughts, parts = _thoughts_of(message, tags)
     rendered = _added_to(prompt, finished, turn_end)
-    is_complete = rendered is not None and thoughts in rendered and parts.rest.strip() in rendered
-    if not is_complete:
-        rendered = _added_to(reasoning.before_final_opening_tag(prompt), finished, turn_end)
-    if is_complete:
-        assert rendered is not None
+    if rendered is not None and thoughts in rendered and parts.rest.strip() in rendered:
         return rendered
 
+    rendered = _added_to(reasoning.before_final_opening_tag(prompt), finished, turn_end)
     if message.get("tool_calls"):
         if rendered is None:
             raise MercuryError("the chat template renders a reply's tool_calls unlike its prompt")
@@ -39,21 +41,21 @@ def reply_text(template: ChatTemplate, chat: Chat, prompt: str, turn_end: str) -
     if not reasoning.opens_reasoning(prompt):
         return "".join(parts)
     if not parts.reasoning:
-        return f"{reasoning.CLOSING_TAG}\n\n{parts.rest}"
+        return f"{tags[1]}\n\n{parts.rest}"
     return reasoning.without_opening_tag("".join(parts))
 
 
 def has_reasoning(message: Message) -> bool:
     """Return whether an assistant's `message` has reasoning, in its content or in a field."""
-    return bool(_thoughts_of(message)[0])
+    return bool(_thoughts_of(message, _USUAL_TAGS)[0])
 
 
-def _thoughts_of(message: Message) -> tuple[str, reasoning.Parts]:
+def _thoughts_of(message: Message, tags: tuple[str, str]) -> tuple[str, reasoning.Parts]:
     """Return a message's bare reasoning, and its text with that reasoning in tags at the start."""
     parts = reasoning.split_reasoning(message["content"])
     for name in REASONING_FIELDS:
         if isinstance(message.get(name), str) and (thoughts := message[name].strip()):
-            tagged = f"{reasoning.OPENING_TAG}\n{thoughts}\n{reasoning.CLOSING_TAG}"
+            tagged = f"{tags[0]}\n{thoughts}\n{tags[1]}"
             return thoughts, reasoning.Parts(tagged, "\n\n" + parts.rest.lstrip("\n"))
     return parts.thoughts, parts
 

@@ -66,6 +66,15 @@ class Tokenizer:
         """Write `tokenizer.json` and its companion files into `folder`."""
         self._backend.save_pretrained(folder)
 
+    def save_for_transformers(self, folder: Path, adds_start: bool, is_chat: bool) -> None:
+        """Save it with what an export's config says, which other programs ask of the tokenizer."""
+        backend = copy.deepcopy(self._backend)
+        if adds_start and backend.bos_token and backend.encode("")[:1] != [self.start_id]:
+            backend.add_bos_token = True
+        if not is_chat:
+            backend.chat_template = None
+        backend.save_pretrained(folder)
+
     def __len__(self) -> int:
         """Return one more than the greatest id, since a vocabulary may have gaps."""
         return max(self._backend.get_vocab().values()) + 1

@@ -70,7 +70,7 @@ def check_tools(tools: Sequence[Any] | None) -> list[dict[str, Any]] | None:
     for index, tool in enumerate(tools):
         if tool.get("type", "function") != "function":
             raise MercuryError(f"tools[{index}].type must be 'function', got {tool['type']!r:.40}")
-        function = tool.get("function", {key: tool[key] for key in tool if key != "type"})
+        function = function_of(tool)
         name = function.get("name") if isinstance(function, Mapping) else None
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise MercuryError(
@@ -81,6 +81,11 @@ def check_tools(tools: Sequence[Any] | None) -> list[dict[str, Any]] | None:
             raise MercuryError(f"tools has two functions named '{name}'")
         functions[name] = dict(function)
     return [{"type": "function", "function": function} for function in functions.values()]
+
+
+def function_of(tool: Mapping[str, Any]) -> Any:
+    """Return a tool's `function`, whose fields may also stand in the tool itself."""
+    return tool.get("function", {key: tool[key] for key in tool if key != "type"})
 
 
 def check_choice(choice: str | Mapping[str, Any], tools: Sequence[Tool] | None) -> None:

@@ -60,10 +60,14 @@ def estimate(config: RunConfig, planned: Export, device_type: str, rows: int) ->
     settings = config.trainer
     state = _State(config, planned)
     compute = 2 if settings.is_mixed else _FLOAT32
-    fixed = _RUNTIME[device_type], state.weights, state.optimizer
+    weights = state.weights
+    if config.rl.kl_weight:  # Each device has a whole reference model.
+        reference = compute if device_type == "cuda" else _FLOAT32
+        weights += reference * sum(x.numel() for x in planned.model.parameters())
+    fixed = _RUNTIME[device_type], weights, state.optimizer
     activations = _activations(config, planned, device_type, rows, compute)
     # When the first backward pass of a single device begins, no gradient exists yet.
-    is_one_pass = config.data.batch_size == rows
+    is_one_pass = config.micro_batches_per_step == 1
     early_gradients = state.head_gradient + (0 if is_one_pass else state.gradients)
     moments = [
         Estimate(*fixed, early_gradients, state.copies_in_pass(compute), activations),

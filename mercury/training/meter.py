@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mercury.data.batches import MicroBatch
 from mercury.diffusion.layout import position_keys
-from mercury.diffusion.objective import LossOutput, metric_means, sum_metrics
+from mercury.diffusion.loss_output import LossOutput, metric_means, sum_metrics
 from mercury.model.attention import PADDING, Layout
-from mercury.model.devices import measured_peak
 from mercury.model.flops import FlopCosts, flop_costs, multiplied_weights
+from mercury.model.peak import measured_peak
 from mercury.model.transformer import Transformer
 
 AllReduce = Callable[[Tensor], Tensor]  # returns a tensor's sum over all ranks
@@ -40,7 +40,9 @@ class StepMeter:
         self._training_costs = FlopCosts(
             per_token=sum(_training_flops(*matrix) for matrix in multiplied_weights(model)),
             # The backward pass of attention costs twice the forward pass.
-            per_attention_pair=3 * self._forward_costs.per_attention_pair,
+            per_attention_pair={
+                window: 3 * cost for window, cost in self._forward_costs.per_attention_pair.items()
+            },
             per_prediction=_training_flops(model.head.weight, model.head.weight.numel()),
         )
         self._has_first_pass = model.config.self_conditioning
@@ -85,7 +87,8 @@ def flops_of(output: LossOutput, costs: FlopCosts) -> Tensor:
     flops = costs.per_prediction * output.num_predictions.sum().double()
     for layout in output.layouts:
         flops = flops + costs.per_token * (layout.document != PADDING).sum().double()
-        flops = flops + costs.per_attention_pair * _attention_pairs(layout)
+        for window, cost in costs.per_attention_pair.items():
+            flops = flops + cost * _attention_pairs(layout, window)
     return flops
 
 
@@ -98,12 +101,15 @@ def _training_flops(weight: Tensor, active_values: int) -> int:
     return 2 * num_products * active_values
 
 
-def _attention_pairs(layout: Layout) -> Tensor:
-    """Count the pairs of a query and a key that it sees: its block, and all before the block."""
+def _attention_pairs(layout: Layout, window: int | None) -> Tensor:
+    """Count the pairs of a query and a key that it sees: in its block, or before the block."""
     is_real = layout.document != PADDING
     blocks = position_keys(layout.document, layout.block_start) << 1 | layout.is_clean
     _, block_sizes = blocks[is_real].unique_consecutive(return_counts=True)
-    return (block_sizes.square().sum() + layout.block_start[is_real].sum()).double()
+    earlier_keys = layout.block_start[is_real]
+    if window is not None:
+        earlier_keys = earlier_keys.clamp(max=window - 1)
+    return (block_sizes.square().sum() + earlier_keys.sum()).double()
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mercury.data.batches import MicroBatch
-from mercury.diffusion.objective import LossOutput
+from mercury.diffusion.loss_output import LossOutput
 from mercury.errors import MercuryError
 from mercury.model.transformer import Transformer
 from mercury.training.batch_sources import BatchSource

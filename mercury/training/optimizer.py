@@ -63,7 +63,7 @@ def learning_rate_factor(step: int, max_steps: float, config: OptimizerConfig) -
     Both ramps are linear, and the second would reach zero just after the last step.
     """
     if max_steps == math.inf:
-        return (step + 1) / (config.warmup_steps + 1)
+        return min((step + 1) / (config.warmup_steps + 1), 1.0)
     warmup = (step + 1) / (min(config.warmup_steps, max_steps // 4) + 1)
     decay = (max_steps - step) / max(config.decay_share * max_steps, 1)
     return min(warmup, 1.0, decay)

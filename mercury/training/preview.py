@@ -22,6 +22,10 @@ def preview(config: RunConfig, num_rows: int) -> str:
     """Return what `mercury data` prints: the first rows, and then counts for the whole data."""
     if config.rl.likelihood:
         raise MercuryError("an RL run writes its own rows; mercury evaluate shows a task's replies")
+    if config.block_drafter.layers:
+        raise MercuryError(
+            "a block drafter trains on init_from's replies; mercury sample prompts=FILE shows them"
+        )
     data = Source(config.data)
     start = starting_model(config, data, planned_model(config))
     data.omissions.warn(start.tokenizer.template if start.tokenizer else None)
@@ -45,9 +49,9 @@ def preview(config: RunConfig, num_rows: int) -> str:
         "truncated": "none: a text runs on into the next row, and an answer is never cut",
         "left out": f"{num_too_long:,} longer than data.max_length={config.data.max_length}",
     }
-    if config.trainer.max_steps:
+    if config.trainer.max_steps and len(corpus):
         rows_in_run = config.trainer.max_steps * config.data.batch_size
-        epochs = rows_in_run / max(len(corpus), 1)
+        epochs = rows_in_run / len(corpus)
         summary["the run"] = f"{rows_in_run:,} rows, or {epochs:.2f} times through the data"
     if config.teacher.sampler:
         summary["teacher"] = (

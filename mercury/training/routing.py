@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mercury.diffusion.layout import Batch
-from mercury.diffusion.objective import NOISE_BINS, noise_bin
+from mercury.diffusion.loss_output import NOISE_BINS, noise_bin
 from mercury.model.attention import PADDING
 from mercury.model.config import ModelConfig
 from mercury.model.moe import Route, Router
@@ -104,13 +104,12 @@ class Balancer(nn.Module):
         """Take the step's load as the new one, move the routers' biases, and return the metrics.
 
         `lr_factor` is the learning rate over its peak. None means that the step was skipped, and
-        must change nothing.
+        must change nothing. Nor does a step that had no rows, as in RL without any advantage.
         """
-        stats = self._stats
-        assert stats is not None
+        stats = self._stats or RoutingStats(self._model, self.load.device)
         self._stats = None
         stats.all_reduce(all_reduce)
-        if lr_factor is not None:
+        if lr_factor is not None and stats.load.any():
             load = stats.load.sum(1)
             self.load.copy_((load / load.mean(1, keepdim=True)).nan_to_num(1))
             routers = (module for module in model.modules() if isinstance(module, Router))

@@ -47,14 +47,13 @@ def teacher_corpus(config: RunConfig, data: Source, split: Split = "train") -> C
     Each rank writes a part. The first to finish joins the parts, waiting for those that are being
     written and writing any that no rank has begun.
     """
+    variables = config.decoding.get("chat_template_kwargs")
     identity: tuple[object, ...]
     identity = config.init_from, config.teacher, data.identity, config.seed, config.data.max_length
     if config.block_drafter.layers:
-        identity += (
-            split,
-            config.block_drafter.quantize,
-            config.decoding.get("chat_template_kwargs"),
-        )
+        identity += split, config.block_drafter.quantize, variables
+    elif variables:
+        identity += (variables,)
     folder = Path(config.run_dir, "teacher")
     num_parts = config.trainer.world_size
 

@@ -40,7 +40,8 @@ from mercury.evaluation.report.tables import (
     Table,
     metric_columns,
 )
-from mercury.model.devices import choose_device, choose_dtype, measured_peak
+from mercury.model.devices import choose_device, choose_dtype
+from mercury.model.peak import decoding_peak
 from mercury.schema import Count, NonNegative, Range, given
 
 logger = logging.getLogger(__name__)
@@ -145,7 +146,8 @@ def speed_table(config: BenchConfig) -> Table:
         for length in config.lengths
         for mode in modes
     }
-    peak_flops = measured_peak(lm.model.device, lm.model.dtype)
+    int8 = lm.config.model.quantize == "int8"
+    peak_flops = decoding_peak(lm.model.device, lm.model.dtype, int8)
 
     rows = {}
     for batch_size, (mode, length) in itertools.product(config.batch_sizes, workloads):
@@ -161,7 +163,8 @@ def speed_table(config: BenchConfig) -> Table:
 
     unit = "reply" if _reply_is_one_block(lm.config.diffusion) else "block"
     notes = [
-        f"{machine_of(lm.model.device)}; the peak is a large {config.chosen_dtype()} product,"
+        f"{machine_of(lm.model.device)}; the peak is the fastest large matrix product for"
+        f" {config.chosen_dtype()}{' with int8 weights' if int8 else ''},"
         f" {peak_flops / 1e9:,.0f} GFLOP/s. Prompts are {config.prompt_length} random tokens, and"
         f" diffusion takes {config.refinement_steps} passes a {unit}. This measures the engine, and"
         " no quality."

@@ -120,10 +120,15 @@ class Tuner:
         saved_names = [*_SPEED_OPTIONS, *self._sampler_options]
         self._fixed = {name: self.chosen[name] for name in saved_names if name in self.chosen}
         self._shared = {name: self.chosen[name] for name in self.chosen if name not in saved_names}
+        if self.lm.cache.kv_cache != "full" and "cache" in self.chosen:
+            # On a whole-sequence model even the reference needs a cache to quantise.
+            self._shared["cache"] = self.chosen["cache"]
 
     def search(self) -> SearchResult:
         """Run the search that the module's docstring describes."""
         all_series = list(self._candidate_series())
+        if not any(all_series):
+            raise MercuryError(f"nothing is left to search with {as_arguments(self._fixed)}")
         settings = self._reference_settings()
         tuning_reference = self._run_trial(settings, self._tuning_prompts, "reference")
         if not tuning_reference.num_correct:

@@ -38,7 +38,7 @@ class Noise:
     sigma: Tensor  # the noise level, at which a token is hit with probability 1 - exp(-sigma)
     weight: Tensor  # the factor on the position's score entropy, which is about d sigma / dt
 
-    time: Tensor  # the time t in (0, 1] that was drawn for the position's block
+    time: Tensor  # the time t that was drawn for the position's block
     uniform: Tensor  # a random number in [0, 1), from the row's seed
     can_be_hit: Tensor  # false for the clean stream, prompts and padding, which are never hit
     position: Tensor  # within the document

@@ -93,7 +93,7 @@ class CleanStreamDivergence(BuiltInFunction):
         )
 
     def head_terms(self, targets: Targets, weight: Tensor) -> list[HeadTerm]:
-        """The objective puts the targets that the clean stream predicts too first."""
+        """Split `targets` in two. `Objective` puts those with a clean prediction before filler."""
         rows = self.clean_index.take(targets._index)
         count = int((rows != NO_CLEAN_PREDICTION).sum())
         inputs = self.clean_hidden[rows[:count]], targets.sigma[:count]

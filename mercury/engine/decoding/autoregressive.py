@@ -6,7 +6,7 @@ import numpy as np
 
 from mercury.engine.decoding.base import Decoder, Plan, Result
 from mercury.engine.decoding.constrained import GrammarConstraint
-from mercury.engine.kv_cache.block_manager import PassInput
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.sequence import Sequence
 
 

@@ -18,7 +18,7 @@ from mercury.diffusion.processes import Process
 from mercury.engine import random_streams
 from mercury.engine.decoding.rules import Prediction, Rule, draw_everywhere
 from mercury.engine.drafting.state import DraftingState
-from mercury.engine.kv_cache.block_manager import PassInput
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.options import BUILT_IN_OPTIONS, ENTROPY_BOUND_OPTIONS
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence

@@ -21,7 +21,7 @@ from mercury.engine.decoding.constrained import GrammarConstraint
 from mercury.engine.decoding.full_sequence import full_attention_input
 from mercury.engine.decoding.rules import Rule
 from mercury.engine.decoding.temperature import Features, temperature_factor
-from mercury.engine.kv_cache.block_manager import PassInput
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError

@@ -39,7 +39,7 @@ class EditingDecoder(Decoder):
         blocks, max_post_steps = self._blocks, sequence.options.max_post_steps
         if sequence.is_masked[result.positions[0]]:
             blocks.take_result(sequence, result)
-            is_settled = max_post_steps == 0
+            is_finished = max_post_steps == 0
         else:
             began_with_masks = len(blocks.masked_positions(sequence)) > 0
             has_edited = self._edit(sequence, result)
@@ -47,9 +47,9 @@ class EditingDecoder(Decoder):
                 return  # The result for the masks comes next.
             blocks.block_passes += 1
             self._post_steps += 1
-            is_settled = not has_edited or self._post_steps >= max_post_steps
+            is_finished = not has_edited or self._post_steps >= max_post_steps
         # Editing an end token away uncovers the masks after it.
-        if is_settled and not len(blocks.masked_positions(sequence)):
+        if is_finished and not len(blocks.masked_positions(sequence)):
             self._post_steps = 0
             blocks.commit_block(sequence)
 

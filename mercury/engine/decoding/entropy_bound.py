@@ -25,6 +25,8 @@ from mercury.engine.sequence import Sequence
 
 @dataclasses.dataclass
 class EntropyBound(RuleDecoder):
+    """Denoises blocks by the entropy bound, under absorbing or uniform noise."""
+
     name = "entropy_bound"
     renoises = True
     rule: ClassVar[Any] = staticmethod(rules.within_entropy_bound)
@@ -37,7 +39,7 @@ class EntropyBound(RuleDecoder):
         super().begin_block(start)
         self._likeliest: np.ndarray | None = None  # in the previous pass
         self._repeats = 0
-        self._is_settled = False
+        self._is_finished = False
 
     def masked_positions(self, sequence: Sequence) -> np.ndarray:
         if self._has_masks:
@@ -61,12 +63,12 @@ class EntropyBound(RuleDecoder):
             super().unmask(sequence, result)
             return
         result = self._renoised(sequence, result)
-        if self._is_settled and self._constraint is not None:
+        if self._is_finished and self._constraint is not None:
             result = self._constraint.apply(sequence, result, len(result.positions))
         sequence.write(result.positions, result.tokens, result.unmasked, result.confidence)
 
     def commit_block(self, sequence: Sequence) -> None:
-        if self._has_masks or self._is_settled:
+        if self._has_masks or self._is_finished:
             super().commit_block(sequence)
 
     @property
@@ -94,8 +96,8 @@ class EntropyBound(RuleDecoder):
         is_repeat = self._likeliest is not None and np.array_equal(likeliest, self._likeliest)
         self._likeliest, self._repeats = likeliest, self._repeats + 1 if is_repeat else 0
         is_stable = self._repeats >= options.stable_passes and mean_entropy < options.stop_entropy
-        self._is_settled = is_stable or self.passes_left == 1
-        if self._is_settled:
+        self._is_finished = is_stable or self.passes_left == 1
+        if self._is_finished:
             return result._replace(tokens=likeliest, unmasked=np.ones(len(likeliest), bool))
 
         rank = draw.entropy.argsort(stable=True).argsort()

@@ -9,7 +9,7 @@ sequence and stores its keys. The block's other passes reuse:
 - under `dual`, the keys before it and those after it.
 """
 
-from mercury.engine.kv_cache.block_manager import PassInput
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.sequence import Sequence
 
 

@@ -23,7 +23,7 @@ from mercury.engine.decoding.base import (
     Result,
 )
 from mercury.engine.decoding.block import BlockDecoder
-from mercury.engine.kv_cache.block_manager import PassInput
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence
 

@@ -41,7 +41,7 @@ class Draft(NamedTuple):
     tokens: Tensor  # what each position holds now
     block: Tensor  # the index of its block among those in the batch, from zero
     passes_left: Tensor  # for that block, counting this one
-    threshold: Tensor  # the request's option of that name
+    threshold: Tensor  # that option, or `entropy_bound` or `revision` for those rules
     step: Step | None  # the noise levels of this step, for an ancestral sampler
     process: Process
 

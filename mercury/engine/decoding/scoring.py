@@ -4,8 +4,8 @@ import numpy as np
 
 from mercury.engine.decoding import rules
 from mercury.engine.decoding.base import Decoder, Plan, Result
-from mercury.engine.kv_cache.block_manager import PassInput
 from mercury.engine.kv_cache.quantisation import PAGE
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.sequence import Sequence
 
 # This bounds the logits that a pass stores, and how long other sequences wait for it.

@@ -29,8 +29,8 @@ from mercury.engine.decoding.base import Decoder, DecodingSetup, Plan, Result, S
 from mercury.engine.decoding.constrained import GrammarConstraint
 from mercury.engine.drafting.draft_models import DraftRequest, Guesser
 from mercury.engine.drafting.tree import DraftTree, Node, Path
-from mercury.engine.kv_cache.block_manager import PassInput
 from mercury.engine.kv_cache.quantisation import PAGE
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.engine.sequence import Sequence
 from mercury.errors import MercuryError
 from mercury.kernels.paging import TREE_BITS
@@ -145,7 +145,11 @@ class SpeculativeDecoder(Decoder):
         self.finish_draft(sequence)
 
     def max_unquantised_tokens(self, sequence: Sequence) -> int:
-        return 2 * self._block_size + 1
+        # A window still holds the tokens that the last pass accepted, and then the whole draft.
+        draft = 2 * self._block_size
+        if not self.setup.quantises_cache:
+            draft = max(draft, TREE_BITS)
+        return self._block_size + draft + 1
 
     def start_draft(self, sequence: Sequence, uses_networks: bool) -> None:
         """Begin an empty `tree`, within the limits of this sequence."""
@@ -286,7 +290,9 @@ class SpeculativeDecoder(Decoder):
             self._error = error
             return []
         # Nothing follows an end token, so verifying one would gain nothing.
-        return [(int(token), chance) for token, chance in candidates if token not in end_ids]
+        return [
+            (int(token), probability) for token, probability in candidates if token not in end_ids
+        ]
 
 
 def _first_rows_of(result: Result, count: int) -> Result:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mercury.engine.kv_cache.attention_metadata import AttentionMetadata, attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, KVCache, PassInput
+from mercury.engine.kv_cache.block_manager import BlockTable, KVCache
+from mercury.engine.kv_cache.spans import PassInput
 
 # It runs a pass over these tokens, with its head, and returns once the device has finished.
 RunPass = Callable[[KVCache, AttentionMetadata, np.ndarray], None]

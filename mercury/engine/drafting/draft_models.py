@@ -17,7 +17,8 @@ from mercury.engine.drafting.costs import CostCurve
 from mercury.engine.drafting.mixture import Guess
 from mercury.engine.drafting.tree import Path
 from mercury.engine.kv_cache.attention_metadata import AttentionMetadata, attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, KVCache, PassInput, Span
+from mercury.engine.kv_cache.block_manager import BlockTable, KVCache
+from mercury.engine.kv_cache.spans import PassInput, Span
 from mercury.engine.model_runner import ModelRunner
 from mercury.kernels.matmul import linear
 from mercury.model.block_drafter import BlockDrafter

@@ -2,7 +2,7 @@
 
 A pass has no padding: the tokens of its sequences lie end to end, and each is one row. The
 metadata is built once for a pass. The reference attention, the kernels and the FLOP count all read
-it, so the rule for what a row sees in decoding is stated here and nowhere else:
+it, so the rule for what a row sees in decoding is stated here, apart from sliding windows:
 
     a clean row sees its sequence up to the end of its own block, which under causal attention is
     itself; a noisy row sees all of its sequence.
@@ -20,8 +20,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mercury.engine.kv_cache.block_manager import KVCache, Span
+from mercury.engine.kv_cache.block_manager import KVCache
 from mercury.engine.kv_cache.quantisation import PAGE
+from mercury.engine.kv_cache.spans import Span
 from mercury.errors import MercuryError
 
 
@@ -55,10 +56,16 @@ class AttentionMetadata:
         # This has an entry for each token to predict: the row whose hidden state goes to the head.
         self.predicting_rows: list[int] = []
 
-    def attention_pairs(self, index: int) -> int:
-        """Return how many pairs of a query and a key the `index`-th sequence has in this pass."""
+    def attention_pairs(self, index: int, window: int | None = None) -> int:
+        """Return how many pairs of a query and a key the `index`-th sequence has in this pass.
+
+        In a layer with a sliding `window`, a row sees only `window` - 1 keys before its block.
+        """
         rows = slice(self.query_start[index], self.query_start[index + 1])
-        return sum(self.visible_end[rows]) + sum(map(int.bit_count, self.tree_mask[rows]))
+        pairs = sum(self.visible_end[rows]) + sum(map(int.bit_count, self.tree_mask[rows]))
+        if window is not None:
+            pairs -= sum(max(start - (window - 1), 0) for start in self.block_start[rows])
+        return pairs
 
     def sequences_in(self, rows: slice) -> range:
         """Return the indices of the sequences that have any of `rows`."""

@@ -12,6 +12,7 @@ finished page can be quantised or shared.
 import hashlib
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from torch import Tensor
 
 from mercury.engine.kv_cache.pool import Page, Pool
 from mercury.engine.kv_cache.quantisation import FORMATS, PAGE, Precision, format_of, pages_for
+from mercury.engine.kv_cache.spans import PassInput, Span
 from mercury.engine.kv_cache.windows import WindowPages, Windows, WindowTable
 from mercury.model.config import LayerSpec, ModelConfig
 from mercury.schema import ByteSize, Checked
@@ -35,56 +37,6 @@ class CacheConfig(Checked):
 
     kv_cache: Precision = "full"
     kv_budget: ByteSize | None = None  # None is most of a GPU's free memory, or no limit on a CPU
-
-
-class PassInput(NamedTuple):
-    """The tokens of one sequence that a pass reads, and in which stream.
-
-        | final tokens | draft | noisy block | branches |
-
-    The noisy stream reads the noisy block, and the clean stream the rest. The pass computes only
-    the tokens whose keys are not cached yet, and afterwards the final ones are cached.
-    """
-
-    tokens: np.ndarray  # from the start of the prompt
-    # The keys of this prefix are kept after the pass. It leaves out the block that is being
-    # denoised, even where that block's first tokens are committed already.
-    num_final_tokens: int
-    num_draft_tokens: int = 0
-    use_cache: bool = True  # false keeps no keys for later passes
-    clean_block_size: int = 1  # 1 is causal; a block-causal model's clean tokens see their block
-    # The fields below serve whole-sequence models, which read all tokens in the noisy stream.
-    full_attention: bool = False
-    refresh_cache: bool = False  # drop the cached keys first
-    compute_end: int | None = None  # tokens from here on are not computed: their cached keys serve
-    # A draft that is a tree has one path as its `num_draft_tokens`, and its other tokens as
-    # branches. This holds, for each of those, the index in `tokens` of the token that it follows.
-    branch_parents: tuple[int, ...] = ()
-    has_draft_model: bool = False  # whether the draft model's layers need these tokens' keys too
-    clean_block_offset: int = 0  # clean blocks start at this position, modulo their size
-
-    @property
-    def clean_end(self) -> int:
-        """The number of tokens that the clean stream reads, apart from any branches."""
-        return 0 if self.full_attention else self.num_final_tokens + self.num_draft_tokens
-
-
-class Span(NamedTuple):
-    """The positions `start` to `stop` of one sequence, which a pass computes, and their pages."""
-
-    start: int
-    stop: int
-    clean_end: int  # the positions below this are in the clean stream
-    num_visible_tokens: int  # with the branches, which no noisy token sees
-    clean_block_size: int
-    # The pages before the one that holds `start`, and then any that this pass quantises.
-    finished: list[Page]
-    # The full-precision pages from the one that holds `start` on. None stands for a page that is
-    # computed whole and quantised at once, and so needs no room in the full-precision pool.
-    written: list[Page | None]
-    branch_parents: tuple[int, ...] = ()  # for the last of the positions, as in `PassInput`
-    clean_block_offset: int = 0
-    window_pages: WindowPages = {}  # noqa: RUF012 (It is never changed.)
 
 
 @dataclass
@@ -114,16 +66,16 @@ class BlockTable:
             self.key_moves = list(zip(branches, range(in_place, num_tokens), strict=True))
 
 
-class _PassPages(NamedTuple):
+class _Reservation(NamedTuple):
     """The pages that one sequence's pass needs. Finding them holds none."""
 
     start: int
-    cached: list[Page]
+    cached_pages: list[Page]
     finished: list[Page]
     written: list[Page | None]
     superseded: list[Page]
-    table: list[Page]  # after the pass, when quantised copies have replaced their originals
-    in_window: WindowPages
+    pages: list[Page]  # after the pass, when quantised copies have replaced their originals
+    window_pages: WindowPages
     to_hold: list[Page]
 
 
@@ -165,6 +117,9 @@ class KVCache:
             specs = [layers[index] for index in sizes]
             self.pools["window"] = Pool(FORMATS["full"], specs, device, dtype)
             self.windows = Windows(self.pools["window"], sizes)
+        # A pool and its pages refer to each other, so its memory would wait for a full collection.
+        for pool in self.pools.values():
+            weakref.finalize(self, pool.free_memory)
         self._addresses: np.ndarray | None = None
         self._to_free: list[Page] = []  # needed by the coming pass and by no later one
         self._to_swap_in: list[tuple[Pool, list[Page], list[Tensor]]] = []
@@ -236,7 +191,7 @@ class KVCache:
             window_pages=window_pages,
         )
 
-    def _pages_of_pass(self, table: BlockTable, pass_input: PassInput) -> _PassPages:
+    def _pages_of_pass(self, table: BlockTable, pass_input: PassInput) -> _Reservation:
         start, cached_pages = self._cached_prefix(table, pass_input)
         finished, written, superseded = self._pages_for(pass_input, start // PAGE, cached_pages)
         pages = finished + [page for page in written if page][len(superseded) :]
@@ -247,7 +202,7 @@ class KVCache:
             num_final_tokens, length = pass_input.num_final_tokens, len(pass_input.tokens)
             window_pages = self.windows.pages_of_pass(table.window, num_final_tokens, length)
             to_hold += [page for page in window_pages.values() if not page.ref_count]
-        return _PassPages(
+        return _Reservation(
             start, cached_pages, finished, written, superseded, pages, window_pages, to_hold
         )
 

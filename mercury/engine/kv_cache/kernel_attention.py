@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from mercury.engine.kv_cache.attention_metadata import AttentionMetadata, attention_metadata
-from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache, PassInput
+from mercury.engine.kv_cache.block_manager import BlockTable, CacheConfig, KVCache
 from mercury.engine.kv_cache.gpu_plan import flash_spans, tiling_for, tilings_of
 from mercury.engine.kv_cache.pass_pages import PassPages
 from mercury.engine.kv_cache.quantisation import FIRST_ADDRESS, FORMATS, FP8_PAGES, PAGE, format_of
 from mercury.engine.kv_cache.reference_attention import ReferenceAttention
+from mercury.engine.kv_cache.spans import PassInput
 from mercury.kernels import dispatch, native
 from mercury.kernels.checks import require_close
 from mercury.kernels.dispatch import trusted, uses_triton

@@ -122,6 +122,10 @@ class Pool:
             page.slot = self._free_slots.pop()
         self._without_slot.clear()
 
+    def free_memory(self) -> None:
+        """Let go of every tensor. The pool cannot be used afterwards."""
+        self.layers, self._mappings, self._token_rows = [], {}, []
+
     def _grow(self, capacity: int) -> None:
         self._free_slots += range(self.capacity, capacity)
         for layer, parts in enumerate(self.layers):

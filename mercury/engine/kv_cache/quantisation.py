@@ -6,6 +6,7 @@ page's place in the sequence and not on its age, so every request that shares a 
 numbers from it.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -79,7 +80,9 @@ FORMATS = {
     "fp8": Format(_quantise_fp8, _dequantise_fp8, num_tensors=3),
     "int4": Format(_quantise_int4, _dequantise_int4, num_tensors=5),
 }
-FIRST_ADDRESS = {"full": 0, "fp8": 1, "int4": 4}
+# For each format, the index of its first tensor among those addresses.
+_STARTS = itertools.accumulate((x.num_tensors for x in FORMATS.values()), initial=0)
+FIRST_ADDRESS = dict(zip(FORMATS, _STARTS, strict=False))
 
 # For each precision, how many of a sequence's first pages are FP8. The rest are int4.
 FP8_PAGES = {"fp8": 2**20, "int4": 0, "adaptive": 4}

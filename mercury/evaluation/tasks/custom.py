@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from mercury.data.columns import Columns
-from mercury.data.examples import question_and_answers
 from mercury.data.omissions import Omissions
+from mercury.data.records import question_and_answers
 from mercury.data.rows import Fields, as_text, parse_json_cell
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.code import grade_by_tests
@@ -26,7 +26,7 @@ from mercury.evaluation.tasks.base import Item, read_source
 from mercury.evaluation.tasks.code import CodeTask
 from mercury.evaluation.tasks.maths import numeric_gold
 from mercury.registry import register_class
-from mercury.text.chat import Message
+from mercury.text.chat import Chat, Message, as_chat
 from mercury.text.reasoning import answer_of
 
 # Every grader but `code`, which also needs a sandbox.
@@ -116,7 +116,9 @@ class Custom(CodeTask):
         return same_formula if self.grader == "math" else None
 
     def opening(self, item: Item) -> list[Message]:
-        return item.context
+        if self.shots_as_turns:
+            return item.context
+        return Chat([], as_chat(item.context).variables)  # `ask` puts the texts in one message.
 
     def ask(self, item: Item, chat: bool) -> str:
         earlier_texts = [] if chat else [message["content"] for message in item.context]

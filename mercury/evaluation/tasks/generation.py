@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from mercury.data.columns import Columns
-from mercury.data.examples import prompt_of
+from mercury.data.records import prompt_of
 from mercury.data.rows import Fields
 from mercury.diffusion.likelihood import per_token
 from mercury.errors import MercuryError

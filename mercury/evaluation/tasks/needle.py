@@ -13,7 +13,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from mercury.data.examples import read_examples, texts_of
+from mercury.data.examples import texts_of
+from mercury.data.records import read_examples
 from mercury.errors import MercuryError
 from mercury.evaluation.graders.grade import Grade
 from mercury.evaluation.graders.words import grade_contains

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Annotated
 
 from mercury.data.columns import Columns
-from mercury.data.examples import Example, example_of
+from mercury.data.examples import Example
 from mercury.data.files import file_format, find_files, lines_of
 from mercury.data.hub import on_hub
 from mercury.data.omissions import Omissions
+from mercury.data.records import example_of
 from mercury.errors import MercuryError
 from mercury.evaluation import detokenising
 from mercury.evaluation.tasks.base import Task, read_source

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# `native/sampling.c` repeats these constants.
+# `native/sampling.c` repeats these constants, and `native/operations.py` the first.
 VOCAB_TILE = 128
 MIN_TEMPERATURE = 1e-6  # A row with a lower temperature is greedy.
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mercury.diffusion.objective import LossOutput
+from mercury.diffusion.loss_output import LossOutput
 from mercury.kernels.head_loss import HeadTerm
 from mercury.model.attention import PADDING, Layout
 from mercury.model.block_drafter import BlockDrafter

@@ -25,9 +25,10 @@ from torch import Tensor
 
 from mercury.diffusion.config import DiffusionConfig
 from mercury.diffusion.layout import NO_TARGET, Batch, Document, Row, make_batch
+from mercury.diffusion.loss_output import LossOutput
 from mercury.diffusion.losses.base import NEXT_TOKEN, SCORE_ENTROPY, Loss, Term
 from mercury.diffusion.losses.functions import CrossEntropy
-from mercury.diffusion.objective import LossOutput, Objective, RouteObserver
+from mercury.diffusion.objective import Objective, RouteObserver
 from mercury.model.transformer import Transformer
 from mercury.training.config import RLConfig
 from mercury.training.rl.rollouts import Rollout
@@ -111,7 +112,7 @@ class PolicyObjective:
     ) -> LossOutput:
         """Return an output whose `total` has the gradient of the loss above."""
         if not batch.rollouts:
-            return self._no_loss(model, batch, observer)
+            return self._no_loss(model, batch)
         rows = batch.rows
         advantage = rows.uniforms.time.new_tensor([x.advantage for x in batch.rollouts])
         lengths = rows.num_targets[:: self._draws]
@@ -136,16 +137,14 @@ class PolicyObjective:
         }
         return dataclasses.replace(output, metrics=metrics)
 
-    def _no_loss(
-        self, model: Transformer, batch: RolloutBatch, observer: RouteObserver | None
-    ) -> LossOutput:
-        """Take the same passes as the other devices do, for a gradient of zero."""
+    def _no_loss(self, model: Transformer, batch: RolloutBatch) -> LossOutput:
+        """Take the other devices' passes, for a gradient of zero and no load on any expert."""
         zeros = torch.zeros_like(batch.rows.uniforms.time)
         if self.needs_first_pass(batch):
             with torch.no_grad():
                 self._run(model, batch, zeros, zeros, None)
             torch.clear_autocast_cache()
-        output = self._run(model, batch, zeros, zeros, observer)
+        output = self._run(model, batch, zeros, zeros, None)
         names = ["loss", "clipped", "kl"] if self._config.kl_weight else ["loss", "clipped"]
         metrics = {name: zeros.new_zeros(2) for name in names}
         return dataclasses.replace(output, total=0 * output.total, metrics=metrics)

@@ -32,7 +32,6 @@ class TrainingStrategy(Strategy):
     A `key` names one tensor of a parameter's optimizer state, and None means the parameter itself.
     """
 
-    is_sharded = False
     # This is the latest step's norm, before clipping. If it is not finite, the step was skipped.
     grad_norm = 0.0
     read_weights: ReadWeights  # This gives the model's first values, and is set before the fit.

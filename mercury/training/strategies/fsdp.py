@@ -28,8 +28,6 @@ _BFLOAT16_LAYERS = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forw
 class FSDP(DDP):
     """Shards the weights, their gradients and the optimizer's state over all the devices."""
 
-    is_sharded = True
-
     def __init__(self, timeout: datetime.timedelta, expert_parallel: int, is_mixed: bool) -> None:
         super().__init__(timeout)
         self._group_size = expert_parallel

@@ -30,8 +30,6 @@ _MAX_BUCKET_SIZE = 2**27
 class ZeRO(DDP):
     """Shards the optimizer's state, from stage 2 the gradients, and in stage 3 the weights too."""
 
-    is_sharded = True
-
     def __init__(self, timeout: datetime.timedelta, stage: int, device_type: str) -> None:
         super().__init__(timeout)
         self._stage = stage
