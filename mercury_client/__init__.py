@@ -1,6 +1,6 @@
 """A client for `mercury serve`. It needs nothing but the standard library."""
 
-from mercury_client.client import MercuryClient, Response, Update
+from mercury_client.client import MercuryClient, Response, ToolCall, Update
 from mercury_client.errors import APIError, ClientError, ConnectionFailed, TimedOut
 
 __all__ = [
@@ -10,5 +10,6 @@ __all__ = [
     "MercuryClient",
     "Response",
     "TimedOut",
+    "ToolCall",
     "Update",
 ]

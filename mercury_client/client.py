@@ -9,9 +9,18 @@ from mercury_client.errors import ClientError
 from mercury_client.transport import Transport
 
 # A prompt is text, a list of chat messages or a list of token ids.
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 _DEFAULT_BASE_URL = "http://127.0.0.1:8000"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call that the model has written."""
+
+    id: str  # The message with its result repeats this as `tool_call_id`.
+    name: str
+    arguments: str  # This is a JSON object, unless the reply was cut off inside it.
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Response:
     forward_passes: int | None  # This is None if the server does not count them.
     reasoning: str = ""  # This is what the server sent apart from the text, as `reasoning_content`.
     warning: str | None = None  # Inception's server says here if it has changed a parameter.
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,12 @@ class MercuryClient:
         completion = self._transport.call(route, body)
         (choice,) = completion["choices"]
         response = _response(_text_of(choice), choice["finish_reason"], completion.get("usage"))
-        return replace(response, reasoning=_reasoning_of(choice), warning=completion.get("warning"))
+        return replace(
+            response,
+            reasoning=_reasoning_of(choice),
+            warning=completion.get("warning"),
+            tool_calls=_joined_calls(_call_pieces_of(choice)),
+        )
 
     def stream(
         self, prompt: Prompt, *, diffusing: bool = False, **options: Any
@@ -115,11 +130,13 @@ def _updates(chunks: Iterator[Any], diffusing: bool) -> Iterator[Update]:
     finish_reason = ""
     usage = warning = None
     reasoning = ""
+    call_pieces: list[dict[str, Any]] = []
     for chunk in chunks:
         usage = chunk.get("usage") or usage
         warning = chunk.get("warning") or warning
         for choice in chunk.get("choices") or []:
             reasoning += _reasoning_of(choice)
+            call_pieces += _call_pieces_of(choice)
             finish_reason = choice.get("finish_reason") or finish_reason
             previous_text = text
             previous_draft = draft
@@ -133,19 +150,41 @@ def _updates(chunks: Iterator[Any], diffusing: bool) -> Iterator[Update]:
             if text != previous_text or draft != previous_draft or _reasoning_of(choice):
                 yield Update(text, text[len(previous_text) :], draft, None)
     response = replace(_response(text, finish_reason, usage), reasoning=reasoning, warning=warning)
-    yield Update(text, "", text, response)
+    yield Update(text, "", text, replace(response, tool_calls=_joined_calls(call_pieces)))
+
+
+def _message_of(choice: dict[str, Any]) -> dict[str, Any]:
+    """Return a chat's message, whole or streamed. The other routes have none."""
+    return choice.get("message") or choice.get("delta") or {}
 
 
 def _text_of(choice: dict[str, Any]) -> str:
     """Return the text of a choice from any route, whole or streamed."""
-    message = choice.get("message") or choice.get("delta") or {}
-    return message.get("content") or choice.get("text") or ""
+    return _message_of(choice).get("content") or choice.get("text") or ""
 
 
 def _reasoning_of(choice: dict[str, Any]) -> str:
-    message = choice.get("message") or choice.get("delta") or {}
+    message = _message_of(choice)
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     return reasoning if isinstance(reasoning, str) else ""
+
+
+def _call_pieces_of(choice: dict[str, Any]) -> list[dict[str, Any]]:
+    return _message_of(choice).get("tool_calls") or []
+
+
+def _joined_calls(pieces: list[dict[str, Any]]) -> tuple[ToolCall, ...]:
+    """In a stream, the pieces of a call share an `index`. A whole reply has one for each call."""
+    calls: dict[int, ToolCall] = {}
+    for position, piece in enumerate(pieces):
+        index, function = piece.get("index", position), piece.get("function") or {}
+        earlier = calls.get(index, ToolCall("", "", ""))
+        calls[index] = ToolCall(
+            earlier.id or piece.get("id") or "",
+            earlier.name or function.get("name") or "",
+            earlier.arguments + (function.get("arguments") or ""),
+        )
+    return tuple(calls.values())
 
 
 def _response(text: str, finish_reason: str, usage: dict[str, Any] | None) -> Response:

@@ -25,6 +25,7 @@ from test_tool_calls import (
 import mercury
 from mercury.api.decisions import Question, decision_request, probabilities_of
 from mercury.engine.request import GAP
+from mercury_client import MercuryClient
 
 QUESTIONS = {
     "urgent": {"type": "noul", "instructions": "Is it urgent?", "criteria": {"true": "today"}},
@@ -107,6 +108,18 @@ def test_calls_and_reasoning_come_whole_and_streamed_and_go_back(clients, lm, na
     prompt = lm.request(messages, lm.options(tools=TOOLS)).prompt
     assert usage.prompt_tokens == len(prompt)
     assert wanted.reasoning_content in lm.tokenizer.decode(prompt)
+
+
+def test_our_client_returns_the_calls_whole_and_streamed(server, lm):
+    options = {"tools": TOOLS[:1], "tool_choice": "required"}
+    replies = ((seed, lm.generate(HELLO, **options, seed=seed)) for seed in range(99))
+    options["seed"], wanted = next(x for x in replies if len(x[1].tool_calls) == 2)
+    client = MercuryClient(base_url=server.url)
+    streams = [list(client.stream(HELLO, diffusing=x, **options)) for x in (False, True)]
+    for response in client.generate(HELLO, **options), *(x[-1].result for x in streams):
+        assert [(x.name, x.arguments) for x in response.tool_calls] == wanted.tool_calls
+        assert len({x.id for x in response.tool_calls} - {""}) == 2
+    assert client.generate(HELLO, max_tokens=1).tool_calls == ()
 
 
 def test_openais_helper_assembles_a_stream(clients):
