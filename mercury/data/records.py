@@ -165,10 +165,9 @@ class _RecordReader:
         if column := self._find("messages"):
             return _check_has_reply(self._with_opening(parse_chat(self._take(column))))
         response = self._find("response")
-        if not (self._find("text") or self._find("input_ids")):
-            response = response or self._null_column("response")
         prompt = self._find("prompt") or self._input_as_prompt()
         if not (self._find("text") or self._find("input_ids")):
+            response = response or self._null_column("response")
             prompt = prompt or self._null_column("prompt")
         if not (prompt and response):
             return None
