@@ -108,6 +108,13 @@ def test_trees_shrink_to_nothing_as_the_batch_fills():
     assert work[16] == (60, 60)
 
 
+@pytest.mark.parametrize(("seconds_per_row", "drafts"), [(1e-5, True), (1e-2, False)])
+def test_a_tiny_model_drafts_in_a_full_batch_to_spare_the_engines_python(seconds_per_row, drafts):
+    no_free_rows = CostCurve([1, 2], [seconds_per_row, 2 * seconds_per_row])
+    sequence = run(reciter(list(range(1, 11)) * 6, no_free_rows), 16, max_tokens=60)[0]
+    assert sequence.forward_passes < 30 if drafts else sequence.forward_passes == 60
+
+
 @pytest.mark.parametrize("size", [0, 1, 3])
 def test_draft_tokens_fixes_the_size_whatever_it_costs(size):
     lm = reciter([5] * 80, CostCurve([1, 2], [1.0, 100.0]))

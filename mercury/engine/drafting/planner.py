@@ -34,6 +34,10 @@ _AVERAGED_PASSES = 48
 _HOPED_FOR_TOKENS = 3  # A network is assumed to draft this many right, until it has been tried.
 # If even a token this likely would not pay for its row, the few that might are not worth a search.
 _HIGH_SURVIVAL = 0.75
+# The engine's own Python is no part of a `CostCurve`. It takes about this long in each pass,
+# whatever the model, and so matters only beside a very small one.
+_SECONDS_PER_SEQUENCE = 1e-4
+_SECONDS_PER_DRAFTED_TOKEN = 3e-5
 
 _Speculating = dict[Sequence, SpeculativeDecoder]
 
@@ -45,14 +49,20 @@ class _Load:
     rows: float = 0
     pairs: float = 0  # of a row and a key
     tokens: float = 0  # that it is expected to commit
-    drafting_seconds: float = 0
+    other_seconds: float = 0  # in the draft model and in Python
 
-    def plus(self, rows: float, context: float, tokens: float) -> "_Load":
-        pairs = self.pairs + rows * context
-        return _Load(self.rows + rows, pairs, self.tokens + tokens, self.drafting_seconds)
+    def plus(self, context: float, drafted: float, accepted: float, masks: int = 0) -> "_Load":
+        """Return the load with more drafted tokens and masks, which each see `context` keys."""
+        rows = drafted + masks
+        return _Load(
+            self.rows + rows,
+            self.pairs + rows * context,
+            self.tokens + accepted,
+            self.other_seconds + drafted * _SECONDS_PER_DRAFTED_TOKEN,
+        )
 
     def seconds(self, costs: CostCurve) -> float:
-        return costs(self.rows, self.pairs) + self.drafting_seconds
+        return costs(self.rows, self.pairs) + self.other_seconds
 
     def rate(self, costs: CostCurve) -> float:
         return self.tokens / self.seconds(costs)
@@ -95,7 +105,7 @@ class DraftPlanner:
             decoder.finish_draft(sequence)
 
     def _load_without_drafts(self, batch: dict[Sequence, Decoder]) -> _Load:
-        load = _Load(tokens=len(batch))
+        load = _Load(tokens=len(batch), other_seconds=len(batch) * _SECONDS_PER_SEQUENCE)
         for sequence, decoder in batch.items():
             rows = 1
             if not isinstance(decoder, SpeculativeDecoder):
@@ -109,14 +119,14 @@ class DraftPlanner:
         costs, state, count = self._costs(), self._state, len(sequences)
         context = sum(sequence.num_committed for sequence in sequences) / count
 
-        def predicted(uses_networks: bool) -> _Load:
+        def predicted(uses_networks: bool, masks: int = 0) -> _Load:
             average = self._averages(load, uses_networks)
-            return load.plus(count * average.rows, context, count * average.accepted)
+            return load.plus(context, count * average.rows, count * average.accepted, masks)
 
         without = predicted(False)
         noisy_rows = sum(decoder.noisy_block_size for decoder in sequences.values())
-        with_networks = predicted(True).plus(noisy_rows, context, 0)
-        with_networks.drafting_seconds = self._draft_model_seconds(sequences)
+        with_networks = predicted(True, noisy_rows)
+        with_networks.other_seconds += self._draft_model_seconds(sequences)
         pays = with_networks.rate(costs) > without.rate(costs)
         faster, slower = (with_networks, without) if pays else (without, with_networks)
 
@@ -152,21 +162,22 @@ class DraftPlanner:
         with_networks: _Speculating,
     ) -> None:
         costs, load = self._costs(), dataclasses.replace(bare)
-        load.drafting_seconds = self._draft_model_seconds(with_networks)
+        load.other_seconds += self._draft_model_seconds(with_networks)
         for decoder in speculating.values():
             tree = decoder.tree
-            if rows := len(tree.nodes) + decoder.num_masks:
-                load = load.plus(rows, tree.context, tree.expected_tokens)
+            if tree.nodes or decoder.num_masks:
+                drafted = len(tree.nodes)
+                load = load.plus(tree.context, drafted, tree.expected_tokens, decoder.num_masks)
         rate = load.rate(costs)
 
         def admit(tree: DraftTree, survival: float) -> bool:
             nonlocal load, rate
-            load = load.plus(1, tree.context, survival)
+            load = load.plus(tree.context, 1, survival)
             before, rate = rate, load.rate(costs)
             return rate > before
 
         trees = [decoder.tree for decoder in adaptive.values()]
-        if load.plus(1, min(tree.context for tree in trees), _HIGH_SURVIVAL).rate(costs) > rate:
+        if load.plus(min(tree.context for tree in trees), 1, _HIGH_SURVIVAL).rate(costs) > rate:
             grow(trees, admit)
         window = _AVERAGED_PASSES * len(adaptive)
         for sequence, decoder in adaptive.items():
