@@ -149,8 +149,13 @@ def _updates(chunks: Iterator[Any], diffusing: bool) -> Iterator[Update]:
                 draft = text
             if text != previous_text or draft != previous_draft or _reasoning_of(choice):
                 yield Update(text, text[len(previous_text) :], draft, None)
-    response = replace(_response(text, finish_reason, usage), reasoning=reasoning, warning=warning)
-    yield Update(text, "", text, replace(response, tool_calls=_joined_calls(call_pieces)))
+    response = replace(
+        _response(text, finish_reason, usage),
+        reasoning=reasoning,
+        warning=warning,
+        tool_calls=_joined_calls(call_pieces),
+    )
+    yield Update(text, "", text, response)
 
 
 def _message_of(choice: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from mercury.diffusion.layout import Row, make_batches, noise_seed
 from mercury.diffusion.loss_output import LossOutput
 from mercury.diffusion.losses import DefaultLoss, Loss, loss_from_dict
 from mercury.diffusion.objective import Objective
-from mercury.errors import MercuryError
+from mercury.errors import MercuryError, errors_prefixed
 from mercury.model.prepacking import unpack_weights
 from mercury.model.transformer import Transformer
 from mercury.schema import Count, Seed, check
@@ -86,10 +86,8 @@ def _examples(rows: Any) -> list[Example]:
         raise MercuryError("rows must be a list of rows; put a single row into a list")
     examples = []
     for index, row in enumerate(rows):
-        try:
+        with errors_prefixed(f"rows[{index}]"):
             examples.append(example_of(_fields(row), Columns()))
-        except MercuryError as error:
-            raise MercuryError(f"rows[{index}]: {error}") from error
     return [example for example in examples if example]  # As in a file, an empty text is skipped.
 
 

@@ -10,7 +10,7 @@ from mercury.checkpoint.config import CheckpointConfig
 from mercury.engine.options import Options
 from mercury.engine.request import GAP, PromptTooLongError, Request
 from mercury.engine.template import Part, blind_gap_warning
-from mercury.errors import MercuryError
+from mercury.errors import MercuryError, errors_prefixed
 from mercury.text import reasoning
 from mercury.text.grammar import Grammars
 from mercury.text.reply_parts import ReplyLayout
@@ -94,10 +94,8 @@ def _with_template(request: Request, encoder: Encoder) -> Request:
     room = request.room(config.model.context_length)
     tokens: list[int] = []
     for part in cast(list[Part], options.template):
-        try:
+        with errors_prefixed("template"):
             tokens += [GAP] * min(part, room + 1) if isinstance(part, int) else encoder.reply(part)
-        except MercuryError as error:
-            raise MercuryError(f"template: {error}") from error
         if len(tokens) > room:
             raise PromptTooLongError(
                 f"template is too long: after the prompt, the context has room for {room} tokens"

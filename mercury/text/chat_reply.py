@@ -11,7 +11,6 @@ from mercury.text.chat import Chat, ChatTemplate, Message
 
 # The names under which data sets and servers keep a message's reasoning apart from its content.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_USUAL_TAGS = reasoning.OPENING_TAG, reasoning.CLOSING_TAG
 
 
 def reply_text(
@@ -22,7 +21,7 @@ def reply_text(
     `prompt` is the rendering of the messages before it. Special tokens are escaped in both.
     `tags` are those around the model's reasoning, if it has its own.
     """
-    tags = tags or _USUAL_TAGS
+    tags = tags or reasoning.TAG_PAIRS[0]
     message = template.escape(chat[-1])
     finished = template.render_finished(chat)
     thoughts, parts = _thoughts_of(message, tags)
@@ -47,7 +46,7 @@ def reply_text(
 
 def has_reasoning(message: Message) -> bool:
     """Return whether an assistant's `message` has reasoning, in its content or in a field."""
-    return bool(_thoughts_of(message, _USUAL_TAGS)[0])
+    return bool(_thoughts_of(message, reasoning.TAG_PAIRS[0])[0])
 
 
 def _thoughts_of(message: Message, tags: tuple[str, str]) -> tuple[str, reasoning.Parts]:

@@ -26,7 +26,7 @@ from mercury.diffusion.layout import REPEAT_LAST, Document
 from mercury.engine.options import PLAIN_SAMPLING, Options
 from mercury.engine.request import Request
 from mercury.engine.sequence import Sequence
-from mercury.errors import MercuryError
+from mercury.errors import errors_prefixed
 from mercury.model.weights import share_of_rows
 from mercury.schema import given
 from mercury.text.tokenizer import Tokenizer
@@ -147,10 +147,8 @@ def _write_rows(
 
 
 def _decoding_options(teacher: LanguageModel, config: RunConfig) -> Options:
-    try:
+    with errors_prefixed("teacher"):
         options = teacher.options(**PLAIN_SAMPLING | given(dataclasses.asdict(config.teacher)))
-    except MercuryError as error:
-        raise MercuryError(f"teacher: {error}") from error
     # By default the teacher may take a pass for each token.
     steps = config.teacher.refinement_steps or options.block_size or options.max_tokens
     return dataclasses.replace(options, refinement_steps=steps)
